@@ -1,0 +1,31 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+# Where the lab keeps things and which tools it uses. Sourced by its commands.
+
+LAB_DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+LAB_TOP=$(cd "$LAB_DIR/../.." && pwd)
+LAB_CACHE=${LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rnbd-rust}
+LAB_SERIES=7.3
+LAB_BINDGEN=0.71.1
+LAB_VIRTME=1.42
+LAB_LLVM=19
+
+# The distribution's Rust goes first: a rustup toolchain usually lacks rust-src.
+PATH=$LAB_CACHE/bindgen-$LAB_BINDGEN/bin:$LAB_CACHE/virtme-$LAB_VIRTME/bin:/usr/bin:/usr/sbin:/sbin:$PATH
+LIBCLANG_PATH=/usr/lib/llvm-$LAB_LLVM/lib
+export LAB_TOP LAB_CACHE PATH LIBCLANG_PATH
+
+lab_say() {
+	printf 'lab: %s\n' "$*" >&2
+}
+
+lab_die() {
+	lab_say "$@"
+	exit 1
+}
+
+# lab_make_flags FLAVOUR: the toolchain arguments of that kernel, for make.
+lab_make_flags() {
+	# KASAN together with Rust needs clang.
+	[[ $1 != debug ]] || echo "LLVM=-$LAB_LLVM"
+}
