@@ -1,0 +1,129 @@
+# SPDX-License-Identifier: GPL-2.0
+#
+# Each module is one crate. ONLY="a b" builds just those and what they use.
+
+# module,root directory,name that users import,modules it uses (joined by +)
+#
+# A module with an import name exports all its symbols. One under bindings/
+# also gets the C interface described by bindings/sys/<import name>.*.
+crates := \
+	rdma_rust_base,bindings/base,base,- \
+	rdma_rust_verbs,bindings/rdma,rdma,rdma_rust_base \
+	rdma_rust_block,bindings/block,block,rdma_rust_base \
+	rtrs_rust,rtrs/common,rtrs,rdma_rust_base+rdma_rust_verbs \
+	rtrs_client,rtrs/client,rtrs_client,rdma_rust_base+rdma_rust_verbs+rtrs_rust \
+	rtrs_server,rtrs/server,rtrs_server,rdma_rust_base+rdma_rust_verbs+rtrs_rust \
+	rnbd_client,rnbd/client,-,rdma_rust_base+rdma_rust_block+rtrs_client \
+	rnbd_server,rnbd/server,-,rdma_rust_base+rdma_rust_block+rtrs_server
+
+column = $(filter-out -,$(word $2,$(subst $(comma), ,$(filter $1$(comma)%,$(crates)))))
+crate-dir = $(call column,$1,2)
+crate-import = $(call column,$1,3)
+crate-uses = $(subst +, ,$(call column,$1,4))
+crate-needs = $(sort $(foreach m,$(call crate-uses,$1),$m $(call crate-needs,$m)))
+crate-stem = $(call crate-dir,$1)/$1
+crate-rmeta = $(obj)/$(call crate-dir,$1)/lib$1.rmeta
+crate-sys = $(if $(filter bindings/%,$(call crate-dir,$1)),bindings/sys/$(call crate-import,$1))
+
+known := $(foreach c,$(crates),$(firstword $(subst $(comma), ,$c)))
+$(if $(filter-out $(known),$(ONLY)),$(error No such module: $(filter-out $(known),$(ONLY))))
+absent := $(foreach m,$(known),$(if $(wildcard $(src)/$(call crate-stem,$m).rs),,$m))
+present := $(foreach m,$(known),$(if $(filter $(absent),$m $(call crate-needs,$m)),,$m))
+wanted := $(filter $(foreach m,$(or $(ONLY),$(present)),$m $(call crate-needs,$m)),$(known))
+
+# ---------------------------------------------------------------------------
+# C interfaces
+
+# Where bindings/sys/*.rs find the generated code.
+export SYS_DIR := $(abspath $(obj))/bindings/sys
+
+# libclang does not know many of gcc's options, so it gets only those that
+# change what a header declares or how a type is laid out.
+bindgen-from-gcc := -Wp$(comma)-MMD% -nostdinc -I% -include% -D% -U% -std=% -O% -m64 \
+	-mcmodel=% -mlittle-endian -mbig-endian -fshort-wchar -funsigned-char -fms-% -fno-PIE
+bindgen-target-x86 := x86_64
+bindgen-target-arm64 := aarch64
+bindgen-target-loongarch := loongarch64
+bindgen-target-powerpc := powerpc64le
+bindgen-target-riscv := riscv64
+bindgen-target-s390 := s390x
+
+ifdef CONFIG_CC_IS_CLANG
+bindgen-cflags = $(filter-out $(CC_FLAGS_LTO),$(c_flags))
+else
+bindgen-cflags = $(filter $(bindgen-from-gcc),$(subst -include ,-include,$(c_flags))) \
+	--target=$(bindgen-target-$(SRCARCH))-linux-gnu
+endif
+
+# Types that the kernel crate already has come from there, and some are embedded
+# by value. bindgen's layout assertions stay on to hold the result to C's sizes
+# and offsets. sed takes the prefix off the helpers' Rust names.
+quiet_cmd_sys_bindgen = BINDGEN $@
+      cmd_sys_bindgen = \
+	$(BINDGEN) $< $(shell grep -Ev '^($(pound)|$$)' $(<:.c=.params)) \
+		--allowlist-function 'rdma_rust_.*' --no-recursive-allowlist \
+		--rust-target 1.85 --use-core --ctypes-prefix ffi --with-derive-default \
+		--no-debug '.*' --no-doc-comments --formatter prettyplease -o $@ \
+		-- $(bindgen-cflags) -w -fno-builtin -D__BINDGEN__ -DMODULE; \
+	sed -Ei 's/pub fn (rdma_rust_(\w+))/$(pound)[link_name = "\1"] pub fn \2/' $@
+
+$(obj)/bindings/sys/%_generated.rs: $(src)/bindings/sys/%.c $(src)/bindings/sys/%.params FORCE
+	$(call if_changed_dep,sys_bindgen)
+
+# $1: module, $2: its C interface's stem
+define sys-rules
+$1-y += $2.o
+targets += $2_generated.rs
+CFLAGS_$2.o := -Wno-missing-prototypes -Wno-missing-declarations
+$(obj)/$(call crate-stem,$1).o: $(obj)/$2_generated.rs
+endef
+
+# ---------------------------------------------------------------------------
+# Exports
+
+# Inline and generic code is compiled into its user, where it can refer to any
+# symbol of its own crate, C helpers included. Only what describes the module
+# to the loader is left out: that is discarded after loading.
+quiet_cmd_crate_exports = EXPORTS $@
+      cmd_crate_exports = \
+	{ echo '$(pound)include <linux/export.h>'; \
+	  $(NM) -p --defined-only $(real-prereqs) | $(AWK) \
+		'$$2 ~ /^[TRDB]$$/ && $$3 ~ /^(_R|rdma_rust_)/ && $$3 !~ /__module_(init|info)/ \
+		{ printf "extern int %s; EXPORT_SYMBOL_GPL(%s);\n", $$3, $$3 }'; } > $@
+
+# The generated file declares every symbol as an int, so symbol versions must
+# come from the debug information of the objects that define them.
+crate-symtypes = \
+	$(call getexportsymbols,\1) | $(objtree)/scripts/gendwarfksyms/gendwarfksyms \
+		$(if $(KBUILD_GENDWARFKSYMS_STABLE),--stable) \
+		$(if $(KBUILD_SYMTYPES),--symtypes $(@:.o=.symtypes)) $1
+
+# $1: module, $2: its crate's stem, $3: the objects whose symbols it exports
+define export-rules
+$1-y += $2_exports.o
+targets += $2_exports.c
+clean-files += $(call crate-dir,$1)/lib$1.rmeta
+RUSTFLAGS_$2.o += --emit=metadata=$(call crate-rmeta,$1)
+$(obj)/$2_exports.c: $3 FORCE
+	$$(call if_changed,crate_exports)
+$(obj)/$2_exports.o: private cmd_gensymtypes_c = $$(call crate-symtypes,$3)
+endef
+
+# ---------------------------------------------------------------------------
+# Crates
+
+# $1: module, $2: its crate's stem
+define crate-rules
+obj-m += $1.o
+$1-y := $2.o
+RUSTFLAGS_$2.o := \
+	$(foreach m,$(call crate-uses,$1),--extern $(call crate-import,$m)=$(call crate-rmeta,$m)) \
+	$(foreach m,$(call crate-needs,$1),-L dependency=$(obj)/$(call crate-dir,$m))
+$(obj)/$2.o: $(foreach m,$(call crate-uses,$1),$(obj)/$(call crate-stem,$m).o)
+endef
+
+$(foreach m,$(wanted), \
+	$(eval $(call crate-rules,$m,$(call crate-stem,$m))) \
+	$(if $(call crate-sys,$m),$(eval $(call sys-rules,$m,$(call crate-sys,$m)))) \
+	$(if $(call crate-import,$m), \
+		$(eval $(call export-rules,$m,$(call crate-stem,$m),$(addprefix $(obj)/,$($m-y))))))
