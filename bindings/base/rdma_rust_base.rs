@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the RDMA and block bindings and their drivers need, and the `kernel` crate lacks.
+
+use kernel::prelude::*;
+
+pub mod cpu;
+#[doc(hidden)]
+pub mod log;
+#[doc(hidden)]
+pub mod modinfo;
+pub mod net;
+pub mod pages;
+pub mod param;
+pub mod payload;
+pub mod random;
+pub mod sync;
+#[path = "../sys/base.rs"]
+mod sys;
+pub mod sysfs;
+pub mod text;
+pub mod thread;
+pub mod time;
+
+crate::module! {
+    type: Base,
+    name: "rdma_rust_base",
+    description: "Kernel services for the Rust RDMA modules",
+}
+
+struct Base;
+
+impl kernel::Module for Base {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        // SAFETY: This runs once, and before any module that uses this one can load.
+        unsafe { sysfs::init() };
+        Ok(Self)
+    }
+}
+
+impl Drop for Base {
+    fn drop(&mut self) {
+        // A detached sysfs store drops its module reference a few instructions before it leaves
+        // this module's text, and may be preempted in between.
+        //
+        // SAFETY: Module exit may sleep.
+        unsafe { sys::wait_for_rcu_tasks() };
+    }
+}
+
+/// Makes an error from a positive errno, such as one that a peer sent.
+///
+/// Anything that is not an errno gives `EIO`, and nothing is logged.
+#[inline]
+pub fn errno(n: i32) -> Error {
+    if (1..=sys::MAX_ERRNO as i32).contains(&n) {
+        Error::from_errno(-n)
+    } else {
+        EIO
+    }
+}

@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Kernel threads.
+
+use core::ptr::{self, NonNull};
+
+use kernel::{error::from_err_ptr, fmt, prelude::*, str::CString, sync::Completion};
+
+use crate::sys;
+
+/// A kernel thread. Dropping it waits until the thread has ended.
+///
+/// Nothing tells the thread to end: its owner must do so first. The thread must not drop its own
+/// `Thread`, which would wait for ever.
+///
+/// # Invariants
+///
+/// `task` is a counted reference to a kernel thread that completes `returned` when its closure
+/// has returned.
+pub struct Thread {
+    task: NonNull<sys::task_struct>,
+    returned: Pin<KBox<Completion>>,
+}
+
+// SAFETY: Any task may wait for a thread and drop a reference to it.
+unsafe impl Send for Thread {}
+// SAFETY: A shared reference gives no access to anything.
+unsafe impl Sync for Thread {}
+
+struct Start<F> {
+    f: F,
+    returned: *const Completion,
+}
+
+impl Thread {
+    /// Runs `f` in a new thread. If this succeeds, `f` runs, however soon the result is dropped.
+    ///
+    /// Sleeps. A fatal signal gives `EINTR`.
+    pub fn spawn<F>(name: fmt::Arguments<'_>, f: F) -> Result<Self>
+    where
+        F: FnOnce() + Send + 'static,
+    {
+        let name = CString::try_from_fmt(name)?;
+        let returned = KBox::pin_init(Completion::new(), GFP_KERNEL)?;
+        let start = Start {
+            f,
+            returned: ptr::from_ref(&*returned),
+        };
+        let start = KBox::into_raw(KBox::new(start, GFP_KERNEL)?);
+
+        // SAFETY: The format takes one string, which is copied. `run::<F>` gets what it expects.
+        let task = from_err_ptr(unsafe {
+            sys::kthread_create_on_node(
+                Some(run::<F>),
+                start.cast(),
+                sys::NUMA_NO_NODE,
+                c"%s".as_char_ptr(),
+                name.as_char_ptr(),
+            )
+        })
+        .and_then(|task| NonNull::new(task).ok_or(ENOMEM))
+        // SAFETY: `run` will never be called, so the box is still ours.
+        .inspect_err(|_| drop(unsafe { KBox::from_raw(start) }))?;
+
+        // SAFETY: The thread cannot end before it is woken.
+        unsafe { sys::get_task_struct(task.as_ptr()) };
+        // SAFETY: We hold a reference to it.
+        unsafe { sys::wake_up_process(task.as_ptr()) };
+        // INVARIANT: The reference was just taken, and `run` completes `returned`.
+        Ok(Self { task, returned })
+    }
+}
+
+/// # Safety
+///
+/// `start` must be a leaked `KBox<Start<F>>`, whose completion outlives this thread.
+unsafe extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> c_int {
+    // SAFETY: By this function's requirements.
+    let Start { f, returned } =
+        KBox::into_inner(unsafe { KBox::<Start<F>>::from_raw(start.cast()) });
+    f();
+    // SAFETY: By this function's requirements.
+    unsafe { &*returned }.complete_all();
+    0
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // `kthread_stop` alone would skip a closure that has not begun, and interrupt the waits
+        // of one that has. It is still needed to see the thread leave the module's text.
+        self.returned.wait_for_completion();
+        // SAFETY: By the type invariant this is a kernel thread, and the reference is ours.
+        unsafe { sys::kthread_stop_put(self.task.as_ptr()) };
+    }
+}
+
+/// Runs `f` so that none of its allocations starts I/O, which could wait for the caller.
+pub fn without_io<R>(f: impl FnOnce() -> R) -> R {
+    // SAFETY: It only sets a flag of the current task.
+    let saved = unsafe { sys::memalloc_noio_save() };
+    let result = f();
+    // SAFETY: `saved` is from the matching call in this task.
+    unsafe { sys::memalloc_noio_restore(saved) };
+    result
+}

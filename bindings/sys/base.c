@@ -1,0 +1,95 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Inline functions and macros that bindings/base needs, as symbols. */
+
+#include "base.h"
+
+unsigned int rdma_rust_num_possible_cpus(void)
+{
+	return num_possible_cpus();
+}
+
+unsigned int rdma_rust_num_online_cpus(void)
+{
+	return num_online_cpus();
+}
+
+void *rdma_rust_alloc_zeroed_pages_exact(size_t size)
+{
+	return alloc_pages_exact(size, GFP_KERNEL | __GFP_ZERO | __GFP_NOWARN | __GFP_RETRY_MAYFAIL);
+}
+
+unsigned int rdma_rust_memalloc_noio_save(void)
+{
+	return memalloc_noio_save();
+}
+
+void rdma_rust_memalloc_noio_restore(unsigned int flags)
+{
+	memalloc_noio_restore(flags);
+}
+
+void rdma_rust_init_waitqueue_head(struct wait_queue_head *queue)
+{
+	init_waitqueue_head(queue);
+}
+
+void rdma_rust_wake_up(struct wait_queue_head *queue)
+{
+	wake_up(queue);
+}
+
+long rdma_rust_take_flag_idle(struct wait_queue_head *queue, int *flag, long timeout)
+{
+	return wait_event_idle_timeout(*queue, xchg(flag, 0), timeout);
+}
+
+long rdma_rust_take_flag_interruptible(struct wait_queue_head *queue, int *flag, long timeout)
+{
+	return wait_event_interruptible_timeout(*queue, xchg(flag, 0), timeout);
+}
+
+int rdma_rust_netdev_ifindex(const struct net_device *device)
+{
+	return READ_ONCE(device->ifindex);
+}
+
+void rdma_rust_wait_for_rcu_tasks(void)
+{
+	synchronize_rcu_tasks();
+}
+
+bool rdma_rust_owner_get(struct module *module)
+{
+	return try_module_get(module);
+}
+
+void rdma_rust_owner_put(struct module *module)
+{
+	module_put(module);
+}
+
+bool rdma_rust_kobject_is_removed(const struct kobject *kobj)
+{
+	return !kobj->sd || READ_ONCE(kobj->sd->flags) & KERNFS_REMOVING;
+}
+
+/* These three structures have anonymous members that depend on CONFIG_CFI. */
+
+void rdma_rust_kobj_attribute_set(struct kobj_attribute *attr,
+	ssize_t (*show)(struct kobject *, struct kobj_attribute *, char *),
+	ssize_t (*store)(struct kobject *, struct kobj_attribute *, const char *, size_t))
+{
+	*attr = (struct kobj_attribute){ .show = show, .store = store };
+}
+
+void rdma_rust_device_attribute_set(struct device_attribute *attr,
+	ssize_t (*show)(struct device *, struct device_attribute *, char *),
+	ssize_t (*store)(struct device *, struct device_attribute *, const char *, size_t))
+{
+	*attr = (struct device_attribute){ .show = show, .store = store };
+}
+
+void rdma_rust_attribute_group_set(struct attribute_group *group, struct attribute **attrs)
+{
+	*group = (struct attribute_group){ .attrs = attrs };
+}
