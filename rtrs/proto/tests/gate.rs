@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Resent requests against the gate of their id.
+
+use proptest::{collection::vec, prelude::*, sample::Index};
+use rtrs_proto::gate::{Entry, Gate};
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// A copy arrives over a new link.
+    Arrive,
+    /// One of the copies that were told to wait looks again.
+    Resume(Index),
+    Finish,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        Just(Step::Arrive),
+        any::<Index>().prop_map(Step::Resume),
+        Just(Step::Finish)
+    ]
+}
+
+proptest! {
+    #[test]
+    fn only_the_latest_copy_starts_and_never_beside_another(steps in vec(step(), 0..60)) {
+        let mut gate = Gate::default();
+        let (mut latest, mut running, mut waiting) = (0, None, Vec::new());
+        for step in steps {
+            let (link, entry) = match step {
+                Step::Arrive => {
+                    latest += 1;
+                    (latest, gate.enter(latest))
+                }
+                Step::Resume(_) if waiting.is_empty() => continue,
+                Step::Resume(which) => {
+                    let link = waiting.remove(which.index(waiting.len()));
+                    (link, gate.resume(link))
+                }
+                Step::Finish => {
+                    if running.take().is_some() {
+                        prop_assert_eq!(gate.leave(), waiting.contains(&latest));
+                    }
+                    continue;
+                }
+            };
+            match running {
+                _ if link != latest => prop_assert_eq!(entry, Entry::Superseded),
+                Some(abandoned) => {
+                    prop_assert_eq!(entry, Entry::Wait { abandoned });
+                    waiting.push(link);
+                }
+                None => {
+                    prop_assert_eq!(entry, Entry::Go);
+                    running = Some(link);
+                }
+            }
+        }
+    }
+}
