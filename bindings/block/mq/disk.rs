@@ -1,0 +1,288 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Adding, changing and removing a disk.
+
+use core::{
+    ptr::{self, NonNull},
+    sync::atomic::Ordering::Relaxed,
+};
+
+use base::sysfs::Dir;
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    static_lock_class,
+    str::CString,
+    sync::Arc,
+};
+
+use super::{
+    backlog::Waiter,
+    major::{Major, MINORS},
+    node::Node,
+    Backlog, Driver, HwQueue, TagSet,
+};
+use crate::{sys, Limits};
+
+/// The most sectors whose length in bytes a request can hold.
+const MAX_REQUEST_SECTORS: u32 = u32::MAX >> 9;
+
+/// What a new [`Disk`] is like.
+pub struct DiskConfig {
+    /// Its queue's limits.
+    pub limits: Limits,
+    /// The best size for a request, in bytes.
+    pub optimal_io_size: u32,
+    /// Every joint between a request's segments is at an address with none of these bits.
+    pub virtual_boundary_mask: usize,
+    /// Its size in units of 512 bytes.
+    pub sectors: u64,
+    /// Whether opening it for writing fails with `EPERM`.
+    pub read_only: bool,
+}
+
+impl DiskConfig {
+    fn queue_limits(&self) -> Result<sys::queue_limits> {
+        let limits = &self.limits;
+        // The block layer refuses these too, but with a kernel warning.
+        let least = limits.logical_block_size.max(sys::PAGE_SIZE as u32);
+        if limits.max_hw_sectors < least >> 9 {
+            return Err(EINVAL);
+        }
+        Ok(sys::queue_limits {
+            features: (u32::from(limits.write_cache) * sys::RUST_BLK_FEAT_WRITE_CACHE)
+                | (u32::from(limits.fua) * sys::RUST_BLK_FEAT_FUA),
+            logical_block_size: limits.logical_block_size,
+            physical_block_size: limits.physical_block_size,
+            max_hw_sectors: limits.max_hw_sectors.min(MAX_REQUEST_SECTORS),
+            max_segments: limits.max_segments,
+            max_write_zeroes_sectors: limits.max_write_zeroes_sectors.min(MAX_REQUEST_SECTORS),
+            max_secure_erase_sectors: limits.max_secure_erase_sectors,
+            max_hw_discard_sectors: limits.max_discard_sectors,
+            discard_granularity: limits.discard_granularity,
+            discard_alignment: limits.discard_alignment,
+            io_opt: self.optimal_io_size,
+            virt_boundary_mask: self.virtual_boundary_mask,
+            ..Default::default()
+        })
+    }
+}
+
+/// A request queue's `queuedata`.
+pub(super) struct QueueData<D: Driver> {
+    pub(super) driver: Arc<D>,
+    pub(super) backlog: Arc<Backlog>,
+    /// One for each hardware queue.
+    pub(super) waiters: KVec<Waiter>,
+    cpu_queues: usize,
+}
+
+impl<D: Driver> QueueData<D> {
+    /// # Safety
+    ///
+    /// `queue` must belong to a `Disk<D>` whose drop cannot finish within `'a`.
+    #[inline]
+    pub(super) unsafe fn of<'a>(queue: *mut sys::request_queue) -> &'a Self {
+        // SAFETY: Such a disk owns its queue's data.
+        unsafe { &*(*queue).queuedata.cast() }
+    }
+
+    #[inline]
+    pub(super) fn hw_queue(&self, number: c_uint) -> HwQueue {
+        let number = number as usize;
+        number
+            .checked_sub(self.cpu_queues)
+            .map_or(HwQueue::Cpu(number), HwQueue::Poll)
+    }
+}
+
+/// A disk that the system can see. Dropping it removes it, and sleeps until its I/O has ended.
+///
+/// # Invariants
+///
+/// `raw` is an owned reference to a gendisk, whose `private_data` is a boxed [`Node`] and whose
+/// queue has `data`. Outside [`Self::add`] it has been added. `paused` says whether we have
+/// quiesced the queue.
+pub struct Disk<D: Driver> {
+    raw: NonNull<sys::gendisk>,
+    data: Pin<KBox<QueueData<D>>>,
+    owner: &'static ThisModule,
+    added: bool,
+    paused: bool,
+    _tag_set: Arc<TagSet<D>>,
+}
+
+// SAFETY: A gendisk belongs to no task, and the waiters are guarded by the backlog's lock.
+unsafe impl<D: Driver> Send for Disk<D> {}
+
+impl<D: Driver> Disk<D> {
+    /// Adds a disk with the lowest free index. The scan for partitions does I/O before it returns.
+    pub fn add(
+        major: &Major,
+        tag_set: &Arc<TagSet<D>>,
+        config: &DiskConfig,
+        driver: Arc<D>,
+    ) -> Result<Self> {
+        let mut limits = config.queue_limits()?;
+        let node = Node::new(major.take_index()?, config.read_only, major.owner)?;
+        let index = node.index.value;
+        let name = CString::try_from_fmt(fmt!("{}{index}", major.name))?;
+        let mut disk_name = [0; sys::DISK_NAME_LEN as usize];
+        let name = name.to_bytes_with_nul();
+        let room = disk_name.get_mut(..name.len()).ok_or(ENAMETOOLONG)?;
+        room.copy_from_slice(name);
+
+        let mut waiters = KVec::new();
+        for _ in 0..tag_set.cpu_queues + tag_set.poll_queues {
+            waiters.push(Waiter::new(), GFP_KERNEL)?;
+        }
+        let data = QueueData {
+            driver,
+            backlog: tag_set.backlog.clone(),
+            waiters,
+            cpu_queues: tag_set.cpu_queues,
+        };
+        let data = KBox::pin(data, GFP_KERNEL)?;
+
+        let queuedata = ptr::from_ref::<QueueData<D>>(&data).cast_mut().cast();
+        let class = static_lock_class!().as_ptr();
+        // SAFETY: The tag set is allocated, and the disk keeps it and `data` until it is gone.
+        let raw = from_err_ptr(unsafe {
+            sys::__blk_mq_alloc_disk(tag_set.as_raw(), &mut limits, queuedata, class)
+        })?;
+        let node = KBox::into_raw(node);
+        // SAFETY: Nobody else knows the new gendisk. The node lives as long as it does.
+        unsafe {
+            (*raw).major = major.number;
+            (*raw).first_minor = (index * MINORS) as c_int;
+            (*raw).minors = MINORS as c_int;
+            (*raw).disk_name = disk_name;
+            (*raw).fops = &raw const (*node).operations;
+            (*raw).private_data = node.cast();
+        }
+        // INVARIANT: All was set above.
+        let mut this = Self {
+            // SAFETY: The allocation returns a gendisk or an error, never null.
+            raw: unsafe { NonNull::new_unchecked(raw) },
+            data,
+            owner: major.owner,
+            added: false,
+            paused: false,
+            _tag_set: tag_set.clone(),
+        };
+
+        // SAFETY: By the type invariant.
+        unsafe { sys::set_capacity(raw, config.sectors) };
+        // SAFETY: By the type invariant.
+        unsafe { sys::set_disk_ro(raw, config.read_only) };
+        // SAFETY: The gendisk is complete, and has not been added.
+        to_result(unsafe { sys::device_add_disk(ptr::null_mut(), raw, ptr::null_mut()) })?;
+        this.added = true;
+        Ok(this)
+    }
+
+    fn node(&self) -> &Node {
+        // SAFETY: By the type invariant.
+        unsafe { Node::of(self.raw.as_ptr()) }
+    }
+
+    fn kobject(&self) -> *mut sys::kobject {
+        // SAFETY: By the type invariant.
+        unsafe { sys::disk_kobj(self.raw.as_ptr()) }
+    }
+
+    /// Returns the number in the disk's name.
+    pub fn index(&self) -> u32 {
+        self.node().index.value
+    }
+
+    /// Returns a number that changes each time the disk's last user closes it.
+    pub fn tenancy(&self) -> u32 {
+        self.node().tenancy.load(Relaxed)
+    }
+
+    /// Returns the disk's directory in sysfs.
+    pub fn dir(&self) -> Dir {
+        // SAFETY: By the type invariant, the kobject is live.
+        unsafe { Dir::borrow(self.kobject(), self.owner) }
+    }
+
+    /// Returns the size in units of 512 bytes.
+    pub fn sectors(&self) -> u64 {
+        // SAFETY: By the type invariant.
+        unsafe { sys::get_capacity(self.raw.as_ptr()) }
+    }
+
+    /// Sets the size, and sends a `change` uevent if that changes it. Sleeps.
+    pub fn resize(&self, sectors: u64) {
+        // SAFETY: By the type invariant.
+        unsafe { sys::set_capacity_and_notify(self.raw.as_ptr(), sectors) };
+    }
+
+    /// Sends an `online` or `offline` uevent. Sleeps.
+    pub fn announce(&self, online: bool) {
+        let action = match online {
+            true => sys::kobject_action_KOBJ_ONLINE,
+            false => sys::kobject_action_KOBJ_OFFLINE,
+        };
+        // SAFETY: By the type invariant, the kobject is live.
+        unsafe { sys::kobject_uevent(self.kobject(), action) };
+    }
+
+    /// Stops or resumes the dispatch of requests. A dispatch that has begun is not waited for.
+    pub fn set_paused(&mut self, paused: bool) {
+        // SAFETY: By the type invariant.
+        let queue = unsafe { (*self.raw.as_ptr()).queue };
+        match (core::mem::replace(&mut self.paused, paused), paused) {
+            // SAFETY: The queue lives as long as its disk.
+            (false, true) => unsafe { sys::blk_mq_quiesce_queue_nowait(queue) },
+            // SAFETY: The queue lives as long as its disk, and we quiesced it.
+            (true, false) => unsafe { sys::blk_mq_unquiesce_queue(queue) },
+            (false, false) | (true, true) => {}
+        }
+    }
+
+    /// Makes every later open fail with `ENXIO`, unless the disk is open now: then `EBUSY`.
+    ///
+    /// An open or close that is under way counts as use, since it may be waiting for I/O.
+    pub fn refuse_opens_if_unused(&self) -> Result {
+        let raw = self.raw.as_ptr();
+        // SAFETY: By the type invariant.
+        if !unsafe { sys::disk_trylock_opens(raw) } {
+            return Err(EBUSY);
+        }
+        // SAFETY: By the type invariant.
+        let unused = unsafe { sys::disk_openers(raw) } == 0;
+        self.node().refuses_opens.fetch_or(unused, Relaxed);
+        // SAFETY: It was locked above.
+        unsafe { sys::disk_unlock_opens(raw) };
+        unused.then_some(()).ok_or(EBUSY)
+    }
+}
+
+impl<D: Driver> Drop for Disk<D> {
+    fn drop(&mut self) {
+        let raw = self.raw.as_ptr();
+        self.node().refuses_opens.store(true, Relaxed);
+        self.set_paused(false);
+        // SAFETY: The waiters were used with this backlog only.
+        unsafe { self.data.backlog.retire(&self.data.waiters) };
+
+        let node = ptr::from_ref(self.node()).cast_mut();
+        if self.added {
+            // SAFETY: The gendisk was added, and is deleted only here.
+            unsafe { sys::del_gendisk(raw) };
+            // A dispatch can still be running after its last request has ended.
+            //
+            // SAFETY: This function may sleep.
+            unsafe { sys::synchronize_rcu_expedited() };
+        }
+        // SAFETY: The reference is ours.
+        unsafe { sys::put_disk(raw) };
+        if !self.added {
+            // SAFETY: A gendisk that was never added does not call `free_disk`, or use its
+            // operations on its way out.
+            drop(unsafe { KBox::from_raw(node) });
+        }
+    }
+}

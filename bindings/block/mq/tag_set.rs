@@ -1,0 +1,212 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Tag sets, and the dispatch of requests to a driver.
+
+use core::{marker::PhantomData, ptr::NonNull};
+
+use kernel::{error::to_result, prelude::*, sync::Arc, types::Opaque};
+
+use super::{
+    disk::QueueData,
+    request::{self, Fate, Private},
+    Backlog, Driver, HwQueue, Request,
+};
+use crate::sys;
+
+/// The shape of a [`TagSet`].
+pub struct TagSetConfig {
+    /// The tags of each hardware queue.
+    pub depth: usize,
+    /// The poll queues, which come on top of one queue for each online CPU.
+    pub poll_queues: usize,
+    /// Where its busy queues wait.
+    pub backlog: Arc<Backlog>,
+}
+
+/// The requests that a group of disks share. Dropping it sleeps.
+///
+/// # Invariants
+///
+/// `raw` is an allocated tag set with `Self::OPERATIONS`.
+pub struct TagSet<D: Driver> {
+    raw: Pin<KBox<Opaque<sys::blk_mq_tag_set>>>,
+    pub(super) cpu_queues: usize,
+    pub(super) poll_queues: usize,
+    pub(super) backlog: Arc<Backlog>,
+    driver: PhantomData<D>,
+}
+
+// SAFETY: A tag set belongs to no task, and blk-mq does its own locking.
+unsafe impl<D: Driver> Send for TagSet<D> {}
+// SAFETY: As for `Send`.
+unsafe impl<D: Driver> Sync for TagSet<D> {}
+
+impl<D: Driver> TagSet<D> {
+    const OPERATIONS: &'static sys::blk_mq_ops = &sys::blk_mq_ops {
+        queue_rq: Some(Self::queue_rq),
+        queue_rqs: Some(Self::queue_rqs),
+        commit_rqs: Some(Self::commit_rqs),
+        poll: Some(Self::poll),
+        complete: Some(request::end::<D>),
+        map_queues: Some(map_queues),
+        ..pin_init::zeroed()
+    };
+
+    /// Allocates the tags and their requests.
+    pub fn new(config: TagSetConfig) -> Result<Arc<Self>> {
+        let cpu_queues = base::cpu::online();
+        let queues = cpu_queues.checked_add(config.poll_queues).ok_or(EINVAL)?;
+        let set = sys::blk_mq_tag_set {
+            ops: Self::OPERATIONS,
+            nr_maps: match config.poll_queues {
+                0 => 1,
+                _ => sys::hctx_type_HCTX_MAX_TYPES,
+            },
+            nr_hw_queues: queues.try_into()?,
+            queue_depth: config.depth.try_into()?,
+            cmd_size: size_of::<Private<D::Note>>().try_into()?,
+            numa_node: sys::NUMA_NO_NODE,
+            // For `map_queues`.
+            driver_data: core::ptr::without_provenance_mut(cpu_queues),
+            ..Default::default()
+        };
+        let raw = KBox::pin(Opaque::new(set), GFP_KERNEL)?;
+        // SAFETY: The set is filled in, and pinned.
+        to_result(unsafe { sys::blk_mq_alloc_tag_set(raw.get()) })?;
+        // INVARIANT: It has just been allocated.
+        let this = Self {
+            raw,
+            cpu_queues,
+            poll_queues: config.poll_queues,
+            backlog: config.backlog,
+            driver: PhantomData,
+        };
+        Ok(Arc::new(this, GFP_KERNEL)?)
+    }
+
+    pub(super) fn as_raw(&self) -> *mut sys::blk_mq_tag_set {
+        self.raw.get()
+    }
+
+    /// Offers a request to the driver. Unless it was lent, it is still the caller's.
+    ///
+    /// # Safety
+    ///
+    /// blk-mq must be dispatching `request`, not yet started, on `hctx` of a `Disk<D>`.
+    #[inline]
+    unsafe fn dispatch(
+        hctx: *mut sys::blk_mq_hw_ctx,
+        request: NonNull<sys::request>,
+        more: bool,
+    ) -> Fate {
+        // SAFETY: Dispatch is an RCU read section, which a disk's removal waits for.
+        let (data, number) = unsafe { (QueueData::<D>::of((*hctx).queue), (*hctx).queue_num) };
+        // SAFETY: By this function's requirements.
+        let request = unsafe { Request::new(request) };
+        let fate = data.driver.queue(request, data.hw_queue(number), more).fate;
+        if let Fate::Busy = fate {
+            if let Some(waiter) = data.waiters.get(number as usize) {
+                // SAFETY: The waiter is this queue's, and the disk retires it before either goes.
+                unsafe { data.backlog.join(waiter, hctx) };
+            }
+        }
+        fate
+    }
+
+    /// # Safety
+    ///
+    /// Only for blk-mq to call, through [`Self::OPERATIONS`].
+    unsafe extern "C" fn queue_rq(
+        hctx: *mut sys::blk_mq_hw_ctx,
+        item: *const sys::blk_mq_queue_data,
+    ) -> sys::blk_status_t {
+        // SAFETY: blk-mq passes a valid item with a request to start.
+        match unsafe { Self::dispatch(hctx, NonNull::new_unchecked((*item).rq), !(*item).last) } {
+            Fate::Lent => sys::RUST_BLK_STS_OK,
+            Fate::Failed(status) => status,
+            Fate::Busy | Fate::Later => sys::RUST_BLK_STS_RESOURCE,
+        }
+    }
+
+    /// Starts requests until one is declined. blk-mq offers the rest to `queue_rq`.
+    ///
+    /// # Safety
+    ///
+    /// Only for blk-mq to call, through [`Self::OPERATIONS`].
+    unsafe extern "C" fn queue_rqs(list: *mut sys::rq_list) {
+        // SAFETY: blk-mq lends the list, whose requests have tags and belong to one of our disks.
+        while let Some(request) = NonNull::new(unsafe { sys::rq_list_pop(list) }) {
+            // SAFETY: The popped request is ours, and those in the list are live.
+            let (hctx, more) = unsafe {
+                let (hctx, next) = ((*request.as_ptr()).mq_hctx, (*list).head);
+                (hctx, !next.is_null() && (*next).mq_hctx == hctx)
+            };
+            // SAFETY: The request is being dispatched on its own hardware queue.
+            let fate = unsafe { Self::dispatch(hctx, request, more) };
+            if let Fate::Lent = fate {
+                continue;
+            }
+            // SAFETY: This is still dispatch on `hctx`.
+            unsafe { Self::commit_rqs(hctx) };
+            match fate {
+                // SAFETY: The request was not lent, so it is ours to end.
+                Fate::Failed(status) => unsafe {
+                    sys::blk_mq_end_request(request.as_ptr(), status)
+                },
+                // SAFETY: The request was not lent, so it is ours to give back.
+                _ => unsafe { sys::blk_mq_requeue_request(request.as_ptr(), true) },
+            }
+            return;
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Only to be called during dispatch on `hctx` of a `Disk<D>`.
+    unsafe extern "C" fn commit_rqs(hctx: *mut sys::blk_mq_hw_ctx) {
+        // SAFETY: Dispatch is an RCU read section, which a disk's removal waits for.
+        let (data, number) = unsafe { (QueueData::<D>::of((*hctx).queue), (*hctx).queue_num) };
+        data.driver.commit(data.hw_queue(number));
+    }
+
+    /// # Safety
+    ///
+    /// Only for blk-mq to call, through [`Self::OPERATIONS`].
+    unsafe extern "C" fn poll(hctx: *mut sys::blk_mq_hw_ctx, _: *mut sys::io_comp_batch) -> c_int {
+        // SAFETY: A poller has entered the queue, which a disk's removal waits for.
+        let (data, number) = unsafe { (QueueData::<D>::of((*hctx).queue), (*hctx).queue_num) };
+        match data.hw_queue(number) {
+            HwQueue::Poll(queue) => data.driver.poll(queue).try_into().unwrap_or(c_int::MAX),
+            HwQueue::Cpu(_) => 0,
+        }
+    }
+}
+
+impl<D: Driver> Drop for TagSet<D> {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant. Each disk holds a reference until its queue is gone.
+        unsafe { sys::blk_mq_free_tag_set(self.as_raw()) };
+    }
+}
+
+/// # Safety
+///
+/// Only for blk-mq to call, for a [`TagSet`].
+unsafe extern "C" fn map_queues(set: *mut sys::blk_mq_tag_set) {
+    // SAFETY: blk-mq lends the set, whose `driver_data` is the number of CPU queues.
+    let (cpu_queues, all) = unsafe { ((*set).driver_data.addr() as u32, (*set).nr_hw_queues) };
+    // blk-mq may have lowered the total. Reads use the default map, since theirs stays empty.
+    let cpu_queues = cpu_queues.min(all);
+    for (kind, first, count) in [
+        (sys::hctx_type_HCTX_TYPE_DEFAULT, 0, cpu_queues),
+        (sys::hctx_type_HCTX_TYPE_POLL, cpu_queues, all - cpu_queues),
+    ] {
+        // SAFETY: blk-mq lends the set, and `kind` is less than the number of its maps.
+        let map = unsafe { &mut (*set).map[kind as usize] };
+        (map.queue_offset, map.nr_queues) = (first, count);
+        if count > 0 {
+            // SAFETY: There are poll queues only if `nr_maps` gave their map a table.
+            unsafe { sys::blk_mq_map_queues(map) };
+        }
+    }
+}

@@ -1,0 +1,32 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The block layer, from both sides: being a disk ([`mq`]), and using one ([`device`], [`bio`]).
+
+use kernel::prelude::*;
+
+pub mod bio;
+pub mod device;
+pub mod fs;
+mod io;
+pub mod mq;
+#[path = "../sys/block.rs"]
+mod sys;
+
+pub use io::{Io, Limits, Operation};
+
+#[cfg(CONFIG_HIGHMEM)]
+compile_error!("Requests are lent by linear-map address, which CONFIG_HIGHMEM pages do not have.");
+
+base::module! {
+    type: Block,
+    name: "rdma_rust_block",
+    description: "Block layer bindings for the Rust RDMA modules",
+}
+
+struct Block;
+
+impl kernel::Module for Block {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        Ok(Self)
+    }
+}

@@ -1,0 +1,79 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Inline functions and macros that bindings/block needs, as symbols. */
+
+#include "block.h"
+
+void *rdma_rust_bvec_virt(struct bio_vec *bvec)
+{
+	return bvec_virt(bvec);
+}
+
+struct request *rdma_rust_rq_list_pop(struct rq_list *list)
+{
+	return rq_list_pop(list);
+}
+
+int rdma_rust_register_blkdev(const char *name)
+{
+	return register_blkdev(0, name);
+}
+
+unsigned int rdma_rust_disk_openers(struct gendisk *disk)
+{
+	return disk_openers(disk);
+}
+
+struct kobject *rdma_rust_disk_kobj(struct gendisk *disk)
+{
+	return &disk_to_dev(disk)->kobj;
+}
+
+bool rdma_rust_disk_trylock_opens(struct gendisk *disk)
+{
+	return mutex_trylock(&disk->open_mutex);
+}
+
+void rdma_rust_disk_unlock_opens(struct gendisk *disk)
+{
+	mutex_unlock(&disk->open_mutex);
+}
+
+sector_t rdma_rust_get_capacity(struct gendisk *disk)
+{
+	return get_capacity(disk);
+}
+
+void rdma_rust_set_geometry(struct hd_geometry *geo, u8 heads, u8 sectors, u16 cylinders)
+{
+	*geo = (struct hd_geometry){ heads, sectors, cylinders, geo->start };
+}
+
+dev_t rdma_rust_disk_devt(struct gendisk *disk)
+{
+	return disk_devt(disk);
+}
+
+sector_t rdma_rust_bdev_nr_sectors(struct block_device *bdev)
+{
+	return bdev_nr_sectors(bdev);
+}
+
+bool rdma_rust_bdev_write_cache(struct block_device *bdev)
+{
+	return bdev_write_cache(bdev);
+}
+
+int rdma_rust_bdev_name(struct block_device *bdev, char *buf, size_t size)
+{
+	return scnprintf(buf, size, "%pg", bdev);
+}
+
+struct fs_struct *rdma_rust_override_init_fs(void)
+{
+	return __override_init_fs();
+}
+
+void rdma_rust_revert_init_fs(struct fs_struct *old)
+{
+	__revert_init_fs(old);
+}
