@@ -1,0 +1,282 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The server's allow-list. Rules only grant: a client has the best right of any that matches.
+
+use super::{name::Name, text};
+use core::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+/// The kinds of address. An IPv6 address never matches a GID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Family {
+    V4,
+    V6,
+    Gid,
+}
+
+impl Family {
+    fn width(self) -> u8 {
+        match self {
+            Self::V4 => 32,
+            Self::V6 | Self::Gid => 128,
+        }
+    }
+}
+
+/// A set of client addresses: one, a prefix, or all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Clients {
+    /// `None` stands for every family.
+    family: Option<Family>,
+    /// The prefix, in the most significant `len` bits. The rest are zero.
+    bits: u128,
+    len: u8,
+}
+
+impl Clients {
+    /// Every client.
+    pub const ALL: Self = Self {
+        family: None,
+        bits: 0,
+        len: 0,
+    };
+
+    fn one(family: Family, bits: u128) -> Self {
+        Self {
+            family: Some(family),
+            bits,
+            len: family.width(),
+        }
+    }
+
+    /// One IPv4 address.
+    pub fn v4(address: [u8; 4]) -> Self {
+        Self::one(Family::V4, u128::from(u32::from_be_bytes(address)) << 96)
+    }
+
+    /// One IPv6 address. An IPv4-mapped one is that IPv4 address.
+    pub fn v6(address: [u8; 16]) -> Self {
+        match Ipv6Addr::from(address).to_ipv4_mapped() {
+            Some(mapped) => Self::v4(mapped.octets()),
+            None => Self::one(Family::V6, u128::from_be_bytes(address)),
+        }
+    }
+
+    /// One GID.
+    pub fn gid(address: [u8; 16]) -> Self {
+        Self::one(Family::Gid, u128::from_be_bytes(address))
+    }
+
+    /// Parses `*`, or `ip:` or `gid:` with an address and an optional `/length`.
+    ///
+    /// An address with bits beyond its prefix length is ambiguous, and refused.
+    pub fn parse(word: &[u8]) -> Option<Self> {
+        if word == b"*" {
+            return Some(Self::ALL);
+        }
+        let (address, len) = match text::split_once(word, b'/') {
+            Some((address, len)) => (address, Some(text::decimal(len).ok()?)),
+            None => (word, None),
+        };
+        let ip = |text| core::str::from_utf8(text).ok()?.parse::<IpAddr>().ok();
+        let mut clients = match text::strip_keyword(address, b"gid:") {
+            Some(gid) => match ip(gid)? {
+                IpAddr::V4(_) => return None,
+                IpAddr::V6(gid) => Self::gid(gid.octets()),
+            },
+            None => match ip(text::strip_keyword(address, b"ip:")?)? {
+                IpAddr::V4(address) => Self::v4(address.octets()),
+                IpAddr::V6(address) => Self::v6(address.octets()),
+            },
+        };
+        if let Some(len) = len {
+            clients.len = u8::try_from(len).ok().filter(|&len| len <= clients.len)?;
+        }
+        (clients.bits & !clients.mask() == 0).then_some(clients)
+    }
+
+    fn mask(&self) -> u128 {
+        !u128::MAX.checked_shr(self.len.into()).unwrap_or(0)
+    }
+
+    /// Whether every address of `other` is in this set.
+    pub fn contains(&self, other: &Self) -> bool {
+        self.family.is_none()
+            || (self.family == other.family
+                && self.len <= other.len
+                && other.bits & self.mask() == self.bits)
+    }
+}
+
+impl fmt::Display for Clients {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(family) = self.family else {
+            return f.write_str("*");
+        };
+        match family {
+            Family::V4 => write!(f, "ip:{}", Ipv4Addr::from((self.bits >> 96) as u32))?,
+            Family::V6 => write!(f, "ip:{}", Ipv6Addr::from(self.bits))?,
+            Family::Gid => write!(f, "gid:{}", Ipv6Addr::from(self.bits))?,
+        }
+        if self.len < family.width() {
+            write!(f, "/{}", self.len)?;
+        }
+        Ok(())
+    }
+}
+
+/// What a client may do. The greater includes the lesser.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Right {
+    /// Map `ro`.
+    Read,
+    /// Map in any mode.
+    Write,
+}
+
+/// A right of some clients on one device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    /// Who has it.
+    pub clients: Clients,
+    /// What they have.
+    pub right: Right,
+}
+
+/// The best right that one of `grants` gives to all of `clients`.
+pub fn right_of(grants: &[Grant], clients: &Clients) -> Option<Right> {
+    grants
+        .iter()
+        .filter(|grant| grant.clients.contains(clients))
+        .map(|grant| grant.right)
+        .max()
+}
+
+/// Whether going from `old` to `new` may take a right from somebody.
+pub fn narrows(old: &[Grant], new: &[Grant]) -> bool {
+    old.iter()
+        .any(|grant| right_of(new, &grant.clients) < Some(grant.right))
+}
+
+/// What is wrong with a line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BadRule {
+    /// Too few or too many words.
+    Words,
+    /// The first word.
+    Clients,
+    /// The second word.
+    Device,
+    /// The third word.
+    Right,
+}
+
+impl BadRule {
+    /// The cause in words.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Words => "wrong number of words",
+            Self::Clients => "the client is not *, an address or an exact prefix",
+            Self::Device => "the device name is too long or contains \"..\"",
+            Self::Right => "the right is neither ro nor rw",
+        }
+    }
+}
+
+/// Whom and what a rule is about. A list has one rule for each.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    /// The clients.
+    pub clients: Clients,
+    /// The device's name as clients send it. `None` stands for every name.
+    pub device: Option<Name>,
+}
+
+impl Subject {
+    /// Parses `<client> <device>`.
+    pub fn parse(line: &[u8]) -> Result<Self, BadRule> {
+        let mut words = text::words(line);
+        match [words.next(), words.next(), words.next()] {
+            [Some(clients), Some(device), None] => Self::new(clients, device),
+            _ => Err(BadRule::Words),
+        }
+    }
+
+    fn new(clients: &[u8], device: &[u8]) -> Result<Self, BadRule> {
+        Ok(Self {
+            clients: Clients::parse(clients).ok_or(BadRule::Clients)?,
+            device: match device {
+                b"*" => None,
+                _ if device.windows(2).any(|pair| pair == b"..") => return Err(BadRule::Device),
+                _ => Some(Name::new(device).ok_or(BadRule::Device)?),
+            },
+        })
+    }
+
+    /// Whether it is about the device called `name`.
+    pub fn covers(&self, name: &Name) -> bool {
+        self.device.as_ref().is_none_or(|own| own.same_path(name))
+    }
+}
+
+impl PartialEq for Subject {
+    fn eq(&self, other: &Self) -> bool {
+        self.clients == other.clients
+            && match (&self.device, &other.device) {
+                (Some(own), Some(other)) => own.same_path(other),
+                (own, other) => own == other,
+            }
+    }
+}
+
+/// One line of the list.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    /// Whom and what it is about.
+    pub subject: Subject,
+    /// What it grants.
+    pub right: Right,
+}
+
+impl Rule {
+    /// Parses `<client> <device> <ro|rw>`.
+    pub fn parse(line: &[u8]) -> Result<Self, BadRule> {
+        let mut words = text::words(line);
+        let [Some(clients), Some(device), Some(right), None] = [(); 4].map(|()| words.next())
+        else {
+            return Err(BadRule::Words);
+        };
+        Ok(Self {
+            subject: Subject::new(clients, device)?,
+            right: match right {
+                _ if right.eq_ignore_ascii_case(b"ro") => Right::Read,
+                _ if right.eq_ignore_ascii_case(b"rw") => Right::Write,
+                _ => return Err(BadRule::Right),
+            },
+        })
+    }
+
+    /// What the rule grants on the device called `name`.
+    pub fn grant_on(&self, name: &Name) -> Option<Grant> {
+        self.subject.covers(name).then_some(Grant {
+            clients: self.subject.clients,
+            right: self.right,
+        })
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let clients = self.subject.clients;
+        let right = match self.right {
+            Right::Read => "ro",
+            Right::Write => "rw",
+        };
+        match &self.subject.device {
+            Some(device) => write!(f, "{clients} {device} {right}"),
+            None => write!(f, "{clients} * {right}"),
+        }
+    }
+}

@@ -1,0 +1,388 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The admin messages: session info, open and close.
+//!
+//! C clients leave padding and reserved bytes uninitialised, so decoders never look at those in a
+//! request. Encoders clear them.
+
+use super::{
+    access::AccessMode,
+    identity::{BootId, Marks},
+    name::{self, Name},
+};
+use zerocopy::{
+    little_endian::{U16, U32, U64},
+    FromBytes,
+};
+
+/// The protocol's major version.
+pub const VERSION: u8 = 2;
+/// The first version in which an I/O's priority counts.
+pub const VERSION_WITH_PRIORITY: u8 = 2;
+/// The size of a session info message and of its reply.
+pub const SESSION_INFO_LEN: usize = 36;
+/// The size of an open reply.
+pub const OPEN_REPLY_LEN: usize = 56;
+
+/// Announces that the reserved bytes of both replies are in use.
+const MAGIC: [u8; 8] = *b"RNBD-ID1";
+const CACHE_FUA: u8 = 1;
+const CACHE_WRITE_BACK: u8 = 2;
+
+/// What is wrong with a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Malformed {
+    /// It ends early.
+    Short,
+    /// Its type is unknown, or not the expected one.
+    Kind,
+    /// Its access mode is unknown.
+    Mode,
+    /// Its name has no terminator.
+    Name,
+    /// Its operation is unknown.
+    Operation,
+    /// It came as an RTRS read where a write is due, or the reverse.
+    Direction,
+    /// Its length does not fit its operation or its data.
+    Length,
+    /// It has flush flags on something that is not a write.
+    Flags,
+    /// Its logical block size is impossible.
+    BlockSize,
+}
+
+impl Malformed {
+    /// The cause in words.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Short => "the message is too short",
+            Self::Kind => "unexpected message type",
+            Self::Mode => "unknown access mode",
+            Self::Name => "the device name has no terminator",
+            Self::Operation => "unknown operation",
+            Self::Direction => "the transfer goes the wrong way",
+            Self::Length => "the length does not match the data",
+            Self::Flags => "FUA or preflush on something other than a write",
+            Self::BlockSize => "impossible logical block size",
+        }
+    }
+}
+
+/// A message's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// [`SessionInfo`].
+    SessionInfo = 0,
+    /// [`SessionInfoReply`].
+    SessionInfoReply = 1,
+    /// [`Open`].
+    Open = 2,
+    /// [`OpenReply`].
+    OpenReply = 3,
+    /// [`Io`](super::io::Io).
+    Io = 4,
+    /// [`Close`].
+    Close = 5,
+}
+
+impl Kind {
+    /// Reads the type of `message`.
+    #[inline]
+    pub fn of(message: &[u8]) -> Result<Self, Malformed> {
+        let (header, _) = Header::read_from_prefix(message).map_err(|_| Malformed::Short)?;
+        Ok(match header.kind.get() {
+            0 => Self::SessionInfo,
+            1 => Self::SessionInfoReply,
+            2 => Self::Open,
+            3 => Self::OpenReply,
+            4 => Self::Io,
+            5 => Self::Close,
+            _ => return Err(Malformed::Kind),
+        })
+    }
+
+    fn read<T: FromBytes>(self, message: &[u8]) -> Result<T, Malformed> {
+        if Self::of(message)? != self {
+            return Err(Malformed::Kind);
+        }
+        let (wire, _) = T::read_from_prefix(message).map_err(|_| Malformed::Short)?;
+        Ok(wire)
+    }
+}
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
+#[repr(C)]
+pub(super) struct Header {
+    kind: U16,
+    padding: [u8; 2],
+}
+
+impl Header {
+    #[inline]
+    pub(super) fn new(kind: Kind) -> Self {
+        Self {
+            kind: (kind as u16).into(),
+            padding: [0; 2],
+        }
+    }
+}
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
+#[repr(C)]
+struct SessionInfoWire {
+    header: Header,
+    version: u8,
+    reserved: [u8; 7],
+    magic: [u8; 8],
+    boot: [u8; 16],
+}
+
+impl SessionInfoWire {
+    fn encode(kind: Kind, version: u8, boot: Option<BootId>) -> [u8; SESSION_INFO_LEN] {
+        let (magic, boot) = boot.map_or(([0; 8], [0; 16]), |boot| (MAGIC, boot.0));
+        zerocopy::transmute!(Self {
+            header: Header::new(kind),
+            version,
+            reserved: [0; 7],
+            magic,
+            boot,
+        })
+    }
+}
+
+/// A client's greeting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SessionInfo {
+    /// The client's major version.
+    pub version: u8,
+}
+
+impl SessionInfo {
+    /// Encodes the message.
+    pub fn encode(&self) -> [u8; SESSION_INFO_LEN] {
+        SessionInfoWire::encode(Kind::SessionInfo, self.version, None)
+    }
+
+    /// Decodes the message.
+    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        let SessionInfoWire { version, .. } = Kind::SessionInfo.read(message)?;
+        Ok(Self { version })
+    }
+}
+
+/// The answer to [`SessionInfo`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SessionInfoReply {
+    /// The lower of the two ends' versions.
+    pub version: u8,
+    /// Present if the server fills in [`OpenReply::marks`].
+    pub boot: Option<BootId>,
+}
+
+impl SessionInfoReply {
+    /// Encodes the reply.
+    pub fn encode(&self) -> [u8; SESSION_INFO_LEN] {
+        SessionInfoWire::encode(Kind::SessionInfoReply, self.version, self.boot)
+    }
+
+    /// Decodes the reply.
+    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        let wire: SessionInfoWire = Kind::SessionInfoReply.read(message)?;
+        Ok(Self {
+            version: wire.version,
+            boot: (wire.magic == MAGIC).then_some(BootId(wire.boot)),
+        })
+    }
+}
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
+#[repr(C)]
+struct OpenWire {
+    header: Header,
+    mode: u8,
+    reserved: u8,
+    name: [u8; name::MAX_LEN + 1],
+    padding: [u8; 3],
+}
+
+/// Asks for a device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Open {
+    /// The access wanted.
+    pub mode: AccessMode,
+    /// The device's name beneath the server's search path.
+    pub name: Name,
+}
+
+impl Open {
+    /// Encodes the message.
+    pub fn encode(&self) -> [u8; 264] {
+        let mut name = [0; name::MAX_LEN + 1];
+        for (to, from) in name.iter_mut().zip(self.name.as_bytes()) {
+            *to = *from;
+        }
+        zerocopy::transmute!(OpenWire {
+            header: Header::new(Kind::Open),
+            mode: self.mode as u8,
+            reserved: 0,
+            name,
+            padding: [0; 3],
+        })
+    }
+
+    /// Decodes the message.
+    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        let wire: OpenWire = Kind::Open.read(message)?;
+        let name = wire.name.split(|&byte| byte == 0).next();
+        Ok(Self {
+            mode: AccessMode::from_wire(wire.mode).ok_or(Malformed::Mode)?,
+            name: name.and_then(Name::new).ok_or(Malformed::Name)?,
+        })
+    }
+}
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
+#[repr(C)]
+struct OpenReplyWire {
+    header: Header,
+    device: U32,
+    sectors: U64,
+    max_hw_sectors: U32,
+    max_write_zeroes_sectors: U32,
+    max_discard_sectors: U32,
+    discard_granularity: U32,
+    discard_alignment: U32,
+    physical_block_size: U16,
+    logical_block_size: U16,
+    max_segments: U16,
+    secure_erase: U16,
+    obsolete: u8,
+    cache: u8,
+    identity: [u8; 6],
+    instance: U32,
+}
+
+/// The answer to [`Open`]: the device's id and its queue's limits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OpenReply {
+    /// Names the device in I/O and close messages, until the session loses its last path.
+    pub device: u32,
+    /// The size.
+    pub sectors: u64,
+    /// The backing queue's largest request. Clients need not obey it.
+    pub max_hw_sectors: u32,
+    /// The largest write-zeroes request, or 0.
+    pub max_write_zeroes_sectors: u32,
+    /// The largest discard, or 0.
+    pub max_discard_sectors: u32,
+    /// In bytes.
+    pub discard_granularity: u32,
+    /// In bytes.
+    pub discard_alignment: u32,
+    /// In bytes.
+    pub physical_block_size: u16,
+    /// In bytes.
+    pub logical_block_size: u16,
+    /// The backing queue's segment limit. Clients need not obey it.
+    pub max_segments: u16,
+    /// Whether secure erase works.
+    pub secure_erase: bool,
+    /// Whether acknowledged writes are volatile until a flush.
+    pub write_cache: bool,
+    /// Whether the device does FUA by itself.
+    pub fua: bool,
+    /// Meaningless without [`SessionInfoReply::boot`].
+    pub marks: Marks,
+}
+
+impl OpenReply {
+    /// Encodes the reply.
+    pub fn encode(&self) -> [u8; OPEN_REPLY_LEN] {
+        zerocopy::transmute!(OpenReplyWire {
+            header: Header::new(Kind::OpenReply),
+            device: self.device.into(),
+            sectors: self.sectors.into(),
+            max_hw_sectors: self.max_hw_sectors.into(),
+            max_write_zeroes_sectors: self.max_write_zeroes_sectors.into(),
+            max_discard_sectors: self.max_discard_sectors.into(),
+            discard_granularity: self.discard_granularity.into(),
+            discard_alignment: self.discard_alignment.into(),
+            physical_block_size: self.physical_block_size.into(),
+            logical_block_size: self.logical_block_size.into(),
+            max_segments: self.max_segments.into(),
+            secure_erase: u16::from(self.secure_erase).into(),
+            obsolete: 0,
+            cache: (u8::from(self.fua) * CACHE_FUA)
+                | (u8::from(self.write_cache) * CACHE_WRITE_BACK),
+            identity: self.marks.identity,
+            instance: self.marks.instance.into(),
+        })
+    }
+
+    /// Reads the id alone, to close a device whose limits [`Self::decode`] refuses.
+    pub fn device_of(message: &[u8]) -> Option<u32> {
+        let wire: OpenReplyWire = Kind::OpenReply.read(message).ok()?;
+        Some(wire.device.get())
+    }
+
+    /// Decodes the reply.
+    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        let wire: OpenReplyWire = Kind::OpenReply.read(message)?;
+        let logical_block_size = wire.logical_block_size.get();
+        if logical_block_size < 512 || !logical_block_size.is_power_of_two() {
+            return Err(Malformed::BlockSize);
+        }
+        Ok(Self {
+            device: wire.device.get(),
+            sectors: wire.sectors.get(),
+            max_hw_sectors: wire.max_hw_sectors.get(),
+            max_write_zeroes_sectors: wire.max_write_zeroes_sectors.get(),
+            max_discard_sectors: wire.max_discard_sectors.get(),
+            discard_granularity: wire.discard_granularity.get(),
+            discard_alignment: wire.discard_alignment.get(),
+            physical_block_size: wire.physical_block_size.get(),
+            logical_block_size,
+            max_segments: wire.max_segments.get(),
+            secure_erase: wire.secure_erase.get() != 0,
+            write_cache: wire.cache & CACHE_WRITE_BACK != 0,
+            fua: wire.cache & CACHE_FUA != 0,
+            marks: Marks {
+                identity: wire.identity,
+                instance: wire.instance.get(),
+            },
+        })
+    }
+}
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
+#[repr(C)]
+struct CloseWire {
+    header: Header,
+    device: U32,
+}
+
+/// Gives a device back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Close {
+    /// The id from the open reply.
+    pub device: u32,
+}
+
+impl Close {
+    /// Encodes the message.
+    pub fn encode(&self) -> [u8; 8] {
+        zerocopy::transmute!(CloseWire {
+            header: Header::new(Kind::Close),
+            device: self.device.into(),
+        })
+    }
+
+    /// Decodes the message.
+    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        let wire: CloseWire = Kind::Close.read(message)?;
+        Ok(Self {
+            device: wire.device.get(),
+        })
+    }
+}

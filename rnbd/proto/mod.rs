@@ -1,0 +1,19 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! RNBD messages and decisions.
+//!
+//! Nothing here does I/O, allocates, locks or reads a clock. The kernel build and cargo compile
+//! the same files.
+
+pub mod access;
+pub mod allow;
+pub mod flush;
+pub mod identity;
+pub mod io;
+pub mod latency;
+pub mod message;
+pub mod name;
+pub mod options;
+pub mod outage;
+pub mod search_path;
+pub mod text;

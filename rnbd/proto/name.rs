@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Names of sessions and devices.
+
+use core::{cmp::Ordering, fmt};
+
+/// The longest name: an open message has 255 bytes for it and its NUL.
+pub const MAX_LEN: usize = 254;
+
+/// Up to [`MAX_LEN`] bytes, none of them NUL.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Name {
+    bytes: [u8; MAX_LEN],
+    len: u8,
+}
+
+impl Name {
+    /// Copies `text`, unless it is too long or holds a NUL.
+    pub fn new(text: &[u8]) -> Option<Self> {
+        if text.contains(&0) {
+            return None;
+        }
+        let mut bytes = [0; MAX_LEN];
+        bytes.get_mut(..text.len())?.copy_from_slice(text);
+        let len = text.len().try_into().ok()?;
+        Some(Self { bytes, len })
+    }
+
+    /// The name, without a terminator.
+    pub fn as_bytes(&self) -> &[u8] {
+        self.bytes.get(..self.len.into()).unwrap_or_default()
+    }
+
+    /// Whether both spell one path, apart from repeated slashes and `.` components.
+    pub fn same_path(&self, other: &Self) -> bool {
+        self.components().eq(other.components())
+    }
+
+    fn components(&self) -> impl Iterator<Item = &[u8]> {
+        self.as_bytes()
+            .split(|&byte| byte == b'/')
+            .filter(|part| !matches!(part, [] | [b'.']))
+    }
+}
+
+impl Ord for Name {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.as_bytes().cmp(other.as_bytes())
+    }
+}
+
+impl PartialOrd for Name {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+/// Escapes what is not printable, since a peer chooses the names that the server logs.
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.as_bytes().escape_ascii())
+    }
+}
+
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\"{self}\"")
+    }
+}

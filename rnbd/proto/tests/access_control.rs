@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The search path and the allow-list.
+
+use proptest::prelude::*;
+use rnbd_proto::{
+    allow::*,
+    name::Name,
+    search_path::{BadPath, SearchPath, PATH_MAX},
+};
+
+fn resolve(root: &str, session: &str, device: &str) -> Result<String, BadPath> {
+    SearchPath::new(root.as_bytes())
+        .resolve(session.as_bytes(), device.as_bytes(), &mut [1; PATH_MAX])
+        .map(|path| path.to_str().unwrap().into())
+}
+
+fn clients(text: &str) -> Clients {
+    Clients::parse(text.as_bytes()).unwrap()
+}
+
+#[test]
+fn paths_are_joined_as_by_c() {
+    for (root, expected) in [
+        ("/", "/dev/a"),
+        ("/srv//\n", "/srv/dev/a"),
+        ("/srv/%SESSNAME%", "/srv/s/dev/a"),
+        ("/srv/x%SESSNAME%/dropped", "/srv/x/s/dev/a"),
+    ] {
+        assert_eq!(resolve(root, "s", "/dev//a").unwrap(), expected);
+    }
+    assert!(SearchPath::new(b"/%SESSNAME%/x").has_ignored_text());
+    assert!(!SearchPath::new(b"/%SESSNAME%/").has_ignored_text());
+}
+
+#[test]
+fn a_path_is_never_cut() {
+    let root = |len: usize| format!("/{}", "r".repeat(len - 3));
+    assert_eq!(resolve(&root(4095), "s", "d").unwrap().len(), 4095);
+    assert_eq!(resolve(&root(4096), "s", "d"), Err(BadPath::TooLong));
+}
+
+#[test]
+fn rules_read_back_as_they_can_be_written() {
+    for (typed, shown) in [
+        ("IP:10.0.0.0/8\t/dev/a  RW\r\n", "ip:10.0.0.0/8 /dev/a rw"),
+        ("ip:FD00:0::1/128 * ro", "ip:fd00::1 * ro"),
+        ("gid:fe80::/64 d ro", "gid:fe80::/64 d ro"),
+        ("* d rw", "* d rw"),
+    ] {
+        let rule = Rule::parse(typed.as_bytes()).unwrap();
+        assert_eq!(rule.to_string(), shown);
+        assert_eq!(Rule::parse(shown.as_bytes()), Ok(rule));
+    }
+    for (typed, error) in [
+        ("* d", BadRule::Words),
+        ("* d rw x", BadRule::Words),
+        ("10.0.0.1 d rw", BadRule::Clients),
+        ("ip:10.0.0.1/24 d rw", BadRule::Clients),
+        ("ip:10.0.0.1/33 d rw", BadRule::Clients),
+        ("gid:10.0.0.1 d rw", BadRule::Clients),
+        ("* ../d rw", BadRule::Device),
+        ("* d migration", BadRule::Right),
+    ] {
+        assert_eq!(Rule::parse(typed.as_bytes()), Err(error), "{typed}");
+    }
+}
+
+#[test]
+fn a_rule_covers_every_spelling_of_its_name() {
+    let subject = Subject::parse(b"* /dev/a").unwrap();
+    let covers = |name: &[u8]| subject.covers(&Name::new(name).unwrap());
+    assert!(covers(b"dev//./a") && !covers(b"/dev/a1") && !covers(b"a"));
+    assert_eq!(Subject::parse(b"* dev/a/"), Ok(subject));
+}
+
+#[test]
+fn families_are_apart_except_for_mapped_addresses() {
+    assert!(!clients("ip:::/0").contains(&clients("gid:fe80::1")));
+    assert!(!clients("ip:::/0").contains(&clients("ip:10.0.0.1")));
+    assert!(!clients("ip:0.0.0.0/0").contains(&Clients::ALL));
+    assert_eq!(clients("ip:::ffff:10.0.0.1"), Clients::v4([10, 0, 0, 1]));
+}
+
+/// Grants on prefixes of 10.0.0.0/29, with the range of last octets that each stands for.
+fn grants() -> impl Strategy<Value = Vec<(Grant, std::ops::Range<u8>)>> {
+    let grant = (0..8u8, 0..4u8, any::<bool>()).prop_map(|(host, bits, write)| {
+        let first = host >> bits << bits;
+        let grant = Grant {
+            clients: clients(&format!("ip:10.0.0.{first}/{}", 32 - bits)),
+            right: if write { Right::Write } else { Right::Read },
+        };
+        (grant, first..first + (1 << bits))
+    });
+    prop::collection::vec(grant, 0..5)
+}
+
+proptest! {
+    #[test]
+    fn no_name_leads_out_of_its_directory(session in "[a./]{0,4}", device in "[a./]{0,8}") {
+        if let Ok(path) = resolve("/srv/%SESSNAME%", &session, &device) {
+            let parts: Vec<_> = path.split('/').filter(|part| *part != ".").collect();
+            prop_assert_eq!(&parts[..3], ["", "srv", &session]);
+            prop_assert!(!parts.contains(&".."));
+        }
+    }
+
+    #[test]
+    fn no_lost_right_goes_unnoticed(old in grants(), new in grants()) {
+        let [old_list, new_list] =
+            [&old, &new].map(|list| list.iter().map(|entry| entry.0).collect::<Vec<_>>());
+        for host in 0..8 {
+            let client = Clients::v4([10, 0, 0, host]);
+            let matching = old.iter().filter(|entry| entry.1.contains(&host));
+            let before = right_of(&old_list, &client);
+            prop_assert_eq!(before, matching.map(|entry| entry.0.right).max());
+            if right_of(&new_list, &client) < before {
+                prop_assert!(narrows(&old_list, &new_list));
+            }
+        }
+        prop_assert!(!narrows(&old_list, &[&old_list[..], &new_list].concat()));
+    }
+}

@@ -1,0 +1,169 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The codecs, on their own output and on what a hostile peer could send.
+
+use proptest::prelude::*;
+use rnbd_proto::{
+    access::AccessMode,
+    identity::{BootId, Marks},
+    io::{flag, Io, Operation},
+    message::*,
+    name::Name,
+};
+
+fn operation() -> impl Strategy<Value = Operation> {
+    use Operation::*;
+    prop::sample::select(vec![Read, Write, Flush, Discard, SecureErase, WriteZeroes])
+}
+
+prop_compose! {
+    fn io()(
+        operation in operation(),
+        flags in 0..16u32,
+        bytes in prop_oneof![Just(0), Just(4096), any::<u32>()],
+        (device, sector, priority) in any::<(u32, u64, u16)>(),
+    ) -> Io {
+        Io { device, operation, flags: flags << 8, sector, bytes, priority }
+    }
+}
+
+prop_compose! {
+    fn open_reply()(
+        (device, sectors, limits, small, switches) in
+            any::<(u32, u64, [u32; 5], [u16; 2], [bool; 3])>(),
+        shift in 9..16u32,
+        (identity, instance) in any::<([u8; 6], u32)>(),
+    ) -> OpenReply {
+        OpenReply {
+            device,
+            sectors,
+            max_hw_sectors: limits[0],
+            max_write_zeroes_sectors: limits[1],
+            max_discard_sectors: limits[2],
+            discard_granularity: limits[3],
+            discard_alignment: limits[4],
+            physical_block_size: small[0],
+            logical_block_size: 1u16 << shift,
+            max_segments: small[1],
+            secure_erase: switches[0],
+            write_cache: switches[1],
+            fua: switches[2],
+            marks: Marks { identity, instance },
+        }
+    }
+}
+
+proptest! {
+    #[test]
+    fn io_round_trips_and_survives_a_missing_tail(io in io(), len in 0..=32usize) {
+        let expected = match len {
+            ..24 => Err(Malformed::Short),
+            24..26 => Ok(Io { priority: 0, ..io }),
+            _ => Ok(io),
+        };
+        prop_assert_eq!(Io::decode(&io.encode()[..len]), expected);
+    }
+
+    #[test]
+    fn accepted_io_matches_its_transfer(
+        io in io(),
+        write: bool,
+        data_len in prop_oneof![Just(0usize), Just(512), Just(4096)],
+    ) {
+        if io.check(write, data_len).is_ok() {
+            let reads = matches!(io.operation, Operation::Read | Operation::Flush);
+            prop_assert_eq!(write, !reads);
+            let has_data = matches!(io.operation, Operation::Read | Operation::Write);
+            prop_assert_eq!(data_len, if has_data { io.bytes as usize } else { 0 });
+            let flushes = io.operation == Operation::Flush || io.flags & flag::PREFLUSH != 0;
+            prop_assert!(io.bytes > 0 || flushes);
+            if io.flags & (flag::FUA | flag::PREFLUSH) != 0 {
+                prop_assert!(matches!(io.operation, Operation::Write | Operation::Flush));
+            }
+        }
+    }
+
+    #[test]
+    fn open_ignores_what_c_leaves_uninitialised(
+        name in prop::collection::vec(1..=255u8, 0..=254),
+        mode in 0..3u8,
+        junk: u8,
+    ) {
+        let open = Open {
+            mode: AccessMode::from_wire(mode).unwrap(),
+            name: Name::new(&name).unwrap(),
+        };
+        let mut bytes = open.encode();
+        bytes[2..4].fill(junk);
+        bytes[5] = junk;
+        bytes[7 + name.len()..].fill(junk);
+        prop_assert_eq!(Open::decode(&bytes), Ok(open));
+    }
+
+    #[test]
+    fn replies_round_trip(reply in open_reply(), version: u8, boot: Option<[u8; 16]>) {
+        prop_assert_eq!(OpenReply::decode(&reply.encode()), Ok(reply));
+        let info = SessionInfoReply { version, boot: boot.map(BootId) };
+        prop_assert_eq!(SessionInfoReply::decode(&info.encode()), Ok(info));
+    }
+
+    #[test]
+    fn a_message_decodes_only_as_its_own_kind(
+        kind in 0..8u8,
+        rest in prop::collection::vec(any::<u8>(), 0..300),
+    ) {
+        let bytes = [&[kind, 0][..], &rest].concat();
+        let accepted = [
+            (0, SessionInfo::decode(&bytes).is_ok()),
+            (1, SessionInfoReply::decode(&bytes).is_ok()),
+            (2, Open::decode(&bytes).is_ok()),
+            (3, OpenReply::decode(&bytes).is_ok()),
+            (5, Close::decode(&bytes).is_ok()),
+        ];
+        prop_assert!(accepted.iter().all(|&(own, ok)| !ok || own == kind));
+    }
+}
+
+#[test]
+fn an_open_needs_a_terminator_and_a_known_mode() {
+    let name = Name::new(&[b'a'; 254]).unwrap();
+    let mode = AccessMode::ReadWrite;
+    let good = Open { mode, name }.encode();
+    for (offset, value, error) in [(260, b'a', Malformed::Name), (4, 3, Malformed::Mode)] {
+        let mut bytes = good;
+        bytes[offset] = value;
+        assert_eq!(Open::decode(&bytes), Err(error));
+    }
+    assert_eq!(Open::decode(&good[..263]), Err(Malformed::Short));
+}
+
+#[test]
+fn an_impossible_block_size_still_tells_the_id() {
+    for logical_block_size in [0, 256, 513] {
+        let reply = OpenReply {
+            device: 7,
+            logical_block_size,
+            ..OpenReply::default()
+        };
+        assert_eq!(
+            OpenReply::decode(&reply.encode()),
+            Err(Malformed::BlockSize)
+        );
+        assert_eq!(OpenReply::device_of(&reply.encode()), Some(7));
+    }
+}
+
+#[test]
+fn an_unknown_operation_is_not_a_read() {
+    let mut bytes = [0; 32];
+    (bytes[0], bytes[16]) = (4, 6);
+    assert_eq!(Io::decode(&bytes), Err(Malformed::Operation));
+}
+
+#[test]
+fn writers_exclude_each_other_by_mode() {
+    let admitted = |mode: AccessMode| [0, 1, 2].map(|writers| mode.admits(writers));
+    assert_eq!(admitted(AccessMode::ReadOnly), [true, true, true]);
+    assert_eq!(admitted(AccessMode::ReadWrite), [true, false, false]);
+    assert_eq!(admitted(AccessMode::Migration), [true, true, false]);
+}

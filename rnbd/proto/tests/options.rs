@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Lines for `map_device`, as people type them.
+
+use proptest::prelude::*;
+use rnbd_proto::{
+    access::AccessMode,
+    options::{MapOptions, Problem},
+    outage::NoPathTimeout,
+    text::{number, BadNumber},
+};
+
+const CLEAN: &str = "dest_port=99 sessname=s path=ip:10.0.0.1 device_path=/dev/A \
+    access_mode=ro nr_poll_queues=-1 no_path_timeout=forever heartbeat_timeout_ms=900 \
+    retry_delay_ms=50 tos=0x60";
+
+fn parse(line: &str) -> MapOptions<'_> {
+    MapOptions::parse(line.as_bytes(), 4).unwrap()
+}
+
+fn refusal(extra: &str) -> (String, Problem) {
+    let line = format!("sessname=s device_path=d {extra}");
+    let bad = MapOptions::parse(line.as_bytes(), 4).unwrap_err();
+    (String::from_utf8_lossy(bad.option).into(), bad.problem)
+}
+
+#[test]
+fn every_option_is_read() {
+    let options = parse(CLEAN);
+    assert_eq!(options.session.as_bytes(), b"s");
+    assert_eq!(options.device.as_bytes(), b"/dev/A");
+    assert_eq!((options.port, options.poll_queues), (99, 4));
+    assert_eq!(options.mode, AccessMode::ReadOnly);
+    assert_eq!(options.no_path_timeout, NoPathTimeout::Forever);
+    assert_eq!(options.heartbeat_timeout_ms, Some(900));
+    assert_eq!((options.retry_delay_ms, options.tos), (Some(50), Some(96)));
+}
+
+#[test]
+fn the_defaults_are_those_of_c() {
+    let options = parse("sessname=s device_path=d");
+    assert_eq!((options.port, options.poll_queues), (1234, 0));
+    assert_eq!(options.mode, AccessMode::ReadWrite);
+    assert_eq!(options.no_path_timeout, NoPathTimeout::OFF);
+}
+
+#[test]
+fn a_port_applies_to_later_paths_or_else_to_all() {
+    for (words, ports) in [
+        ("path=a dest_port=5 path=b", [1234, 5]),
+        ("dest_port=4 path=a dest_port=5 path=b", [4, 5]),
+        ("path=a path=b dest_port=5", [5, 5]),
+    ] {
+        let line = format!("sessname=s device_path=d {words}");
+        let found: Vec<_> = parse(&line).paths().map(|path| path.port).collect();
+        assert_eq!(found, ports, "{words}");
+    }
+}
+
+#[test]
+fn a_refusal_names_its_option() {
+    for (extra, option, problem) in [
+        ("colour=red", "colour", Problem::Unknown),
+        ("path=", "path", Problem::Empty),
+        ("tos", "tos", Problem::Empty),
+        ("sessname=t", "sessname", Problem::Conflict),
+        (
+            "dest_port=1 path=a dest_port=2",
+            "dest_port",
+            Problem::Conflict,
+        ),
+        (
+            "dest_port=1 dest_port=2 path=a",
+            "dest_port",
+            Problem::Conflict,
+        ),
+        (&"path=a ".repeat(7), "path", Problem::TooMany),
+        (&" ".repeat(4096), "", Problem::LineTooLong),
+    ] {
+        assert_eq!(refusal(extra), (option.into(), problem), "{extra}");
+    }
+    for extra in [
+        "dest_port=65536",
+        "tos=256",
+        "nr_poll_queues=5",
+        "nr_poll_queues=-2",
+        "access_mode=r",
+        "no_path_timeout=2147484",
+        "no_path_timeout=-1",
+        "sessname=a.b",
+        "device_path=a\0b",
+        &format!("device_path={}", "x".repeat(255)),
+    ] {
+        let (option, problem) = refusal(extra);
+        assert!(extra.starts_with(&option) && matches!(problem, Problem::Value(_)));
+    }
+    let bad = MapOptions::parse(b"sessname=s", 4).unwrap_err();
+    assert_eq!(bad.to_string(), "option 'device_path' is missing");
+}
+
+#[test]
+fn only_the_keyword_of_an_address_changes_case() {
+    let options = parse("sessname=s device_path=d path=IP:FE80::1%Eth0@Gid:A::1");
+    let path = options.paths().next().unwrap();
+    let expected = &b"ip:FE80::1%Eth0@gid:A::1"[..];
+    assert_eq!(path.normalized(&mut [0; 64]), Some(expected));
+    assert_eq!(path.normalized(&mut [0; 8]), None);
+}
+
+proptest! {
+    #[test]
+    fn order_spacing_and_keyword_case_do_not_matter(
+        words in Just(CLEAN.split(' ').collect::<Vec<_>>()).prop_shuffle(),
+        gap in "[ \t]{1,3}",
+        end in "(\r?\n)?",
+    ) {
+        let line = format!("{gap}{}{end}", words.join(&gap))
+            .replace("=ro", "=Ro")
+            .replace("forever", "FOREVER");
+        prop_assert_eq!(parse(&line), parse(CLEAN));
+    }
+
+    #[test]
+    fn a_refusal_is_one_printable_line(junk in prop::collection::vec(any::<u8>(), 0..200)) {
+        let text = MapOptions::parse(&junk, 4).unwrap_err().to_string();
+        prop_assert!(text.bytes().all(|byte| (b' '..=b'~').contains(&byte)));
+    }
+
+    #[test]
+    fn numbers_have_three_bases(n: u64) {
+        for text in [format!("{n}"), format!("0{n:o}"), format!("0x{n:X}")] {
+            prop_assert_eq!(number(text.as_bytes()), Ok(n));
+        }
+        let large = (u128::from(n) + (1 << 64)).to_string();
+        prop_assert_eq!(number(large.as_bytes()), Err(BadNumber::Range));
+    }
+}

@@ -1,0 +1,203 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Waiting for a server, recognising its disk, and not lying about its cache.
+
+use proptest::prelude::*;
+use rnbd_proto::{
+    flush::{Ledger, WritesLost},
+    identity::{Backing, BootId, Cache, Changed, Marks},
+    latency,
+    message::OpenReply,
+    outage::{Event, NoPathTimeout, Outage, Phase},
+};
+
+fn event() -> impl Strategy<Value = Event> {
+    use {Event::*, NoPathTimeout::*};
+    prop::sample::select(vec![
+        Lost,
+        Lost,
+        Reopened,
+        Rejected,
+        Tick,
+        Timeout(Seconds(0)),
+        Timeout(Seconds(2)),
+        Timeout(Forever),
+    ])
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Write,
+    BeginFlush,
+    /// Ends the flush at this position among those in flight, with or without success.
+    EndFlush(usize, bool),
+    Crash,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        3 => Just(Step::Write),
+        3 => Just(Step::BeginFlush),
+        4 => (0..2usize, prop::bool::weighted(0.8)).prop_map(|(at, ok)| Step::EndFlush(at, ok)),
+        1 => Just(Step::Crash),
+    ]
+}
+
+proptest! {
+    /// The model numbers the writes, and knows how many of them are on the medium.
+    #[test]
+    fn flushes_fail_exactly_after_a_loss(steps in prop::collection::vec(step(), 0..40)) {
+        let mut ledger = Ledger::default();
+        let (mut written, mut durable, mut lost) = (0, 0, false);
+        let mut in_flight = Vec::new();
+        for step in steps {
+            match step {
+                Step::Write => {
+                    written += 1;
+                    ledger.cached_write();
+                }
+                Step::BeginFlush => {
+                    let ticket = ledger.begin_flush(0);
+                    prop_assert_eq!(ticket.is_err(), lost);
+                    in_flight.extend(ticket.map(|ticket| (ticket, written)));
+                }
+                Step::EndFlush(at, ok) if at < in_flight.len() => {
+                    let (ticket, covered) = in_flight.remove(at);
+                    if ok {
+                        durable = covered.max(durable);
+                        ledger.flushed(ticket);
+                    }
+                }
+                Step::EndFlush(..) => {}
+                Step::Crash => {
+                    prop_assert_eq!(ledger.cache_lost(), durable < written);
+                    lost |= durable < written;
+                    durable = written;
+                    in_flight.clear();
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn io_never_waits_past_its_timeout(
+        events in prop::collection::vec((event(), 0..1500u64), 0..30),
+    ) {
+        let mut outage = Outage::new(NoPathTimeout::Seconds(2));
+        let (mut now, mut lost_at, mut failed) = (0, None, false);
+        for (event, gap) in events {
+            now += gap;
+            outage.step(event, now);
+            match event {
+                Event::Lost => lost_at = lost_at.or(Some(now)),
+                Event::Reopened => (lost_at, failed) = (None, false),
+                Event::Rejected => failed = lost_at.is_some(),
+                _ => {}
+            }
+            if let (Some(since), NoPathTimeout::Seconds(limit)) = (lost_at, outage.timeout()) {
+                failed |= now - since >= u64::from(limit) * 1000;
+            }
+            let expected = match lost_at {
+                None => Phase::Open,
+                Some(_) if failed => Phase::Failing,
+                Some(since) => Phase::Waiting { since },
+            };
+            prop_assert_eq!(outage.phase(), expected);
+        }
+        outage.step(Event::Unmap, now);
+        outage.step(Event::Reopened, now);
+        prop_assert!(outage.phase() == Phase::Unmapped && !outage.io_waits());
+    }
+
+    #[test]
+    fn a_latency_lies_within_its_bucket(value: u64, shift in 0..64u32) {
+        let microseconds = (value >> shift) / 1000;
+        let bucket = latency::bucket(value >> shift);
+        prop_assert!(latency::bound(bucket).is_none_or(|bound| microseconds < bound));
+        prop_assert!(bucket == 0 || latency::bound(bucket - 1) <= Some(microseconds));
+    }
+}
+
+#[test]
+fn a_loss_outlasts_its_users_until_one_has_been_told() {
+    let mut ledger = Ledger::default();
+    ledger.cached_write();
+    assert!(ledger.cache_lost());
+    assert_eq!(ledger.begin_flush(5), Err(WritesLost));
+    assert_eq!(ledger.begin_flush(5), Err(WritesLost));
+    assert!(ledger.clone().begin_flush(6).is_ok());
+    ledger.accept_loss();
+    assert!(ledger.begin_flush(5).is_ok());
+}
+
+/// A boot number or 0 for a C server, a disk's label, and its `diskseq`.
+type Seen = (u8, &'static str, u64);
+
+fn opened((boot, label, sequence): Seen) -> (OpenReply, Option<BootId>) {
+    let reply = OpenReply {
+        sectors: 100,
+        logical_block_size: 512,
+        marks: Marks::new(label.as_bytes(), sequence, 0),
+        ..OpenReply::default()
+    };
+    (reply, (boot != 0).then_some(BootId([boot; 16])))
+}
+
+#[test]
+fn a_disk_is_recognised_where_the_server_can_tell() {
+    const C: Seen = (0, "junk", 9);
+    let (survived, unknown) = (Ok(Cache::Survived), Ok(Cache::Unknown));
+    let another = Err(Changed::AnotherDisk);
+    let cases: [(&[Seen], _); 12] = [
+        (&[(1, "a", 1), (1, "a", 1)], survived),
+        (&[(1, "", 1), (1, "", 1)], survived),
+        (&[(1, "a", 1), (1, "renamed", 1)], survived),
+        (&[(1, "a", 1), (1, "a", 2)], unknown),
+        (&[(1, "a", 1), (2, "a", 1)], unknown),
+        (&[(1, "", 1), (2, "", 2)], unknown),
+        (&[C, C], unknown),
+        (&[(1, "a", 1), C, (1, "a", 1)], unknown),
+        (&[(1, "", 1), (1, "", 2)], another),
+        (&[(1, "a", 1), (2, "b", 1)], another),
+        (&[(1, "a", 1), C, (2, "b", 1)], another),
+        (&[(1, "a", 1), (1, "b", 2), (1, "a", 1)], survived),
+    ];
+    for (history, expected) in cases {
+        let (reply, boot) = opened(history[0]);
+        let mut backing = Backing::new(&reply, boot);
+        let mut last = None;
+        for (reply, boot) in history[1..].iter().copied().map(opened) {
+            last = Some(backing.reopened(&reply, boot, 100));
+        }
+        assert_eq!(last, Some(expected), "{history:?}");
+    }
+}
+
+#[test]
+fn a_disk_may_grow_but_not_shrink_or_change_its_blocks() {
+    let (reply, boot) = opened((1, "a", 1));
+    let mut backing = Backing::new(&reply, boot);
+    assert!(backing.reopened(&reply, boot, 99).is_ok());
+    let smaller = Changed::Smaller { was: 101, now: 100 };
+    assert_eq!(backing.reopened(&reply, boot, 101), Err(smaller));
+    let coarse = OpenReply {
+        logical_block_size: 4096,
+        ..reply
+    };
+    let (was, now) = (512, 4096);
+    let result = backing.reopened(&coarse, boot, 100);
+    assert_eq!(result, Err(Changed::BlockSize { was, now }));
+}
+
+#[test]
+fn partitions_of_one_disk_have_different_marks() {
+    let (first, second) = (Marks::new(b"a", 1, 2048), Marks::new(b"a", 1, 4096));
+    assert!(first.identity != second.identity && first.instance != second.instance);
+}
+
+#[test]
+fn a_boot_id_has_32_digits() {
+    let id = BootId::parse(b"00010203-0405-0607-0809-0a0b0c0d0e0f\n");
+    assert_eq!(id, Some(BootId(core::array::from_fn(|i| i as u8))));
+    assert_eq!(BootId::parse(b"0001"), None);
+}
