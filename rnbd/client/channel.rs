@@ -1,0 +1,293 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The I/O path of one disk.
+
+use core::sync::atomic::{
+    AtomicBool, AtomicU64,
+    Ordering::{Acquire, Relaxed, Release},
+};
+
+use base::time::now_ns;
+use block::mq::{Command, Driver, HwQueue, Outcome, Request, Verdict};
+use kernel::{
+    prelude::*,
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+};
+use rtrs_client::{Direction, Epoch, Queue, Refusal, Transport};
+
+use crate::{
+    histogram::Histogram,
+    proto::{
+        flush::{Ledger, Ticket, WritesLost},
+        io::{flag, Io, Operation, SECTOR_SIZE},
+        message::OpenReply,
+    },
+};
+
+/// A device id, with the only epoch in which it means this device.
+///
+/// The two are read as one word and RTRS refuses another epoch, so a request cannot reach the
+/// device that has the id after a reconnect.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub(crate) epoch: Epoch,
+    pub(crate) device: u32,
+}
+
+/// No epoch is zero.
+const NO_ROUTE: u64 = 0;
+
+impl Route {
+    #[inline]
+    fn pack(self) -> u64 {
+        (u64::from(self.epoch.to_bits()) << 32) | u64::from(self.device)
+    }
+
+    #[inline]
+    fn unpack(word: u64) -> Option<Self> {
+        Some(Self {
+            epoch: Epoch::from_bits((word >> 32) as u32)?,
+            device: word as u32,
+        })
+    }
+}
+
+/// What the end of a request must know.
+#[derive(Clone, Copy)]
+pub(crate) struct Note {
+    start_ns: u64,
+    end_sector: u64,
+    operation: Operation,
+    effect: Effect,
+}
+
+/// What a request's success means for the server's cache.
+#[derive(Clone, Copy)]
+enum Effect {
+    None,
+    Dirties { route: u64 },
+    Cleans(Ticket),
+}
+
+#[pin_data]
+pub(crate) struct Channel {
+    transport: Arc<Transport>,
+    route: AtomicU64,
+    /// Whether I/O without a route waits or fails.
+    waits: AtomicBool,
+    /// Whether the disk asks for flushes. That is settled when it is mapped.
+    takes_flushes: bool,
+    /// Whether the device on the present route has a write cache.
+    server_caches: AtomicBool,
+    /// The size that the device is known to have, from the server's word or from I/O that worked.
+    known_sectors: AtomicU64,
+    /// Set while another `Ledger::cached_write` would change nothing, which spares writes the lock.
+    dirty: AtomicBool,
+    #[pin]
+    ledger: SpinLockIrq<Ledger>,
+    pub(crate) latency: Histogram,
+}
+
+impl Channel {
+    pub(crate) fn new(
+        transport: Arc<Transport>,
+        epoch: Epoch,
+        reply: &OpenReply,
+    ) -> Result<Arc<Self>> {
+        let this = Arc::pin_init(
+            try_pin_init!(Self {
+                transport,
+                route: AtomicU64::new(NO_ROUTE),
+                waits: AtomicBool::new(false),
+                takes_flushes: reply.write_cache,
+                server_caches: AtomicBool::new(false),
+                known_sectors: AtomicU64::new(0),
+                dirty: AtomicBool::new(false),
+                ledger <- new_spinlock_irq!(Ledger::default()),
+                latency: Histogram::new()?,
+            }),
+            GFP_KERNEL,
+        )?;
+        this.connect(epoch, reply);
+        Ok(this)
+    }
+
+    pub(crate) fn route(&self) -> Option<Route> {
+        Route::unpack(self.route.load(Acquire))
+    }
+
+    /// Sends I/O to the device that `reply` opened.
+    pub(crate) fn connect(&self, epoch: Epoch, reply: &OpenReply) {
+        self.server_caches.store(reply.write_cache, Relaxed);
+        self.known_sectors.store(reply.sectors, Relaxed);
+        let device = reply.device;
+        self.route.store(Route { epoch, device }.pack(), Release);
+    }
+
+    /// Stops sending I/O, and returns where it went.
+    pub(crate) fn disconnect(&self) -> Option<Route> {
+        Route::unpack(self.route.swap(NO_ROUTE, Relaxed))
+    }
+
+    pub(crate) fn set_waits(&self, waits: bool) {
+        self.waits.store(waits, Relaxed);
+    }
+
+    pub(crate) fn known_sectors(&self) -> u64 {
+        self.known_sectors.load(Relaxed)
+    }
+
+    pub(crate) fn with_ledger<R>(&self, f: impl FnOnce(&mut Ledger) -> R) -> R {
+        let mut ledger = self.ledger.lock();
+        self.dirty.store(false, Relaxed);
+        f(&mut ledger)
+    }
+
+    #[inline]
+    fn note_cached_write(&self) {
+        if !self.dirty.load(Acquire) {
+            let mut ledger = self.ledger.lock();
+            ledger.cached_write();
+            self.dirty.store(true, Release);
+        }
+    }
+
+    /// Settles how `io` deals with the server's cache.
+    #[inline]
+    fn plan_caching(&self, io: &mut Io, route: u64, command: &Command<'_>) -> Result<Effect> {
+        match io.operation {
+            // A discard that is lost costs no data.
+            Operation::Read | Operation::Discard => Ok(Effect::None),
+            Operation::Flush => {
+                io.flags |= flag::FUA;
+                self.with_ledger(|ledger| ledger.begin_flush(command.tenancy()))
+                    .map(Effect::Cleans)
+                    .map_err(|WritesLost| EIO)
+            }
+            _ if io.flags & flag::FUA != 0 || !self.server_caches.load(Relaxed) => Ok(Effect::None),
+            _ if self.takes_flushes => Ok(Effect::Dirties { route }),
+            // The device gained a cache during an outage, and no flush will ever come.
+            Operation::Write => {
+                io.flags |= flag::FUA;
+                Ok(Effect::None)
+            }
+            // These have no FUA form. The block layer falls back to writing zeroes itself.
+            Operation::WriteZeroes | Operation::SecureErase => Err(EOPNOTSUPP),
+        }
+    }
+
+    #[cold]
+    fn no_path<'r>(&self, request: Request<'r, Self>) -> Verdict<'r> {
+        if self.waits.load(Relaxed) {
+            request.later()
+        } else {
+            request.fail(EIO)
+        }
+    }
+}
+
+#[inline]
+fn message_for(io: &block::Io, device: u32) -> Io {
+    let bit = |on: bool, flag: u32| u32::from(on) * flag;
+    Io {
+        device,
+        operation: match io.operation {
+            block::Operation::Read => Operation::Read,
+            block::Operation::Write => Operation::Write,
+            block::Operation::Flush => Operation::Flush,
+            block::Operation::Discard => Operation::Discard,
+            block::Operation::SecureErase => Operation::SecureErase,
+            block::Operation::WriteZeroes => Operation::WriteZeroes,
+        },
+        flags: bit(io.sync, flag::SYNC)
+            | bit(io.fua, flag::FUA)
+            | bit(io.preflush, flag::PREFLUSH)
+            | bit(io.no_unmap, flag::NO_UNMAP),
+        sector: io.sector,
+        bytes: io.bytes,
+        priority: io.priority,
+    }
+}
+
+#[inline]
+fn queue_for(queue: HwQueue) -> Queue {
+    match queue {
+        HwQueue::Cpu(index) => Queue::Cpu(index),
+        HwQueue::Poll(index) => Queue::Poll(index),
+    }
+}
+
+impl Driver for Channel {
+    type Note = Note;
+
+    #[inline]
+    fn queue<'r>(&self, request: Request<'r, Self>, queue: HwQueue, more: bool) -> Verdict<'r> {
+        let word = self.route.load(Acquire);
+        let Some(route) = Route::unpack(word) else {
+            return self.no_path(request);
+        };
+        let Some(io) = request.io() else {
+            return request.fail(EOPNOTSUPP);
+        };
+        let mut io = message_for(&io, route.device);
+        let effect = match self.plan_caching(&mut io, word, &request) {
+            Ok(effect) => effect,
+            Err(error) => return request.fail(error),
+        };
+        let note = Note {
+            start_ns: request.start_time_ns().unwrap_or_else(now_ns),
+            end_sector: io.sector.wrapping_add((io.bytes / SECTOR_SIZE).into()),
+            operation: io.operation,
+            effect,
+        };
+        let direction = match io.operation.modifies() {
+            true => Direction::Write,
+            false => Direction::Read,
+        };
+
+        let (queue, message) = (queue_for(queue), io.encode());
+        match request.lend(note, |payload| {
+            self.transport
+                .submit(route.epoch, queue, direction, &message, payload, more)
+        }) {
+            Ok(verdict) => verdict,
+            Err((Refusal::Busy, request)) => request.busy(),
+            Err((Refusal::NoPath, request)) => self.no_path(request),
+            Err((Refusal::Invalid, request)) => request.fail(EIO),
+        }
+    }
+
+    fn commit(&self, queue: HwQueue) {
+        self.transport.commit(queue_for(queue));
+    }
+
+    fn poll(&self, queue: usize) -> usize {
+        self.transport.poll(queue)
+    }
+
+    #[inline]
+    fn completed(&self, _command: &Command<'_>, note: Note, mut result: Result) -> Outcome {
+        if result.is_ok() {
+            if note.end_sector > self.known_sectors.load(Relaxed) {
+                self.known_sectors.fetch_max(note.end_sector, Relaxed);
+            }
+            match note.effect {
+                Effect::None => {}
+                Effect::Cleans(ticket) => self.with_ledger(|ledger| ledger.flushed(ticket)),
+                Effect::Dirties { route } => {
+                    self.note_cached_write();
+                    // The reopen may have looked at the ledger before this write was in it.
+                    if self.route.load(Relaxed) != route {
+                        result = Err(ECONNABORTED);
+                    }
+                }
+            }
+        }
+        if result == Err(ECONNABORTED) && self.waits.load(Relaxed) {
+            return Outcome::Retry;
+        }
+        let elapsed = now_ns().saturating_sub(note.start_ns);
+        self.latency.record(note.operation, elapsed);
+        Outcome::End(result)
+    }
+}

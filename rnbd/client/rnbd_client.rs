@@ -1,0 +1,56 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The RNBD client: remote block devices as `/dev/rnbdN`.
+
+#![deny(unsafe_code)]
+
+use base::sysfs::{Class, Dir};
+use kernel::{prelude::*, sync::Arc};
+
+mod channel;
+mod client;
+mod control;
+mod device;
+mod histogram;
+#[allow(dead_code, unreachable_pub, reason = "shared with the server")]
+#[path = "../proto/mod.rs"]
+mod proto;
+mod session;
+mod sysfs;
+mod workers;
+
+use client::Client;
+
+base::display!(proto::name::Name);
+base::display!(proto::identity::Changed);
+base::display!(proto::options::BadOption<'_>);
+
+base::module! {
+    type: RnbdClient,
+    name: "rnbd_client",
+    description: "RDMA network block device client",
+}
+
+struct RnbdClient {
+    client: Arc<Client>,
+    _ctl: Dir,
+}
+
+impl kernel::Module for RnbdClient {
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        let client = Client::new(module)?;
+        let class = Class::new(c"rnbd-client", module)?;
+        // A udev rule may write to `map_device` as soon as it exists, and then waits here.
+        let mut links = client.links.lock();
+        let ctl = class.device(b"ctl", Arc::new(client.clone(), GFP_KERNEL)?, &sysfs::CTL)?;
+        *links = Some(ctl.empty_child(b"devices")?);
+        drop(links);
+        Ok(Self { client, _ctl: ctl })
+    }
+}
+
+impl Drop for RnbdClient {
+    fn drop(&mut self) {
+        self.client.shut_down();
+    }
+}

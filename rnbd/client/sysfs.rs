@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The files of `/sys/class/rnbd-client/ctl` and `/sys/block/rnbdN/rnbd`.
+
+use base::sysfs::{Attr, Page};
+use kernel::{prelude::*, sync::Arc};
+
+use crate::{
+    client::Client,
+    device::Device,
+    proto::{
+        flush::Ledger,
+        name::Name,
+        outage::{NoPathTimeout, Phase},
+        text::{self, BadNumber},
+    },
+};
+
+const MAP_USAGE: &[u8] = b"Usage: echo \"[dest_port=server port number] \
+    sessname=<name of the rtrs session> path=<[srcaddr@]dstaddr> [path=<[srcaddr@]dstaddr>] \
+    device_path=<full path on remote side> [access_mode=<ro|rw|migration>] \
+    [nr_poll_queues=<number of queues>]\" > map_device\n\n\
+    addr ::= [ ip:<ipv4> | ip:<ipv6> | gid:<gid> ]\n";
+
+pub(crate) static CTL: [Attr<Arc<Client>>; 1] = [Attr::rw_detached(
+    c"map_device",
+    |_, page| page.put(MAP_USAGE),
+    Client::map,
+)];
+
+pub(crate) static DISK: [Attr<Device>; 11] = [
+    Attr::ro(c"state", show_state),
+    Attr::ro(c"session", |device, page| {
+        show_name(&device.session.name, page)
+    }),
+    Attr::ro(c"mapping_path", |device, page| {
+        show_name(&device.name, page)
+    }),
+    Attr::ro(c"access_mode", |device, page| {
+        writeln!(page, "{}", device.mode.keyword())
+    }),
+    Attr::ro(c"nr_poll_queues", |device, page| {
+        writeln!(page, "{}", device.session.poll_queues)
+    }),
+    Attr::rw_detached(
+        c"unmap_device",
+        |_, page| page.put(b"Usage: echo <normal|force> > unmap_device\n"),
+        unmap,
+    ),
+    Attr::rw(
+        c"resize",
+        |_, page| page.put(b"Usage: echo <new size in sectors> > resize\n"),
+        resize,
+    ),
+    Attr::rw_detached(
+        c"remap_device",
+        |_, page| page.put(b"Usage: echo <1> > remap_device\n"),
+        |device, input| {
+            expect(device, "remap_device", "1", input)?;
+            device.reopen()
+        },
+    ),
+    Attr::rw(
+        c"no_path_timeout",
+        |device, page| writeln!(page, "{}", device.outage().timeout()),
+        set_timeout,
+    ),
+    Attr::rw(
+        c"lost_writes",
+        |device, page| writeln!(page, "{}", u8::from(device.has_lost_writes()?)),
+        |device, input| {
+            expect(device, "lost_writes", "0", input)?;
+            device.channel.with_ledger(Ledger::accept_loss);
+            Ok(())
+        },
+    ),
+    Attr::rw(
+        c"latency",
+        |device, page| device.channel.latency.show(page),
+        |device, input| {
+            expect(device, "latency", "1", input)?;
+            device.channel.latency.reset();
+            Ok(())
+        },
+    ),
+];
+
+fn show_name(name: &Name, page: &mut Page<'_>) -> Result {
+    page.put(name.as_bytes())?;
+    page.put(b"\n")
+}
+
+fn show_state(device: &Device, page: &mut Page<'_>) -> Result {
+    page.put(match device.outage().phase() {
+        Phase::Open => b"open\n",
+        Phase::Waiting { .. } | Phase::Failing => b"closed\n",
+        Phase::Unmapped => b"unmapped\n",
+    })
+}
+
+fn invalid(device: &Device, file: &str, expected: &str) -> Error {
+    base::err_limited!("{}: {file} takes {expected}\n", *device);
+    EINVAL
+}
+
+fn is_word(input: &[u8], word: &str) -> bool {
+    text::only_word(input).is_some_and(|only| only.eq_ignore_ascii_case(word.as_bytes()))
+}
+
+fn expect(device: &Device, file: &str, word: &str, input: &[u8]) -> Result {
+    match is_word(input, word) {
+        true => Ok(()),
+        false => Err(invalid(device, file, word)),
+    }
+}
+
+fn unmap(device: &Device, input: &[u8]) -> Result {
+    let force = is_word(input, "force");
+    if !force && !is_word(input, "normal") {
+        return Err(invalid(device, "unmap_device", "normal or force"));
+    }
+    device.unmap(force)
+}
+
+fn resize(device: &Device, input: &[u8]) -> Result {
+    let word = text::only_word(input).ok_or(BadNumber::Syntax);
+    match word.and_then(text::number) {
+        Ok(sectors) => device.resize(sectors),
+        Err(BadNumber::Range) => Err(ERANGE),
+        Err(BadNumber::Syntax) => Err(invalid(device, "resize", "a number of sectors")),
+    }
+}
+
+fn set_timeout(device: &Device, input: &[u8]) -> Result {
+    let timeout = text::only_word(input)
+        .and_then(NoPathTimeout::parse)
+        .ok_or_else(|| invalid(device, "no_path_timeout", "seconds or forever"))?;
+    device.set_timeout(timeout);
+    Ok(())
+}
