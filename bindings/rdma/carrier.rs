@@ -1,0 +1,257 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Lends somebody else's pages to an adapter, without a copy.
+
+use crate::{
+    region::{Region, REGION_PAGE},
+    send::Position,
+    sys, Completion, Direction, Domain, Handler, Quiet, Remote, SendQueue, Span, Tag,
+};
+use base::payload::Payload;
+use core::mem;
+use kernel::prelude::*;
+
+/// What the adapter can still do with the payload.
+#[derive(Clone, Copy)]
+enum Hold {
+    /// Nothing: no work request names it.
+    None,
+    /// Use it until this work request has completed.
+    Until(Position),
+    /// Write to it, by a key that this work request registers.
+    Open(Position),
+}
+
+struct Mapping {
+    direction: Direction,
+    /// The entries of the list before and after mapping, which may merge some.
+    entries: usize,
+    mapped: usize,
+    hold: Hold,
+}
+
+/// Holds one [`Payload`] at a time while an adapter reads or writes it.
+///
+/// Dropping a carrier whose payload is mapped leaks the payload, since it may still be in use.
+///
+/// # Invariants
+///
+/// With a `mapping`, there is a payload, and `list` describes it and is mapped that way for the
+/// region's domain. Unless its hold says otherwise, the region is invalid and in no queue.
+pub struct Carrier {
+    region: Region,
+    list: KVec<sys::scatterlist>,
+    payload: Option<Payload>,
+    mapping: Option<Mapping>,
+}
+
+// SAFETY: The list holds only addresses of the payload's pages, and the payload is `Send`.
+unsafe impl Send for Carrier {}
+
+impl Carrier {
+    /// A carrier for payloads of up to `max_len` bytes with no gap between 4 KiB pages. Sleeps.
+    pub fn new(domain: &Domain, max_len: usize) -> Result<Self> {
+        let pages = max_len.div_ceil(REGION_PAGE) + 1;
+        let region = Region::new(domain, pages)?;
+        let mut list = KVec::from_elem(sys::scatterlist::default(), pages, GFP_KERNEL)?;
+        // SAFETY: The list has that many entries, and at least one.
+        unsafe { sys::sg_init_table(list.as_mut_ptr(), pages as c_uint) };
+        Ok(Self {
+            region,
+            list,
+            payload: None,
+            mapping: None,
+        })
+    }
+
+    /// Takes `payload` and maps it, or hands it back. Never sleeps.
+    ///
+    /// `ENOMEM` means that the device is short of DMA addresses for now.
+    pub fn load(
+        &mut self,
+        domain: &Domain,
+        payload: Payload,
+        direction: Direction,
+    ) -> Result<(), (Error, Payload)> {
+        match self.map(domain, &payload, direction) {
+            Ok(()) => {
+                self.payload = Some(payload);
+                Ok(())
+            }
+            Err(error) => Err((error, payload)),
+        }
+    }
+
+    fn map(&mut self, domain: &Domain, payload: &Payload, direction: Direction) -> Result {
+        domain.check(self.region.domain)?;
+        if self.mapping.is_some() {
+            return Err(EBUSY);
+        }
+        if direction != Direction::Outgoing && !payload.is_writable() {
+            return Err(EACCES);
+        }
+        let entries = self.describe(payload)?;
+        let (list, count) = (self.list.as_mut_ptr(), entries as c_int);
+        // SAFETY: The entries describe the payload, which is kept until they are unmapped.
+        let mapped = unsafe { sys::ib_dma_map_sg(domain.device(), list, count, direction.raw()) };
+        if mapped <= 0 {
+            return Err(ENOMEM);
+        }
+        self.mapping = Some(Mapping {
+            direction,
+            entries,
+            mapped: mapped as usize,
+            hold: Hold::None,
+        });
+        if direction != Direction::Outgoing {
+            // SAFETY: The domain is live and the list mapped. By the invariant the region is idle.
+            let set = unsafe { self.region.set_pages(&mut self.list[..mapped as usize]) };
+            if set.is_err() {
+                // SAFETY: This is the region's domain, and nothing has been posted.
+                unsafe { self.unmap(domain) };
+            }
+            return set;
+        }
+        Ok(())
+    }
+
+    /// Fills the list, joining neighbours, and returns how many entries that took.
+    fn describe(&mut self, payload: &Payload) -> Result<usize> {
+        let mut entries = 0;
+        let mut end = core::ptr::null_mut();
+        let list = &mut self.list[..];
+        payload.segments(&mut |segment| {
+            if entries != 0 && segment.address == end {
+                if let Some(last) = list.get_mut(entries - 1) {
+                    last.length += segment.len as c_uint;
+                }
+            } else {
+                if let Some(entry) = list.get_mut(entries) {
+                    // SAFETY: The entry is initialised, and the segment is in the linear map.
+                    unsafe { sys::sg_set_buf(entry, segment.address.cast(), segment.len as c_uint) };
+                }
+                entries += 1;
+            }
+            end = segment.address.wrapping_add(segment.len);
+        });
+        match (1..=list.len()).contains(&entries) && u32::try_from(payload.len()).is_ok() {
+            true => Ok(entries),
+            false => Err(EINVAL),
+        }
+    }
+
+    /// The size of the payload, if there is one.
+    #[inline]
+    pub fn payload_len(&self) -> Option<usize> {
+        self.payload.as_ref().map(Payload::len)
+    }
+
+    /// The most work requests that [`Carrier::write`] takes on `queue`.
+    #[inline]
+    pub fn write_cost(&self, queue: &SendQueue<'_>) -> usize {
+        let pieces = self.mapping.as_ref().map_or(0, |mapping| mapping.mapped);
+        (pieces + 1).div_ceil(queue.max_segments())
+    }
+
+    /// Writes the payload and then `trailer` to `target`, and announces them with `immediate`.
+    ///
+    /// The payload can be unloaded once `tag` has been reported.
+    pub fn write(
+        &mut self,
+        queue: &mut SendQueue<'_>,
+        trailer: Span<'_>,
+        target: Remote,
+        immediate: u32,
+        tag: Tag,
+    ) -> Result {
+        queue.domain().check(self.region.domain)?;
+        let cost = self.write_cost(queue);
+        let mapping = self.mapping.as_mut().ok_or(ENODATA)?;
+        if !matches!(mapping.hold, Hold::None) || mapping.direction == Direction::Incoming {
+            return Err(EBUSY);
+        }
+        if queue.room() < cost {
+            return Err(ENOSPC);
+        }
+        let trailer = queue.source(trailer)?;
+        let pieces = self.list[..mapping.mapped].iter().map(sys::dma_range);
+        // SAFETY: There is room. The pieces are mapped in the queue's domain, and the hold keeps
+        // them so until the last of the work requests has completed.
+        let last = unsafe { queue.gather(pieces, trailer, target, immediate, tag) };
+        mapping.hold = Hold::Until(last);
+        Ok(())
+    }
+
+    /// Opens the payload to the peer's writes, with one work request.
+    pub fn open(&mut self, queue: &mut SendQueue<'_>) -> Result<Remote> {
+        let mapping = self.mapping.as_mut().ok_or(ENODATA)?;
+        if !matches!(mapping.hold, Hold::None) || mapping.direction == Direction::Outgoing {
+            return Err(EBUSY);
+        }
+        // SAFETY: The region's pages are the payload's, which the hold keeps until the key has
+        // been invalidated.
+        mapping.hold = Hold::Open(unsafe { queue.register_region(&mut self.region) }?);
+        Ok(self.region.remote)
+    }
+
+    /// Invalidates the key, with one work request on the queue that opened it.
+    ///
+    /// The payload can be unloaded once `tag` has been reported.
+    pub fn close(&mut self, queue: &mut SendQueue<'_>, tag: Tag) -> Result {
+        let mapping = self.mapping.as_mut().ok_or(ENODATA)?;
+        match mapping.hold {
+            // On another queue, the invalidation could overtake the registration.
+            Hold::Open(opened) if queue.holds(opened) => {
+                mapping.hold = Hold::Until(queue.invalidate_region(&self.region, tag)?);
+                Ok(())
+            }
+            Hold::None | Hold::Until(_) | Hold::Open(_) => Err(EINVAL),
+        }
+    }
+
+    /// Gives the payload back, if `completion` shows that the adapter has let go of it.
+    pub fn unload<H: Handler>(&mut self, completion: &Completion<'_, H>) -> Option<Payload> {
+        let domain = completion.domain();
+        let free = match self.mapping.as_ref()?.hold {
+            Hold::None => true,
+            Hold::Until(last) => completion.has_passed(last),
+            Hold::Open(_) => false,
+        };
+        if !free || domain.check(self.region.domain).is_err() {
+            return None;
+        }
+        // SAFETY: Both conditions were just checked.
+        unsafe { self.unmap(domain) };
+        self.payload.take()
+    }
+
+    /// Gives the payload back after its connections have been closed.
+    pub fn reclaim(&mut self, quiet: &Quiet<'_>) -> Option<Payload> {
+        quiet.0.check(self.region.domain).ok()?;
+        // SAFETY: This is the region's domain. A key works only through its queue pairs, and none
+        // of them runs or ever will, so the region's state no longer matters either.
+        unsafe { self.unmap(quiet.0) };
+        // The region may still be valid, so it must not be given new pages.
+        self.region.domain = 0;
+        self.payload.take()
+    }
+
+    /// # Safety
+    ///
+    /// `domain` must be the region's, and the adapter must have let go of the payload.
+    unsafe fn unmap(&mut self, domain: &Domain) {
+        if let Some(mapping) = self.mapping.take() {
+            let (list, count) = (self.list.as_mut_ptr(), mapping.entries as c_int);
+            // SAFETY: By the invariant, these entries were mapped for this device in this way.
+            unsafe { sys::ib_dma_unmap_sg(domain.device(), list, count, mapping.direction.raw()) };
+        }
+    }
+}
+
+impl Drop for Carrier {
+    fn drop(&mut self) {
+        if kernel::warn_on!(self.mapping.is_some()) {
+            mem::forget(self.payload.take());
+        }
+    }
+}

@@ -1,0 +1,300 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The owning half of a connection: creating its queues, and tearing them down in order.
+
+use crate::{cm, receive::BATCH, send::MAX_SEGMENTS, sys, Domain, Handler, Id, QueuePair};
+use core::{mem, ptr};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::{atomic::Acquire, atomic::Release, Arc},
+    time::{delay::fsleep, Delta},
+};
+
+/// Messages up to this size are copied into the work request, where the adapter can.
+const INLINE: u32 = 64;
+/// How long a sender pauses when it finds no receive posted: 0.64 ms, not the default 655 ms.
+const RNR_TIMER: u8 = 12;
+
+/// Where a queue pair's completions are handled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Polling {
+    /// In a soft interrupt. Handlers must not sleep.
+    SoftIrq,
+    /// On a workqueue. Handlers may sleep.
+    Workqueue,
+    /// In [`QueuePair::poll`], with no interrupt. Handlers must not sleep.
+    Direct,
+}
+
+/// The shape of a queue pair. Sizes beyond the device's limits are lowered to them.
+#[non_exhaustive]
+pub struct Config<'a> {
+    /// The protection domain.
+    pub domain: &'a Arc<Domain>,
+    /// Where completions are handled.
+    pub polling: Polling,
+    /// The send queue's size, which is rounded down to a power of two.
+    pub send_depth: usize,
+    /// The most pieces that one work request gathers.
+    pub send_segments: usize,
+    /// How many receives stay posted. Beyond that, the peer's adapter waits and retries.
+    pub receive_depth: usize,
+    /// The completion vector, modulo their number.
+    pub vector: usize,
+}
+
+impl<'a> Config<'a> {
+    /// A small queue pair.
+    pub fn new(domain: &'a Arc<Domain>, polling: Polling) -> Self {
+        Self {
+            domain,
+            polling,
+            send_depth: 64,
+            send_segments: 1,
+            receive_depth: 64,
+            vector: 0,
+        }
+    }
+
+    /// The depths of the send queue and of the receive ring.
+    fn depths(&self) -> Result<(usize, usize)> {
+        let limits = self.domain.limits();
+        // Each queue keeps a slot for its drain, and the receive queue one for its first buffer.
+        let most = (limits.queue_entries.min(limits.completion_entries / 2)).saturating_sub(2);
+        let sends = self.send_depth.max(BATCH).min(most);
+        let receives = self.receive_depth.saturating_add(2 * BATCH - 1).min(most);
+        if sends < BATCH {
+            return Err(EOPNOTSUPP);
+        }
+        Ok((1 << sends.ilog2(), receives / BATCH * BATCH))
+    }
+}
+
+/// A queue pair and its completion queue, while they are being made and unmade.
+///
+/// # Invariants
+///
+/// `cq` and `qp` are each null or live. The id of `shared` is live. `active` says whether the
+/// domain counts the queue pair.
+pub(crate) struct Queues<H: Handler> {
+    shared: Arc<QueuePair<H>>,
+    domain: Arc<Domain>,
+    polling: Polling,
+    receive_depth: usize,
+    cq: *mut sys::ib_cq,
+    qp: *mut sys::ib_qp,
+    active: bool,
+}
+
+// SAFETY: Verbs objects may be used and destroyed by any task.
+unsafe impl<H: Handler> Send for Queues<H> {}
+// SAFETY: A shared reference reaches only `shared` and `domain`, which are `Sync`.
+unsafe impl<H: Handler> Sync for Queues<H> {}
+
+impl<H: Handler> Queues<H> {
+    /// # Safety
+    ///
+    /// `id` must be bound to a device, have no queue pair, and outlive the result.
+    pub(crate) unsafe fn new(
+        id: *mut sys::rdma_cm_id,
+        config: &Config<'_>,
+        handler: H,
+        state: H::State,
+    ) -> Result<Self> {
+        let domain = config.domain;
+        // SAFETY: The caller vouches for `id`.
+        if unsafe { (*id).device } != domain.device() {
+            return Err(EXDEV);
+        }
+        let (send_depth, receive_depth) = config.depths()?;
+        let shared = QueuePair::new(id, domain, send_depth, handler, state)?;
+        domain.activate()?;
+        let mut this = Self {
+            shared,
+            domain: domain.clone(),
+            polling: config.polling,
+            receive_depth,
+            cq: ptr::null_mut(),
+            qp: ptr::null_mut(),
+            active: true,
+        };
+        let context = Arc::as_ptr(&this.shared).cast_mut().cast();
+
+        let segments = config.send_segments.min(domain.limits().send_segments);
+        let mut capacity = sys::ib_qp_cap {
+            max_send_wr: send_depth as u32 + 1,
+            max_recv_wr: receive_depth as u32 + 2,
+            max_send_sge: segments.clamp(1, MAX_SEGMENTS) as u32,
+            max_recv_sge: 1,
+            max_inline_data: INLINE,
+            max_rdma_ctxs: 0,
+        };
+        // SAFETY: The device is registered and the name static. `drop` frees the queue before its
+        // context, and the context's domain.
+        this.cq = from_err_ptr(unsafe {
+            sys::__ib_alloc_cq(
+                domain.device(),
+                context,
+                (capacity.max_send_wr + capacity.max_recv_wr) as c_int,
+                (config.vector % domain.limits().vectors) as c_int,
+                match config.polling {
+                    Polling::SoftIrq => sys::ib_poll_context_IB_POLL_SOFTIRQ,
+                    Polling::Workqueue => sys::ib_poll_context_IB_POLL_WORKQUEUE,
+                    Polling::Direct => sys::ib_poll_context_IB_POLL_DIRECT,
+                },
+                c"rdma_rust_verbs".as_char_ptr(),
+            )
+        })?;
+
+        let create = |cap| {
+            let mut attributes = sys::ib_qp_init_attr {
+                event_handler: Some(QueuePair::<H>::event),
+                qp_context: context,
+                send_cq: this.cq,
+                recv_cq: this.cq,
+                cap,
+                sq_sig_type: sys::ib_sig_type_IB_SIGNAL_REQ_WR,
+                qp_type: sys::ib_qp_type_IB_QPT_RC,
+                ..Default::default()
+            };
+            // SAFETY: The id has no queue pair. `drop` destroys the new one before its domain,
+            // completion queue and context.
+            to_result(unsafe { sys::rdma_create_qp(id, domain.pd(), &mut attributes) })
+        };
+        // No attribute says whether a driver takes inline data from the kernel.
+        if create(capacity).is_err() {
+            capacity.max_inline_data = 0;
+            create(capacity)?;
+        }
+        // SAFETY: The id is live, and only we change its queue pair.
+        this.qp = unsafe { (*id).qp };
+        // SAFETY: The id is a live one for a reliable connection.
+        to_result(unsafe { sys::rdma_set_min_rnr_timer(id, RNR_TIMER) })?;
+
+        let (segments, inline) = (capacity.max_send_sge, capacity.max_inline_data);
+        // SAFETY: It was created with these limits, and `close` shuts it first.
+        unsafe { this.shared.open(this.qp, segments as usize, inline as usize) };
+        if config.polling == Polling::Direct {
+            this.shared.pollable.store(this.cq, Release);
+        }
+        Ok(this)
+    }
+
+    fn close(&mut self, connected: bool) {
+        if !mem::take(&mut self.active) {
+            return;
+        }
+        self.shared.shut();
+        if !self.qp.is_null() {
+            self.drain(connected);
+        }
+        self.domain.deactivate();
+    }
+
+    fn drain(&mut self, connected: bool) {
+        // An open direct queue is pollable unless somebody is polling it, which does not take long.
+        while self.polling == Polling::Direct
+            && (self.shared.pollable.xchg(ptr::null_mut(), Acquire)).is_null()
+        {
+            fsleep(Delta::from_micros(100));
+        }
+        if connected {
+            // SAFETY: The id is live. This fails harmlessly if the set-up never got that far.
+            unsafe { sys::rdma_disconnect(self.shared.id) };
+        }
+
+        let mut error = sys::ib_qp_attr {
+            qp_state: sys::ib_qp_state_IB_QPS_ERR,
+            ..Default::default()
+        };
+        let mask = sys::ib_qp_attr_mask_IB_QP_STATE as c_int;
+        // SAFETY: The queue pair is live.
+        if unsafe { sys::ib_modify_qp(self.qp, &mut error, mask) } != 0 {
+            // A drain would return at once. Destruction is the only other way to stop it.
+            return self.destroy();
+        }
+        // SAFETY: The queue pair is live, each queue has a spare slot, and nobody else posts or
+        // polls directly. All completions share one queue, so no handler runs after the marker's.
+        unsafe { sys::ib_drain_rq(self.qp) };
+        // SAFETY: As above.
+        unsafe { sys::ib_drain_sq(self.qp) };
+    }
+
+    fn destroy(&mut self) {
+        if !mem::replace(&mut self.qp, ptr::null_mut()).is_null() {
+            // SAFETY: The id is live and has this queue pair, which takes no more posts.
+            unsafe { sys::rdma_destroy_qp(self.shared.id) };
+        }
+        let cq = mem::replace(&mut self.cq, ptr::null_mut());
+        if !cq.is_null() {
+            // SAFETY: Its only queue pair is gone and nobody can poll it. This waits for handlers.
+            unsafe { sys::ib_free_cq(cq) };
+        }
+    }
+}
+
+impl<H: Handler> Drop for Queues<H> {
+    fn drop(&mut self) {
+        self.close(false);
+        self.destroy();
+    }
+}
+
+/// Owns a reliable connection: its id, queue pair and completion queue.
+///
+/// Every call sleeps, and so does dropping it. None may come from the connection's own handlers.
+pub struct Connection<H: Handler> {
+    // Declared first, since the queue pair belongs to the id.
+    queues: Queues<H>,
+    id: Id,
+}
+
+impl<H: Handler> Connection<H> {
+    /// Creates the queues for an `id` whose route is resolved, and asks the peer to connect.
+    pub fn connect(
+        id: Id,
+        config: &Config<'_>,
+        handler: H,
+        state: H::State,
+        private_data: &[u8],
+    ) -> Result<Self> {
+        let mut parameters = cm::parameters(private_data)?;
+        // SAFETY: The id has a device, and no queue pair since only a `Connection` gives it one.
+        // The two are joined at once.
+        let queues = unsafe { Queues::new(id.bound()?, config, handler, state) }?;
+        let this = Self::join(queues, id);
+        // SAFETY: The id is live, and the call copies the parameters.
+        to_result(unsafe { sys::rdma_connect(this.id.as_raw(), &mut parameters) })?;
+        Ok(this)
+    }
+
+    pub(crate) fn join(queues: Queues<H>, id: Id) -> Self {
+        Self { queues, id }
+    }
+
+    /// The part that others may share.
+    pub fn queue_pair(&self) -> &Arc<QueuePair<H>> {
+        &self.queues.shared
+    }
+
+    /// Starts to receive messages of up to `len` bytes; once per connection.
+    ///
+    /// Unless `first_len` is zero, it is the limit for the very first message.
+    pub fn receive(&self, first_len: usize, len: usize) -> Result {
+        let queues = &self.queues;
+        (queues.shared).receive(&queues.domain, first_len, queues.receive_depth, len)
+    }
+
+    /// Stops posts, disconnects and drains. Afterwards the adapter touches no memory for this
+    /// connection, and no completion handler runs.
+    pub fn close(&mut self) {
+        self.queues.close(true);
+    }
+}
+
+impl<H: Handler> Drop for Connection<H> {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,259 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Protection domains, and the device references, mappings and regions that they own.
+
+use crate::{sys, Direction};
+use base::pages::Pages;
+use kernel::{
+    error::from_err_ptr,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Full, Relaxed},
+        new_mutex, Arc, Mutex,
+    },
+};
+
+/// In [`Domain::active`]: no queue pair is active, and none can be added.
+const SEALED: usize = usize::MAX;
+
+/// A number that nothing else has been given, to match handles with what they came from.
+pub(crate) fn serial() -> u64 {
+    static NEXT: Atomic<u64> = Atomic::new(1);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+/// What a device can do.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Work requests in one queue.
+    pub queue_entries: usize,
+    /// Entries in one completion queue.
+    pub completion_entries: usize,
+    /// Pieces that one send may gather.
+    pub send_segments: usize,
+    /// Pages in one fast-registration region.
+    pub region_pages: usize,
+    /// Completion vectors.
+    pub vectors: usize,
+}
+
+/// A counted reference to a device. The device's removal waits for it.
+struct Device(*mut sys::ib_device);
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: This is the reference that `Domain::new` took.
+        unsafe { sys::ib_device_put(self.0) };
+    }
+}
+
+struct Pd(*mut sys::ib_pd);
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        // SAFETY: The domain is ours. `Domain` has freed its regions, and each queue pair holds
+        // a reference to the `Domain` until it is destroyed.
+        unsafe { sys::ib_dealloc_pd(self.0) };
+    }
+}
+
+struct Mapping {
+    pages: Arc<Pages>,
+    address: u64,
+    direction: Direction,
+}
+
+#[derive(Default)]
+struct Owned {
+    mappings: KVVec<Mapping>,
+    regions: KVVec<*mut sys::ib_mr>,
+}
+
+/// A protection domain on one port of a device.
+///
+/// What is mapped or allocated in it stays until it is dropped. That sleeps, so the last reference
+/// belongs with the owner of its connections.
+#[pin_data(PinnedDrop)]
+pub struct Domain {
+    // Dropped in this order.
+    pd: Pd,
+    device: Device,
+    pub(crate) serial: u64,
+    port: u32,
+    pub(crate) local_key: u32,
+    limits: Limits,
+    /// The queue pairs that may touch memory, or [`SEALED`].
+    active: Atomic<usize>,
+    #[pin]
+    owned: Mutex<Owned>,
+}
+
+// SAFETY: Verbs objects may be used and freed by any task; the lists are behind a mutex.
+unsafe impl Send for Domain {}
+// SAFETY: As above.
+unsafe impl Sync for Domain {}
+
+/// Proof that no queue pair of a domain touches memory, now or later.
+pub struct Quiet<'a>(pub(crate) &'a Domain);
+
+impl Domain {
+    /// # Safety
+    ///
+    /// `id` must be live and bound to a device.
+    pub(crate) unsafe fn new(id: *mut sys::rdma_cm_id) -> Result<Arc<Self>> {
+        // SAFETY: The caller vouches for `id`, which keeps its device allocated.
+        let (raw, port) = unsafe { ((*id).device, (*id).port_num) };
+        // SAFETY: As above.
+        if !unsafe { sys::ib_device_try_get(raw) } {
+            return Err(ENODEV);
+        }
+        let device = Device(raw);
+
+        // SAFETY: The device is registered, and its attributes are constant while it is.
+        let (attributes, vectors) = unsafe { (&(*raw).attrs, (*raw).num_comp_vectors) };
+        let fast_registration = sys::ib_device_cap_flags_IB_DEVICE_MEM_MGT_EXTENSIONS;
+        if attributes.device_cap_flags & fast_registration == 0 {
+            return Err(EOPNOTSUPP);
+        }
+        let limits = Limits {
+            queue_entries: attributes.max_qp_wr as usize,
+            completion_entries: attributes.max_cqe as usize,
+            send_segments: attributes.max_send_sge as usize,
+            region_pages: attributes.max_fast_reg_page_list_len as usize,
+            vectors: vectors.max(1) as usize,
+        };
+
+        // SAFETY: The device is registered, and the name is static.
+        let pd = unsafe { sys::__ib_alloc_pd(raw, 0, c"rdma_rust_verbs".as_char_ptr()) };
+        let pd = Pd(from_err_ptr(pd)?);
+        // SAFETY: The domain was just allocated.
+        let local_key = unsafe { (*pd.0).local_dma_lkey };
+        let domain = pin_init!(Self {
+            pd,
+            device,
+            serial: serial(),
+            port,
+            local_key,
+            limits,
+            active: Atomic::new(0),
+            owned <- new_mutex!(Owned::default()),
+        });
+        Arc::pin_init(domain, GFP_KERNEL)
+    }
+
+    /// What the device can do.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// The device's name, padded with zeros.
+    pub fn device_name(&self) -> [u8; 64] {
+        // SAFETY: The device is registered. A rename can tear the copy, which is only shown.
+        unsafe { (&raw const (*self.device()).name).read_volatile() }
+    }
+
+    /// The number of the port.
+    pub fn port(&self) -> u32 {
+        self.port
+    }
+
+    /// Ends the domain's use. Fails with `EBUSY` unless all of its connections are closed.
+    pub fn quiesce(&self) -> Result<Quiet<'_>> {
+        match self.active.cmpxchg(0, SEALED, Full) {
+            Ok(_) | Err(SEALED) => Ok(Quiet(self)),
+            Err(_) => Err(EBUSY),
+        }
+    }
+
+    /// Counts a new queue pair.
+    pub(crate) fn activate(&self) -> Result {
+        let mut count = self.active.load(Relaxed);
+        while count != SEALED {
+            match self.active.cmpxchg(count, count + 1, Full) {
+                Ok(_) => return Ok(()),
+                Err(now) => count = now,
+            }
+        }
+        Err(ESHUTDOWN)
+    }
+
+    /// A queue pair that was counted touches memory no more.
+    pub(crate) fn deactivate(&self) {
+        self.active.fetch_sub(1, Full);
+    }
+
+    pub(crate) fn device(&self) -> *mut sys::ib_device {
+        self.device.0
+    }
+
+    pub(crate) fn pd(&self) -> *mut sys::ib_pd {
+        self.pd.0
+    }
+
+    /// Checks that a handle with that `serial` came from this domain, and so is still backed.
+    #[inline]
+    pub(crate) fn check(&self, serial: u64) -> Result {
+        match serial == self.serial {
+            true => Ok(()),
+            false => Err(EXDEV),
+        }
+    }
+
+    /// Maps `pages` for the rest of the domain's life.
+    pub(crate) fn map(&self, pages: Arc<Pages>, direction: Direction) -> Result<u64> {
+        let mut owned = self.owned.lock();
+        owned.mappings.reserve(1, GFP_KERNEL)?;
+        let (start, len) = (pages.as_ptr().cast(), pages.len());
+        // SAFETY: The pages are contiguous, in the linear map, and kept until they are unmapped.
+        let address = unsafe { sys::ib_dma_map_single(self.device(), start, len, direction.raw()) };
+        // SAFETY: The address came from this device.
+        if unsafe { sys::ib_dma_mapping_error(self.device(), address) } != 0 {
+            return Err(ENOMEM);
+        }
+        let mapping = Mapping {
+            pages,
+            address,
+            direction,
+        };
+        // Cannot fail, since there is room.
+        owned.mappings.push(mapping, GFP_KERNEL)?;
+        Ok(address)
+    }
+
+    /// Allocates a fast-registration region that lasts for the rest of the domain's life.
+    pub(crate) fn new_region(&self, pages: usize) -> Result<*mut sys::ib_mr> {
+        if pages == 0 || pages > self.limits.region_pages {
+            return Err(E2BIG);
+        }
+        let mut owned = self.owned.lock();
+        owned.regions.reserve(1, GFP_KERNEL)?;
+        let kind = sys::ib_mr_type_IB_MR_TYPE_MEM_REG;
+        // SAFETY: The domain is live.
+        let region = from_err_ptr(unsafe { sys::ib_alloc_mr(self.pd(), kind, pages as u32) })?;
+        // Cannot fail, since there is room.
+        owned.regions.push(region, GFP_KERNEL)?;
+        Ok(region)
+    }
+}
+
+#[pinned_drop]
+impl PinnedDrop for Domain {
+    fn drop(self: Pin<&mut Self>) {
+        let owned = core::mem::take(&mut *self.owned.lock());
+        for region in owned.regions {
+            // SAFETY: The region is ours and no queue pair is left. Its handles are only used
+            // together with this domain.
+            unsafe { sys::ib_dereg_mr_user(region, core::ptr::null_mut()) };
+        }
+        for Mapping {
+            pages,
+            address,
+            direction,
+        } in owned.mappings
+        {
+            // SAFETY: `map` made this mapping, and neither a queue pair nor a region is left.
+            unsafe { sys::ib_dma_unmap_single(self.device(), address, pages.len(), direction.raw()) };
+        }
+    }
+}

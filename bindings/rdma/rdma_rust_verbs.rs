@@ -1,0 +1,70 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Safe RDMA verbs and connection management.
+//!
+//! Three rules make the API sound:
+//!
+//! - A [`Domain`] owns every DMA mapping and memory region made in it, and outlives its queue
+//!   pairs. Handles such as [`Window`] are plain data: they may be dropped in any context, and no
+//!   work request can name memory that is gone.
+//! - Memory that an adapter may write is reached only by copying. The one exception is a receive
+//!   buffer, which is lent to [`Handler::received`] between its completion and its reposting.
+//! - Pages that belong to someone else travel in a [`Carrier`], which gives them back only against
+//!   proof that the adapter has let go: a [`Completion`], or a [`Quiet`] domain.
+//!
+//! A [`Connection`] has one owner, which drops it in process context. Everybody else shares its
+//! [`QueuePair`], which refuses work once the connection is closed.
+
+#[path = "../sys/rdma.rs"]
+mod sys;
+
+mod address;
+mod carrier;
+mod cm;
+mod connection;
+mod domain;
+mod listener;
+mod queue_pair;
+mod receive;
+mod region;
+mod send;
+mod window;
+
+pub use address::SocketAddress;
+pub use carrier::Carrier;
+pub use cm::{Event, Id, Watcher};
+pub use connection::{Config, Connection, Polling};
+pub use domain::{Domain, Limits, Quiet};
+pub use listener::{Acceptor, ConnectRequest, Listener};
+pub use queue_pair::{Completion, Failure, Handler, QueuePair};
+pub use receive::Received;
+pub use region::{Exposure, Remote};
+pub use send::{SendQueue, Tag};
+pub use window::{Direction, Span, Window};
+
+use kernel::prelude::*;
+
+base::module! {
+    type: Verbs,
+    name: "rdma_rust_verbs",
+    description: "Safe Rust RDMA verbs and connection manager",
+}
+
+struct Verbs;
+
+impl kernel::Module for Verbs {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        Ok(Self)
+    }
+}
+
+/// The text of one of ib_core's messages.
+///
+/// # Safety
+///
+/// `message` must point to a C string that lives as long as ib_core and rdma_cm.
+unsafe fn message(message: *const c_char) -> &'static str {
+    // SAFETY: The caller vouches for the string, and this module keeps both modules loaded.
+    let message = unsafe { CStr::from_char_ptr(message) };
+    message.to_str().unwrap_or("unknown")
+}

@@ -1,0 +1,168 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The receive queue: a ring of buffers that reposts itself in batches.
+
+use crate::{sys, Direction, Domain, Span, Window};
+use core::{ptr, slice};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
+
+/// Buffers are reposted this many at a time, so up to this many less one are off the queue.
+pub(crate) const BATCH: usize = 16;
+
+/// A message, or the announcement of an RDMA write.
+#[non_exhaustive]
+pub struct Received<'a> {
+    /// What a send brought; empty for an RDMA write.
+    pub data: &'a [u8],
+    /// The immediate data, in host byte order.
+    pub immediate: Option<u32>,
+}
+
+/// The buffers of one receive queue.
+///
+/// A reliable connection completes receives in the order of their posting, so counting them tells
+/// which buffer each has filled.
+pub(crate) struct Ring {
+    cqe: sys::ib_cqe,
+    /// The buffer of the very first message, which is not posted again.
+    first: Option<Window>,
+    /// `count` buffers of `len` bytes, unless that is none.
+    buffers: Option<Window>,
+    /// A multiple of [`BATCH`].
+    count: usize,
+    len: usize,
+    /// The messages so far. Only the completion handler uses it.
+    received: Atomic<usize>,
+}
+
+impl Ring {
+    /// `done` must pass successful completions to `deliver`.
+    pub(crate) fn new(
+        domain: &Domain,
+        done: sys::ib_cqe,
+        first_len: usize,
+        count: usize,
+        len: usize,
+    ) -> Result<Self> {
+        let window = |len| (len != 0).then(|| Window::new(domain, len, Direction::Incoming));
+        Ok(Self {
+            cqe: done,
+            first: window(first_len).transpose()?,
+            buffers: window(count.checked_mul(len).ok_or(EINVAL)?).transpose()?,
+            count,
+            len,
+            received: Atomic::new(0),
+        })
+    }
+
+    fn buffer(&self, index: usize) -> Option<Span<'_>> {
+        self.buffers.as_ref()?.at(index * self.len, self.len).ok()
+    }
+
+    /// Posts every buffer.
+    ///
+    /// # Safety
+    ///
+    /// As for `post`. This must be the queue's first post, and a completion that comes before it
+    /// has ended must not repost.
+    pub(crate) unsafe fn fill(&self, qp: *mut sys::ib_qp, domain: &Domain) -> Result {
+        if let Some(first) = &self.first {
+            // SAFETY: By the caller's promise.
+            unsafe { self.post(qp, domain, 1, |_| Some(first.whole())) }?;
+        }
+        (0..self.count)
+            .step_by(BATCH)
+            // SAFETY: By the caller's promise.
+            .try_for_each(|start| unsafe { self.repost(qp, domain, start) })
+    }
+
+    /// Posts the batch of buffers that begins with number `start`.
+    ///
+    /// # Safety
+    ///
+    /// As for `post`. It must be this batch's turn in the ring.
+    pub(crate) unsafe fn repost(
+        &self,
+        qp: *mut sys::ib_qp,
+        domain: &Domain,
+        start: usize,
+    ) -> Result {
+        // SAFETY: By the caller's promise.
+        unsafe { self.post(qp, domain, BATCH, |n| self.buffer(start + n)) }
+    }
+
+    /// # Safety
+    ///
+    /// `qp` must be live, not draining, in `domain`, and be drained before the ring is moved or
+    /// dropped. Nothing may refer to the buffers.
+    #[inline(never)]
+    unsafe fn post<'a>(
+        &'a self,
+        qp: *mut sys::ib_qp,
+        domain: &Domain,
+        count: usize,
+        buffer: impl Fn(usize) -> Option<Span<'a>>,
+    ) -> Result {
+        let mut segments = [sys::ib_sge::default(); BATCH];
+        let mut requests = [sys::ib_recv_wr::default(); BATCH];
+        let mut head = ptr::null_mut();
+        let pairs = requests.iter_mut().zip(&mut segments).enumerate();
+        for (n, (request, segment)) in pairs.take(count).rev() {
+            if let Some(span) = buffer(n) {
+                span.sync_for_device(domain)?;
+                *segment = sys::ib_sge {
+                    addr: span.address(),
+                    length: span.len as u32,
+                    lkey: domain.local_key,
+                };
+                (request.sg_list, request.num_sge) = (segment, 1);
+            }
+            sys::set_recv_cqe(request, ptr::from_ref(&self.cqe).cast_mut());
+            request.next = head;
+            head = request;
+        }
+        // SAFETY: The caller vouches for `qp`. The chain outlives the call, and the driver keeps
+        // none of it. The `ib_cqe` and the buffers outlive the completions.
+        to_result(unsafe { sys::ib_post_recv(qp, head, ptr::null_mut()) })
+    }
+
+    /// Lends a completed receive to `handler`. Returns the start of a batch that is due for
+    /// reposting.
+    ///
+    /// # Safety
+    ///
+    /// Each successful receive completion of the queue must be passed here, in order and one at a
+    /// time, along with the ring's domain.
+    #[inline]
+    pub(crate) unsafe fn deliver(
+        &self,
+        completion: &sys::ib_wc,
+        domain: &Domain,
+        handler: impl FnOnce(Received<'_>),
+    ) -> Option<usize> {
+        let number = self.received.load(Relaxed);
+        self.received.store(number + 1, Relaxed);
+        let index = (number.checked_sub(self.first.is_some().into())).map(|n| n % self.count);
+
+        let mut data = &[][..];
+        if completion.opcode == sys::ib_wc_opcode_IB_WC_RECV {
+            let buffer = match index {
+                Some(index) => self.buffer(index),
+                None => self.first.as_ref().map(Window::whole),
+            };
+            if let Some(span) = buffer.filter(|span| span.sync_for_cpu(domain).is_ok()) {
+                let len = span.len.min(completion.byte_len as usize);
+                // SAFETY: The bytes are initialised. The buffer has completed and is not posted
+                // until `handler` has returned, and no key or other handle leads to it.
+                data = unsafe { slice::from_raw_parts(span.as_ptr(), len) };
+            }
+        }
+        let immediate = sys::immediate(completion);
+        handler(Received { data, immediate });
+        index.filter(|n| n % BATCH == BATCH - 1).map(|n| n + 1 - BATCH)
+    }
+}

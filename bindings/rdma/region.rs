@@ -1,0 +1,109 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Fast-registration regions, which open memory to a peer.
+
+use crate::{sys, Direction, Domain, Window};
+use core::ptr;
+use kernel::prelude::*;
+
+/// The page size of every region. All adapters support it.
+pub(crate) const REGION_PAGE: usize = 4096;
+
+/// Memory that can be the target of an RDMA write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    /// Its first byte's address.
+    pub address: u64,
+    /// The key that opens it.
+    pub key: u32,
+}
+
+/// The only handle on a region of a [`Domain`].
+///
+/// # Invariants
+///
+/// `raw` is live as long as the domain whose serial number is `domain`.
+pub(crate) struct Region {
+    pub(crate) domain: u64,
+    pub(crate) raw: *mut sys::ib_mr,
+    /// How the latest registration is reached.
+    pub(crate) remote: Remote,
+}
+
+// SAFETY: A region may be used from any task and context.
+unsafe impl Send for Region {}
+// SAFETY: A shared reference reaches only the copies in the handle.
+unsafe impl Sync for Region {}
+
+impl Region {
+    pub(crate) fn new(domain: &Domain, pages: usize) -> Result<Self> {
+        let raw = domain.new_region(pages)?;
+        // SAFETY: The region was just allocated.
+        let key = unsafe { (*raw).rkey };
+        Ok(Self {
+            domain: domain.serial,
+            raw,
+            remote: Remote { address: 0, key },
+        })
+    }
+
+    /// Sets the pages that the next registration opens.
+    ///
+    /// # Safety
+    ///
+    /// - The region's domain must be live, and `list` be mapped for its device.
+    /// - The region must be invalid, with no registration waiting in a queue.
+    pub(crate) unsafe fn set_pages(&mut self, list: &mut [sys::scatterlist]) -> Result {
+        let count = list.len() as c_int;
+        let (list, size) = (list.as_mut_ptr(), REGION_PAGE as c_uint);
+        // SAFETY: By the caller's promises. The call reads `count` entries and keeps none.
+        if unsafe { sys::ib_map_mr_sg(self.raw, list, count, ptr::null_mut(), size) } != count {
+            return Err(EINVAL);
+        }
+        // SAFETY: The region is live, and only this handle writes to it.
+        self.remote.address = unsafe { (*self.raw).iova };
+        Ok(())
+    }
+
+    /// Moves on to the next of the region's 256 keys.
+    pub(crate) fn next_key(&mut self, domain: &Domain) -> Result {
+        domain.check(self.domain)?;
+        let variant = (self.remote.key as u8).wrapping_add(1);
+        self.remote.key = self.remote.key & !0xff | u32::from(variant);
+        // SAFETY: The region is live since its domain is, and no other handle exists.
+        unsafe { sys::ib_update_fast_reg_key(self.raw, variant) };
+        Ok(())
+    }
+}
+
+/// A region over one [`Window`], through which a peer may write to it.
+///
+/// It opens with [`SendQueue::register`](crate::SendQueue::register).
+pub struct Exposure(pub(crate) Region);
+
+impl Exposure {
+    /// Allocates the region, still closed. Sleeps.
+    pub fn new(domain: &Domain, window: &Window) -> Result<Self> {
+        domain.check(window.domain)?;
+        if window.direction == Direction::Outgoing {
+            return Err(EACCES);
+        }
+        let span = window.whole();
+        let pages = (span.address() as usize % REGION_PAGE + span.len).div_ceil(REGION_PAGE);
+        let mut region = Region::new(domain, pages)?;
+
+        let mut list = [sys::scatterlist::default()];
+        // SAFETY: There is one entry, and the window is in the linear map.
+        unsafe { sys::sg_init_one(list.as_mut_ptr(), span.as_ptr().cast(), span.len as c_uint) };
+        sys::set_dma_range(&mut list[0], span.address(), span.len as u32);
+        // SAFETY: The domain is live and has the window mapped; the region is new.
+        unsafe { region.set_pages(&mut list) }?;
+        Ok(Self(region))
+    }
+
+    /// How a peer reaches the window since the latest registration.
+    #[inline]
+    pub fn remote(&self) -> Remote {
+        self.0.remote
+    }
+}

@@ -1,0 +1,428 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The send queue: chains of work requests, their accounting, and selective signalling.
+
+use crate::{domain::serial, region::Region, sys, Direction, Domain, Exposure, Remote, Span};
+use core::{cell::UnsafeCell, ptr};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::atomic::{Acquire, Atomic, Release},
+};
+
+/// The most work requests, and gather entries, in one call to the driver.
+const CHAIN: usize = 32;
+const CHAIN_SEGMENTS: usize = 96;
+/// The most gather entries in one work request.
+pub(crate) const MAX_SEGMENTS: usize = 32;
+
+/// Asks for a work request's completion, and names it there.
+pub type Tag = u32;
+
+/// A work request's place in the history of its queue.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    queue: u64,
+    number: u64,
+}
+
+/// What a work request's `wr_cqe` points to. Unsignalled ones need it too, for when they fail.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Mark {
+    cqe: sys::ib_cqe,
+    number: u64,
+    tag: Option<Tag>,
+}
+
+/// The part of a send queue that its completions use, without the lock.
+///
+/// # Invariants
+///
+/// Work request `n` uses mark `n % marks.len()`, which is written under the queue's lock before
+/// the post and then not again until `retired` has passed `n`.
+pub(crate) struct Ledger {
+    serial: u64,
+    marks: KVec<UnsafeCell<Mark>>,
+    /// Every work request below this number has completed successfully.
+    retired: Atomic<u64>,
+}
+
+// SAFETY: By the invariant, no mark is read and written at the same time.
+unsafe impl Sync for Ledger {}
+
+impl Ledger {
+    /// `depth` must be a power of two, and `done` pass successful completions to `retire`.
+    pub(crate) fn new(depth: usize, done: sys::ib_cqe) -> Result<Self> {
+        let mut marks = KVec::with_capacity(depth, GFP_KERNEL)?;
+        for _ in 0..depth {
+            let mark = Mark {
+                cqe: done,
+                number: 0,
+                tag: None,
+            };
+            marks.push(UnsafeCell::new(mark), GFP_KERNEL)?;
+        }
+        Ok(Self {
+            serial: serial(),
+            marks,
+            retired: Atomic::new(0),
+        })
+    }
+
+    /// Retires a work request and, since a queue completes in order, all before it.
+    ///
+    /// # Safety
+    ///
+    /// `cqe` must be from a successful completion of this queue, and come in that order.
+    #[inline]
+    pub(crate) unsafe fn retire(&self, cqe: *mut sys::ib_cqe) -> Option<Tag> {
+        // SAFETY: `cqe` is the first field of a mark that is not retired yet, and so not written.
+        let mark = unsafe { *cqe.cast::<Mark>() };
+        self.retired.store(mark.number + 1, Release);
+        mark.tag
+    }
+
+    #[inline]
+    pub(crate) fn has_passed(&self, position: Position) -> bool {
+        position.queue == self.serial && position.number < self.retired.load(Acquire)
+    }
+}
+
+/// Room for any kind of work request. Each begins with an `ib_send_wr`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+union WorkRequest {
+    plain: sys::ib_send_wr,
+    write: sys::ib_rdma_wr,
+    register: sys::ib_reg_wr,
+}
+
+/// The part of a send queue that is behind its lock.
+pub(crate) struct Chain {
+    /// The number of the next work request.
+    next: u64,
+    unsignalled: usize,
+    max_segments: usize,
+    max_inline: usize,
+    /// Built and not yet posted. Neither vector ever grows.
+    requests: KVec<WorkRequest>,
+    segments: KVec<sys::ib_sge>,
+    /// Why a post failed. Nothing is posted after that, so the numbers never get ahead of a gap.
+    broken: Option<Error>,
+}
+
+// SAFETY: The pointers in the work requests lead to what the queue pair and its domain own.
+unsafe impl Send for Chain {}
+
+impl Chain {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            next: 0,
+            unsignalled: 0,
+            max_segments: 1,
+            max_inline: 0,
+            requests: KVec::with_capacity(CHAIN, GFP_KERNEL)?,
+            segments: KVec::with_capacity(CHAIN_SEGMENTS, GFP_KERNEL)?,
+            broken: None,
+        })
+    }
+
+    pub(crate) fn set_limits(&mut self, max_segments: usize, max_inline: usize) {
+        self.max_segments = max_segments.clamp(1, MAX_SEGMENTS);
+        self.max_inline = max_inline;
+    }
+
+    /// Posts what has been built, with one call.
+    ///
+    /// What the driver refuses is never retired: it stays lent until the connection is closed.
+    ///
+    /// # Safety
+    ///
+    /// `qp` must be the live queue pair that the chain was built for, and not be draining.
+    #[inline]
+    pub(crate) unsafe fn post(&mut self, qp: *mut sys::ib_qp) -> Result {
+        if !self.requests.is_empty() && self.broken.is_none() {
+            let first = self.requests.as_mut_ptr();
+            for n in 1..self.requests.len() {
+                // SAFETY: Both are within the vector, and each kind begins with `plain`.
+                unsafe { (*first.add(n - 1)).plain.next = first.add(n).cast() };
+            }
+            // SAFETY: The caller vouches for `qp`. The chain and its entries outlive the call and
+            // the driver keeps neither. Marks, regions and memory outlive the completions.
+            let posted = unsafe { sys::ib_post_send(qp, first.cast(), ptr::null_mut()) };
+            self.broken = to_result(posted).err();
+        }
+        self.requests.clear();
+        self.segments.clear();
+        self.broken.map_or(Ok(()), Err)
+    }
+}
+
+/// A locked send queue. What is added to it is posted in one chain when the lock is released.
+///
+/// Nothing here sleeps. A call fails with `ENOSPC` if [`SendQueue::room`] is too small for it.
+/// Room returns with [`Handler::sent`](crate::Handler::sent), which is sure to be called when less
+/// than three quarters of the queue are free.
+///
+/// # Invariants
+///
+/// `qp` is live and not draining, and the other fields belong to it.
+pub struct SendQueue<'a> {
+    pub(crate) qp: *mut sys::ib_qp,
+    pub(crate) domain: &'a Domain,
+    pub(crate) ledger: &'a Ledger,
+    pub(crate) chain: &'a mut Chain,
+}
+
+impl<'a> SendQueue<'a> {
+    /// The queue pair's domain.
+    #[inline]
+    pub fn domain(&self) -> &'a Domain {
+        self.domain
+    }
+
+    /// How many more work requests fit.
+    #[inline]
+    pub fn room(&self) -> usize {
+        let used = self.chain.next - self.ledger.retired.load(Acquire);
+        self.ledger.marks.len() - used as usize
+    }
+
+    /// Sends `message`, with one work request.
+    pub fn send(&mut self, message: Span<'_>, immediate: Option<u32>) -> Result {
+        let opcode = match immediate {
+            Some(_) => sys::ib_wr_opcode_IB_WR_SEND_WITH_IMM,
+            None => sys::ib_wr_opcode_IB_WR_SEND,
+        };
+        self.transmit(opcode, Some(message), Remote::default(), immediate, None)
+    }
+
+    /// Writes `source` to `target`, with one work request. With an `immediate` the peer is told,
+    /// and there may be nothing to write.
+    pub fn write(
+        &mut self,
+        source: Option<Span<'_>>,
+        target: Remote,
+        immediate: Option<u32>,
+        tag: Option<Tag>,
+    ) -> Result {
+        self.transmit(write_opcode(immediate), source, target, immediate, tag)
+    }
+
+    /// Opens a closed exposure under a new key, with one work request.
+    pub fn register(&mut self, exposure: &mut Exposure) -> Result {
+        // SAFETY: The region's pages are a window, which the domain keeps as long as the region.
+        unsafe { self.register_region(&mut exposure.0) }.map(drop)
+    }
+
+    /// Closes an exposure, with one work request. That has happened once `tag` is reported.
+    pub fn invalidate(&mut self, exposure: &Exposure, tag: Tag) -> Result {
+        self.invalidate_region(&exposure.0, tag).map(drop)
+    }
+
+    #[inline]
+    pub(crate) fn max_segments(&self) -> usize {
+        self.chain.max_segments
+    }
+
+    /// Whether `position` is on this queue.
+    #[inline]
+    pub(crate) fn holds(&self, position: Position) -> bool {
+        position.queue == self.ledger.serial
+    }
+
+    /// Hands `span` to the adapter, and returns its address and length.
+    pub(crate) fn source(&self, span: Span<'_>) -> Result<(u64, u32)> {
+        if span.window.direction == Direction::Incoming {
+            return Err(EACCES);
+        }
+        span.sync_for_device(self.domain)?;
+        Ok((span.address(), span.len as u32))
+    }
+
+    /// Writes `pieces` and then `trailer` to `target`, with as few work requests as will do.
+    ///
+    /// # Safety
+    ///
+    /// There must be room. The memory must be mapped in this domain until the returned position
+    /// has passed or the queue pair is closed.
+    pub(crate) unsafe fn gather(
+        &mut self,
+        pieces: impl ExactSizeIterator<Item = (u64, u32)>,
+        trailer: (u64, u32),
+        mut target: Remote,
+        immediate: u32,
+        tag: Tag,
+    ) -> Position {
+        // Some adapters read a length of zero as 2 GiB.
+        let trailer = (trailer.1 != 0).then_some(trailer);
+        let mut left = pieces.len() + usize::from(trailer.is_some());
+        let mut pieces = pieces.chain(trailer);
+        loop {
+            let count = left.min(self.chain.max_segments);
+            left -= count;
+            let (immediate, tag) = (left == 0).then_some((immediate, tag)).unzip();
+            let mut request = self.start(write_opcode(immediate), count);
+            let len = self.attach(&mut request, pieces.by_ref().take(count));
+            let position = self.finish_write(request, target, immediate, tag);
+            if left == 0 {
+                return position;
+            }
+            target.address = target.address.wrapping_add(len);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The region's pages must stay until its key is invalidated or its domain is quiet.
+    pub(crate) unsafe fn register_region(&mut self, region: &mut Region) -> Result<Position> {
+        self.need_room()?;
+        region.next_key(self.domain)?;
+        let mut wr = self.start(sys::ib_wr_opcode_IB_WR_REG_MR, 0);
+        let position = self.number(&mut wr, None);
+        let access = sys::ib_access_flags_IB_ACCESS_LOCAL_WRITE
+            | sys::ib_access_flags_IB_ACCESS_REMOTE_WRITE;
+        let register = sys::ib_reg_wr {
+            wr,
+            mr: region.raw,
+            key: region.remote.key,
+            access: access as c_int,
+        };
+        self.push(WorkRequest { register });
+        Ok(position)
+    }
+
+    pub(crate) fn invalidate_region(&mut self, region: &Region, tag: Tag) -> Result<Position> {
+        self.need_room()?;
+        self.domain.check(region.domain)?;
+        let mut plain = self.start(sys::ib_wr_opcode_IB_WR_LOCAL_INV, 0);
+        plain.ex.invalidate_rkey = region.remote.key;
+        let position = self.number(&mut plain, Some(tag));
+        self.push(WorkRequest { plain });
+        Ok(position)
+    }
+
+    fn transmit(
+        &mut self,
+        opcode: sys::ib_wr_opcode,
+        source: Option<Span<'_>>,
+        target: Remote,
+        immediate: Option<u32>,
+        tag: Option<Tag>,
+    ) -> Result {
+        self.need_room()?;
+        let mut request = self.start(opcode, 1);
+        match source {
+            // The driver copies these bytes during the post. The domain keeps them until then.
+            Some(span) if (1..=self.chain.max_inline).contains(&span.len) => {
+                self.domain.check(span.window.domain)?;
+                request.send_flags = sys::ib_send_flags_IB_SEND_INLINE as c_int;
+                self.attach(&mut request, [(span.as_ptr() as u64, span.len as u32)]);
+            }
+            Some(span) if span.len != 0 => {
+                let piece = self.source(span)?;
+                self.attach(&mut request, [piece]);
+            }
+            Some(_) | None => (),
+        }
+        self.finish_write(request, target, immediate, tag);
+        Ok(())
+    }
+
+    #[inline]
+    fn need_room(&self) -> Result {
+        match self.room() {
+            0 => Err(ENOSPC),
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes space in the chain for a work request with that many `segments`.
+    #[inline]
+    fn start(&mut self, opcode: sys::ib_wr_opcode, segments: usize) -> sys::ib_send_wr {
+        let chain = &mut *self.chain;
+        if chain.requests.len() == CHAIN || chain.segments.len() + segments > CHAIN_SEGMENTS {
+            // SAFETY: By the type invariant. A failure is remembered, and reported on unlock.
+            let _ = unsafe { chain.post(self.qp) };
+        }
+        sys::ib_send_wr {
+            opcode,
+            ..Default::default()
+        }
+    }
+
+    /// Gives `request` its gather list, and returns the total length.
+    #[inline]
+    fn attach(
+        &mut self,
+        request: &mut sys::ib_send_wr,
+        pieces: impl IntoIterator<Item = (u64, u32)>,
+    ) -> u64 {
+        let segments = &mut self.chain.segments;
+        let (lkey, mut total) = (self.domain.local_key, 0);
+        request.sg_list = segments.as_mut_ptr().wrapping_add(segments.len());
+        for (addr, length) in pieces {
+            let pushed = segments.push_within_capacity(sys::ib_sge { addr, length, lkey });
+            request.num_sge += c_int::from(pushed.is_ok());
+            total += u64::from(length);
+        }
+        total
+    }
+
+    #[inline]
+    fn finish_write(
+        &mut self,
+        mut wr: sys::ib_send_wr,
+        target: Remote,
+        immediate: Option<u32>,
+        tag: Option<Tag>,
+    ) -> Position {
+        wr.ex.imm_data = immediate.unwrap_or(0).to_be();
+        let position = self.number(&mut wr, tag);
+        let write = sys::ib_rdma_wr {
+            wr,
+            remote_addr: target.address,
+            rkey: target.key,
+        };
+        self.push(WorkRequest { write });
+        position
+    }
+
+    /// Charges the queue one slot, which the caller has checked is free.
+    #[inline]
+    fn number(&mut self, request: &mut sys::ib_send_wr, tag: Option<Tag>) -> Position {
+        let (marks, number) = (&self.ledger.marks, self.chain.next);
+        let mark = marks[number as usize & (marks.len() - 1)].get();
+        // SAFETY: We hold the lock, and since there is room the mark's last user is retired.
+        unsafe { ((*mark).number, (*mark).tag) = (number, tag) };
+        sys::set_send_cqe(request, mark.cast());
+
+        self.chain.next += 1;
+        self.chain.unsignalled += 1;
+        if tag.is_some() || self.chain.unsignalled >= marks.len() / 4 {
+            request.send_flags |= sys::ib_send_flags_IB_SEND_SIGNALED as c_int;
+            self.chain.unsignalled = 0;
+        }
+        Position {
+            queue: self.ledger.serial,
+            number,
+        }
+    }
+
+    #[inline]
+    fn push(&mut self, request: WorkRequest) {
+        // `start` has made space.
+        if self.chain.requests.push_within_capacity(request).is_err() {
+            self.chain.broken = Some(ENOSPC);
+        }
+    }
+}
+
+#[inline]
+fn write_opcode(immediate: Option<u32>) -> sys::ib_wr_opcode {
+    match immediate {
+        Some(_) => sys::ib_wr_opcode_IB_WR_RDMA_WRITE_WITH_IMM,
+        None => sys::ib_wr_opcode_IB_WR_RDMA_WRITE,
+    }
+}

@@ -1,0 +1,205 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Memory that stays mapped for an adapter.
+
+use crate::{sys, Domain};
+use base::pages::Pages;
+use core::ops::Range;
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+
+/// Windows begin this far apart, so that no two share a cache line.
+const ALIGNMENT: usize = 128;
+
+/// Which way an adapter moves data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// It reads the memory.
+    Outgoing,
+    /// It writes the memory.
+    Incoming,
+    /// It does both.
+    Both,
+}
+
+impl Direction {
+    #[inline]
+    pub(crate) fn raw(self) -> sys::dma_data_direction {
+        match self {
+            Self::Outgoing => sys::dma_data_direction_DMA_TO_DEVICE,
+            Self::Incoming => sys::dma_data_direction_DMA_FROM_DEVICE,
+            Self::Both => sys::dma_data_direction_DMA_BIDIRECTIONAL,
+        }
+    }
+}
+
+/// Zeroed, contiguous memory that is mapped for as long as its [`Domain`] lives.
+///
+/// The adapter may be using it at any time, so it is read and written only by copying.
+///
+/// # Invariants
+///
+/// `offset + len` is within `pages`, and the domain maps the byte at `offset` to `address`.
+#[derive(Clone)]
+pub struct Window {
+    pub(crate) domain: u64,
+    pages: Arc<Pages>,
+    offset: usize,
+    len: usize,
+    address: u64,
+    pub(crate) direction: Direction,
+}
+
+/// A part of a [`Window`].
+///
+/// # Invariants
+///
+/// `start + len` is within the window.
+#[derive(Clone, Copy)]
+pub struct Span<'a> {
+    pub(crate) window: &'a Window,
+    start: usize,
+    pub(crate) len: usize,
+}
+
+impl Window {
+    /// A window that has its pages to itself. Sleeps.
+    pub fn new(domain: &Domain, len: usize, direction: Direction) -> Result<Self> {
+        if len == 0 || u32::try_from(len).is_err() {
+            return Err(EINVAL);
+        }
+        let pages = Pages::new(len)?;
+        Ok(Self {
+            domain: domain.serial,
+            address: domain.map(pages.clone(), direction)?,
+            pages,
+            offset: 0,
+            len,
+            direction,
+        })
+    }
+
+    /// `count` windows of `len` bytes each; small ones share pages. Sleeps.
+    pub fn many(
+        domain: &Domain,
+        count: usize,
+        len: usize,
+        direction: Direction,
+    ) -> Result<KVVec<Self>> {
+        let stride = len.checked_next_multiple_of(ALIGNMENT).ok_or(EINVAL)?;
+        let per_block = PAGE_SIZE.checked_div(stride).ok_or(EINVAL)?.max(1);
+        let mut windows = KVVec::with_capacity(count, GFP_KERNEL)?;
+        while windows.len() < count {
+            let block = Self::new(domain, per_block * stride, direction)?;
+            for offset in (0..per_block.min(count - windows.len())).map(|n| n * stride) {
+                let window = Self {
+                    offset,
+                    len,
+                    address: block.address + offset as u64,
+                    ..block.clone()
+                };
+                windows.push(window, GFP_KERNEL)?;
+            }
+        }
+        Ok(windows)
+    }
+
+    /// Its size in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// All of it.
+    #[inline]
+    pub fn whole(&self) -> Span<'_> {
+        Span {
+            window: self,
+            start: 0,
+            len: self.len,
+        }
+    }
+
+    /// The bytes in `range`.
+    #[inline]
+    pub fn span(&self, range: Range<usize>) -> Result<Span<'_>> {
+        if range.start > range.end || range.end > self.len {
+            return Err(ERANGE);
+        }
+        Ok(Span {
+            window: self,
+            start: range.start,
+            len: range.end - range.start,
+        })
+    }
+
+    /// `len` bytes from `start` on.
+    #[inline]
+    pub fn at(&self, start: usize, len: usize) -> Result<Span<'_>> {
+        self.span(start..start.saturating_add(len))
+    }
+}
+
+impl<'a> Span<'a> {
+    /// The pages that it lies in, and its offset there.
+    #[inline]
+    pub fn pages(&self) -> (&'a Arc<Pages>, usize) {
+        (&self.window.pages, self.window.offset + self.start)
+    }
+
+    /// Copies from its start. What an adapter wrote shows only after [`Span::sync_for_cpu`].
+    #[inline]
+    pub fn read(&self, bytes: &mut [u8]) -> Result {
+        let (pages, offset) = self.pages();
+        match bytes.len() <= self.len {
+            true => pages.read(offset, bytes),
+            false => Err(ERANGE),
+        }
+    }
+
+    /// Copies to its start. Posting a span makes it visible to the adapter.
+    #[inline]
+    pub fn write(&self, bytes: &[u8]) -> Result {
+        let (pages, offset) = self.pages();
+        match bytes.len() <= self.len {
+            true => pages.write(offset, bytes),
+            false => Err(ERANGE),
+        }
+    }
+
+    /// Makes what the adapter has written here visible to the CPU. Any context.
+    #[inline]
+    pub fn sync_for_cpu(&self, domain: &Domain) -> Result {
+        domain.check(self.window.domain)?;
+        let direction = self.window.direction.raw();
+        // SAFETY: By the invariants the range is within a mapping of `domain`, made that way.
+        unsafe {
+            sys::ib_dma_sync_single_for_cpu(domain.device(), self.address(), self.len, direction)
+        };
+        Ok(())
+    }
+
+    /// Hands it back to the adapter after the CPU has used it. Any context.
+    #[inline]
+    pub fn sync_for_device(&self, domain: &Domain) -> Result {
+        domain.check(self.window.domain)?;
+        let direction = self.window.direction.raw();
+        // SAFETY: By the invariants the range is within a mapping of `domain`, made that way.
+        unsafe {
+            sys::ib_dma_sync_single_for_device(domain.device(), self.address(), self.len, direction)
+        };
+        Ok(())
+    }
+
+    /// Where the adapter finds it.
+    #[inline]
+    pub(crate) fn address(&self) -> u64 {
+        self.window.address + self.start as u64
+    }
+
+    /// Where the CPU finds it.
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        let (pages, offset) = self.pages();
+        pages.as_ptr().wrapping_add(offset)
+    }
+}
