@@ -46,7 +46,10 @@ impl Policy {
     }
 
     /// Picks one of the connected `paths`; the earliest wins a tie. `turn` counts this CPU's calls.
-    pub fn choose<P: Load>(self, paths: &[P], turn: impl FnOnce() -> usize) -> Option<&P> {
+    pub fn choose<P>(self, paths: &[P], turn: impl FnOnce() -> usize) -> Option<&P>
+    where
+        P: core::ops::Deref<Target: Load>,
+    {
         match (self, paths) {
             (_, [] | [_]) => paths.first(),
             (Self::RoundRobin, _) => paths.get(turn() % paths.len()),

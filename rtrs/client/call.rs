@@ -1,0 +1,88 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Admin messages, for which the caller sleeps.
+
+use crate::{transport::Order, Direction, Epoch, Refusal, Transport};
+use base::{
+    pages::Pages,
+    payload::{PagesOwner, Payload},
+    sync::Bell,
+};
+use kernel::{
+    prelude::*,
+    sync::{Arc, SetOnce},
+};
+
+/// Outlives a caller that a signal has taken away.
+#[pin_data]
+struct Call {
+    reply: Option<Arc<Pages>>,
+    result: SetOnce<Result>,
+    #[pin]
+    done: Bell,
+}
+
+impl PagesOwner for Call {
+    fn pages(&self) -> Option<&Pages> {
+        self.reply.as_deref()
+    }
+
+    fn completed(&self, result: Result) {
+        self.result.populate(result);
+        self.done.ring();
+    }
+}
+
+impl Transport {
+    /// Sends `message` on the admin connection and sleeps until it is answered.
+    ///
+    /// It is a read that fills `reply`, or a write without data if that is empty. `ECONNABORTED`
+    /// means that the epoch is over. After `EINTR` the server may still act on the message.
+    pub fn call(&self, epoch: Epoch, message: &[u8], reply: &mut [u8]) -> Result {
+        let (direction, pages) = match reply.len() {
+            0 => (Direction::Write, None),
+            len => (Direction::Read, Some(Pages::new(len)?)),
+        };
+        let call = pin_init!(Call {
+            reply: pages,
+            result: SetOnce::new(),
+            done <- Bell::new(),
+        });
+        let call: Arc<Call> = Arc::pin_init(call, GFP_KERNEL)?;
+
+        let permits = self.permits().ok_or(ECONNABORTED)?;
+        let id = permits.take();
+        if permits.end_starving() {
+            self.announce_room();
+        }
+        let order = Order {
+            id: id?,
+            cid: 0,
+            direction,
+            message,
+            resent: false,
+        };
+        let payload = Payload::from_pages(call.clone());
+        if let Err((refusal, payload)) = self.dispatch(epoch, &order, payload, false) {
+            self.finish(order.id, payload, Err(refusal.into()));
+        }
+
+        loop {
+            match call.result.copy() {
+                Some(result) => break result?,
+                None => call.done.wait_interruptible(None)?,
+            };
+        }
+        call.pages().map_or(Ok(()), |pages| pages.read(0, reply))
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Busy => ENOMEM,
+            Refusal::NoPath => ECONNABORTED,
+            Refusal::Invalid => EINVAL,
+        }
+    }
+}

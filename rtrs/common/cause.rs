@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Why a path went down, as an errno and in words.
+
+use crate::proto::Violation;
+use core::fmt;
+use kernel::{alloc::AllocError, prelude::*};
+use rdma::Failure;
+
+#[derive(Clone, Copy)]
+enum Detail {
+    None,
+    Errno,
+    Text(&'static str),
+    Shrunk { was: usize, now: usize },
+}
+
+/// Why a path went down or did not come up.
+#[derive(Clone, Copy)]
+pub struct Cause {
+    /// What a waiting admin is told.
+    pub error: Error,
+    what: &'static str,
+    detail: Detail,
+}
+
+impl Cause {
+    /// A cause that `what` describes in full.
+    pub const fn new(error: Error, what: &'static str) -> Self {
+        let detail = Detail::None;
+        Self {
+            error,
+            what,
+            detail,
+        }
+    }
+
+    /// A cause whose errno is part of the story.
+    pub const fn with_errno(error: Error, what: &'static str) -> Self {
+        Self {
+            detail: Detail::Errno,
+            ..Self::new(error, what)
+        }
+    }
+
+    /// A cause with more `text` to it.
+    pub const fn with_text(error: Error, what: &'static str, text: &'static str) -> Self {
+        Self {
+            detail: Detail::Text(text),
+            ..Self::new(error, what)
+        }
+    }
+
+    /// A `setting` is `now` below what it `was` when the session began.
+    pub const fn shrunk(setting: &'static str, was: usize, now: usize) -> Self {
+        Self {
+            detail: Detail::Shrunk { was, now },
+            ..Self::new(ECONNRESET, setting)
+        }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.what)?;
+        match self.detail {
+            Detail::None => Ok(()),
+            Detail::Errno => write!(f, ": {:?}", self.error),
+            Detail::Text(text) => write!(f, ": {text}"),
+            Detail::Shrunk { was, now } => write!(f, " is {now}, but the session needs {was}"),
+        }
+    }
+}
+
+base::display!(Cause);
+
+impl From<Violation> for Cause {
+    fn from(violation: Violation) -> Self {
+        Self::with_text(ECONNRESET, "the peer broke the protocol", violation.0)
+    }
+}
+
+impl From<Error> for Cause {
+    fn from(error: Error) -> Self {
+        Self::with_errno(error, "local failure")
+    }
+}
+
+impl From<AllocError> for Cause {
+    fn from(_: AllocError) -> Self {
+        ENOMEM.into()
+    }
+}
+
+impl From<Failure> for Cause {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Post(error) => Self::with_errno(error, "the adapter refused a work request"),
+            Failure::Completion(text) | Failure::Event(text) => {
+                Self::with_text(ECONNRESET, "the connection failed", text)
+            }
+            _ => Self::new(ECONNRESET, "the connection failed"),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Extension: the memory and the posts behind [`proto::mailbox`](crate::proto::mailbox).
+
+use crate::{
+    proto::{
+        imm::Imm,
+        info::Descriptor,
+        mailbox::{Notice, Pacer, Rings},
+    },
+    Cause,
+};
+use core::ops::Range;
+use kernel::prelude::*;
+use rdma::{Direction, Domain, Exposure, Remote, SendQueue, Span, Tag, Window};
+
+/// The tag of a batch whose completion belongs in [`Mailbox::completed`]. It is above every id.
+pub const MAIL_TAG: Tag = 1 << 16;
+
+/// The ring that the peer writes to, during the handshake.
+pub struct Inbox {
+    /// The ring. The peer can change it at any time: copy, then check.
+    pub window: Window,
+    exposure: Exposure,
+}
+
+impl Inbox {
+    /// Allocates a ring of `size` bytes. Sleeps.
+    pub fn new(domain: &Domain, size: usize) -> Result<Self> {
+        let window = Window::new(domain, size, Direction::Incoming)?;
+        let exposure = Exposure::new(domain, &window)?;
+        Ok(Self { window, exposure })
+    }
+
+    /// Opens the ring, with one work request, and describes it for the peer.
+    pub fn open(&mut self, queue: &mut SendQueue<'_>) -> Result<Descriptor> {
+        queue.register(&mut self.exposure)?;
+        Ok(crate::describe(self.exposure.remote(), self.window.size()))
+    }
+}
+
+/// One connection's two rings. It lives behind the send queue's lock.
+///
+/// Where a method takes `others`, that is how many more requests are in progress.
+pub struct Mailbox {
+    rings: Rings,
+    pacer: Pacer,
+    /// Mirrors the peer's ring, so room that the peer has freed is free here too.
+    staging: Window,
+    peer: Remote,
+}
+
+impl Mailbox {
+    /// Pairs our ring with the peer's. Sleeps.
+    pub fn new(domain: &Domain, ours: &Inbox, theirs: &Descriptor) -> Result<Self, Cause> {
+        let size = theirs.len as usize;
+        Ok(Self {
+            rings: Rings::new(ours.window.size(), size)?,
+            pacer: Pacer::default(),
+            staging: Window::new(domain, size, Direction::Outgoing)?,
+            peer: crate::target(theirs),
+        })
+    }
+
+    /// Adds a record of `len` bytes to the next batch, for the caller to fill, if there is room.
+    #[inline]
+    pub fn reserve(
+        &mut self,
+        queue: &mut SendQueue<'_>,
+        len: usize,
+        others: usize,
+    ) -> Result<Option<Span<'_>>> {
+        let mut offset = self.rings.reserve(len);
+        if offset.is_none() && self.rings.open_len() != 0 && self.send(queue, others)? {
+            offset = self.rings.reserve(len);
+        }
+        offset.map(|at| self.staging.at(at, len)).transpose()
+    }
+
+    /// Sends the next batch if its time has come, or the peer needs to hear of free room.
+    #[inline]
+    pub fn flush(&mut self, queue: &mut SendQueue<'_>, others: usize) -> Result {
+        if self.pacer.is_due(self.rings.open_len()) || self.rings.owes_room() {
+            self.send(queue, others)?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, queue: &mut SendQueue<'_>, others: usize) -> Result<bool> {
+        if queue.room() == 0 {
+            return Ok(false);
+        }
+        let (bytes, notice) = self.rings.seal();
+        let target = Remote {
+            address: self.peer.address.wrapping_add(bytes.start as u64),
+            ..self.peer
+        };
+        let tag = (!bytes.is_empty() && self.pacer.leaves(others)).then_some(MAIL_TAG);
+        let immediate = Imm::Mail(notice).encode();
+        queue.write(Some(self.staging.span(bytes)?), target, Some(immediate), tag)?;
+        Ok(true)
+    }
+
+    /// Takes in the peer's notice, and returns where its batch lies in our ring.
+    #[inline]
+    pub fn arrived(&mut self, notice: Notice) -> Result<Range<usize>, Cause> {
+        Ok(self.rings.arrived(notice)?)
+    }
+
+    /// That batch has been copied out.
+    #[inline]
+    pub fn consumed(&mut self) {
+        self.rings.consumed();
+    }
+
+    /// A work request tagged [`MAIL_TAG`] has completed.
+    #[inline]
+    pub fn completed(&mut self) {
+        self.pacer.completed();
+    }
+}

@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the RTRS client and server share.
+//!
+//! This crate serves those two alone, and its items change with them.
+
+#![deny(unsafe_code)]
+
+#[path = "../proto/mod.rs"]
+pub mod proto;
+
+mod cause;
+mod ends;
+mod fifo;
+mod health;
+mod mailbox;
+mod signals;
+mod stats;
+
+pub use cause::Cause;
+pub use ends::Ends;
+pub use fifo::Fifo;
+pub use health::Health;
+pub use mailbox::{Inbox, Mailbox, MAIL_TAG};
+pub use signals::Signals;
+pub use stats::{expect_one, Traffic};
+
+use kernel::prelude::*;
+use proto::{address::Address, info::Descriptor};
+use rdma::Remote;
+
+base::module! {
+    type: Common,
+    name: "rtrs_rust",
+    description: "RDMA transport (RTRS), parts common to client and server",
+}
+
+base::display!(Address);
+
+struct Common;
+
+impl kernel::Module for Common {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        Ok(Self)
+    }
+}
+
+/// The size of every send queue. What does not fit waits its turn.
+pub const SEND_DEPTH: usize = 256;
+
+/// Where to write to reach what a peer has described.
+#[inline]
+pub fn target(descriptor: &Descriptor) -> Remote {
+    Remote {
+        address: descriptor.address,
+        key: descriptor.key,
+    }
+}
+
+/// Describes `len` bytes of ours to a peer.
+#[inline]
+pub fn describe(remote: Remote, len: usize) -> Descriptor {
+    Descriptor {
+        address: remote.address,
+        key: remote.key,
+        len: len as u32,
+    }
+}

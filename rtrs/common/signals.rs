@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Messages that are an immediate and nothing else.
+
+use crate::proto::imm::Imm;
+use core::mem::discriminant;
+use kernel::prelude::*;
+use rdma::{Remote, SendQueue};
+
+/// Signals that wait for room in the send queue. A later one replaces an earlier one of its kind,
+/// so a peer cannot make them pile up.
+#[derive(Default)]
+pub struct Signals {
+    /// Each end sends three kinds. The entries in use come first.
+    pending: [Option<Imm>; 3],
+}
+
+impl Signals {
+    /// Queues `signal`.
+    pub fn raise(&mut self, signal: Imm) {
+        let kind = discriminant(&signal);
+        let mut entries = self.pending.iter_mut();
+        if let Some(entry) = entries.find(|e| e.is_none_or(|other| discriminant(&other) == kind)) {
+            *entry = Some(signal);
+        }
+    }
+
+    /// Sends what fits.
+    #[inline]
+    pub fn flush(&mut self, queue: &mut SendQueue<'_>) -> Result {
+        while let [Some(signal), second, third] = self.pending {
+            if queue.room() == 0 {
+                break;
+            }
+            queue.write(None, Remote::default(), Some(signal.encode()), None)?;
+            self.pending = [second, third, None];
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,215 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A request's way from memory that the client can write to the session's handler.
+//!
+//! Its header and message are copied once and checked. It then passes its gate, has its chunk
+//! closed if need be, and is served. Only the first step is sure to happen in the handler of the
+//! completion that announced it.
+
+use crate::{
+    conn::{Conn, Job},
+    link::Ready,
+    slot::{Arrival, Phase, Slot, State},
+    Direction, Request,
+};
+use core::ops::Range;
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Full, Relaxed},
+        ArcBorrow, SpinLockIrqGuard,
+    },
+};
+use rdma::{Completion, Domain, QueuePair, Remote, Span, Window};
+use rtrs::{
+    proto::{
+        gate::Entry,
+        io::{Header, Message, MAX_HEADER},
+        mailbox::{RequestRecord, HEADER_LEN},
+        Violation,
+    },
+    Cause,
+};
+
+/// A request in a chunk; `place` is from its immediate.
+pub(crate) fn from_chunk(completion: &Completion<'_, Conn>, place: u32) -> Result<(), Cause> {
+    let (conn, domain) = (completion.handler(), completion.domain());
+    let (ready, terms) = (conn.link.ready()?, &conn.link.terms);
+    let (id, offset) = terms.geometry.locate(place)?;
+    let chunk = ready.slot(id)?.buffer(false)?;
+
+    let end = chunk.size().min(offset as usize + MAX_HEADER);
+    let mut bytes = [0; MAX_HEADER];
+    let bytes = bytes.get_mut(..end.saturating_sub(offset as usize)).ok_or(ERANGE)?;
+    copy_out(chunk.span(offset as usize..end)?, domain, bytes)?;
+    let (header, layout) = Header::decode(bytes, offset)?;
+    let mut message = Message::default();
+    let span = chunk.span(layout.message_at as usize..offset as usize)?;
+    copy_out(span, domain, message.resize(header.message_len.into())?)?;
+
+    // For little data, a copy costs less than invalidating the key and registering a new one.
+    let private = terms.new_keys && layout.data_len as usize <= terms.max_small_io_size();
+    let arrival = Arrival {
+        id,
+        cid: conn.cid,
+        direction: header.direction,
+        data_len: layout.data_len,
+        by_mail: false,
+        private,
+        target: header.buffer.as_ref().map_or(Remote::default(), rtrs::target),
+        chunk_used: end as u32,
+    };
+    let data = chunk.at(0, layout.data_len as usize)?;
+    let writes = header.direction == Direction::Write && layout.data_len != 0;
+    if writes && !arrival.closes_chunk(terms) {
+        data.sync_for_cpu(domain)?;
+    }
+    admit(completion, ready, &arrival, &message, (writes && private).then_some(data))
+}
+
+fn copy_out(span: Span<'_>, domain: &Domain, bytes: &mut [u8]) -> Result {
+    span.sync_for_cpu(domain)?;
+    span.read(bytes)
+}
+
+/// The requests in the part `rest` of the `inbox`.
+pub(crate) fn from_mail(
+    completion: &Completion<'_, Conn>,
+    inbox: &Window,
+    mut rest: Range<usize>,
+) -> Result<(), Cause> {
+    let conn = completion.handler();
+    let ready = conn.link.ready()?;
+    let mut message = Message::default();
+    let mut deliver = || -> Result<(), Cause> {
+        while !rest.is_empty() {
+            let mut header = [0; HEADER_LEN];
+            inbox.span(rest.clone())?.read(&mut header)?;
+            let record = RequestRecord::decode(header, rest.len())?;
+            let (message_len, data_len) = (record.message_len.into(), record.data_len.into());
+            (inbox.at(rest.start + HEADER_LEN, message_len)?).read(message.resize(message_len)?)?;
+
+            let arrival = Arrival {
+                id: record.id,
+                cid: conn.cid,
+                direction: record.direction,
+                data_len: record.data_len.into(),
+                by_mail: true,
+                private: true,
+                target: Remote::default(),
+                chunk_used: 0,
+            };
+            let data = match record.direction {
+                Direction::Write => Some(inbox.at(rest.start + record.data_at(), data_len)?),
+                Direction::Read => None,
+            };
+            admit(completion, ready, &arrival, &message, data)?;
+            rest.start += record.size();
+        }
+        Ok(())
+    };
+    let mut result = Err(Cause::new(EINVAL, "the session's handler dropped a batch"));
+    ready.session.handler.batch(&mut || result = deliver());
+    result
+}
+
+/// Takes a request into its slot, with a private copy of `data`, and on as far as it can go.
+#[inline]
+fn admit(
+    completion: &Completion<'_, Conn>,
+    ready: &Ready,
+    arrival: &Arrival,
+    message: &Message,
+    data: Option<Span<'_>>,
+) -> Result<(), Cause> {
+    let (link, slot) = (&completion.handler().link, ready.slot(arrival.id)?);
+    let mut state = slot.state.lock();
+    if state.request.is_some() {
+        return Err(Violation("request with an id that is in use").into());
+    }
+    let len = arrival.data_len as usize;
+    if let Some((source, from)) = data.map(|data| data.pages()) {
+        let (pages, at) = slot.buffer(true)?.at(0, len)?.pages();
+        pages.copy_from(at, source, from, len)?;
+    }
+    (link.traffic).count(arrival.direction, len + message.as_bytes().len());
+
+    let phase = match (ready.session).knock(arrival.id, link.id, &link.health, &link.work, false) {
+        None => return Ok(()),
+        Some(Entry::Go) => past_the_gate(&completion.queue_pair(), arrival),
+        Some(Entry::Wait { .. } | Entry::Superseded) => Phase::Held,
+    };
+    if phase != Phase::Served {
+        state.message.set(message.as_bytes())?;
+    }
+    enter(completion.queue_pair(), state, phase, arrival, message)
+}
+
+/// The phase of a request that has just taken its gate.
+#[inline]
+pub(crate) fn past_the_gate(queue_pair: &QueuePair<Conn>, arrival: &Arrival) -> Phase {
+    match arrival.closes_chunk(&queue_pair.handler().link.terms) {
+        true => Phase::Invalidating,
+        false => out_of_reach(arrival),
+    }
+}
+
+/// The phase of a request that is ready to be served.
+#[inline]
+fn out_of_reach(arrival: &Arrival) -> Phase {
+    // Admin requests may sleep for long, and their connection must keep answering heartbeats.
+    match arrival.cid {
+        0 => Phase::Queued,
+        _ => Phase::Served,
+    }
+}
+
+/// The chunk of request `id` is closed.
+pub(crate) fn invalidated(completion: &Completion<'_, Conn>, id: u16) -> Result<(), Cause> {
+    let link = &completion.handler().link;
+    let slot: &Slot = link.ready()?.slot(id)?;
+    let state = slot.state.lock();
+    let Some((Phase::Invalidating, arrival)) = state.request.filter(|_| !link.health.has_failed())
+    else {
+        return Ok(());
+    };
+    if arrival.direction == Direction::Write {
+        let data = slot.buffer(false)?.at(0, arrival.data_len as usize)?;
+        data.sync_for_cpu(completion.domain())?;
+    }
+    let message = state.message.clone();
+    enter(completion.queue_pair(), state, out_of_reach(&arrival), &arrival, &message)
+}
+
+/// Puts a request into `phase`, and sets off what happens there. May sleep.
+#[inline]
+pub(crate) fn enter(
+    queue_pair: ArcBorrow<'_, QueuePair<Conn>>,
+    mut state: SpinLockIrqGuard<'_, State>,
+    phase: Phase,
+    arrival: &Arrival,
+    message: &Message,
+) -> Result<(), Cause> {
+    state.request = Some((phase, *arrival));
+    drop(state);
+
+    let (conn, id) = (queue_pair.handler(), arrival.id);
+    let ready = conn.link.ready()?;
+    match phase {
+        Phase::Served => {
+            conn.serving.add(1, Relaxed);
+            let request = Request::new(queue_pair.into(), arrival);
+            ready.session.handler.request(request, message.as_bytes());
+        }
+        Phase::Invalidating => Conn::enqueue(&queue_pair, Job { id, reply: None }),
+        Phase::Queued => {
+            ready.queued.lock().push(id)?;
+            conn.link.work.ring();
+        }
+        Phase::Held => {
+            conn.link.holding.xchg(true, Full);
+            conn.link.work.ring();
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,117 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Turns a link whose connections are up into one that serves requests.
+
+use crate::{
+    conn::Conn,
+    directory::Directory,
+    link::{Link, Ready},
+    session::Session,
+    slot::Slot,
+    sysfs::PathDirs,
+};
+use kernel::{prelude::*, sync::Arc};
+use rdma::{Direction, Domain, QueuePair, SendQueue, Window};
+use rtrs::{
+    proto::{
+        info::{self, Descriptor},
+        mailbox, Millis,
+    },
+    Cause, Inbox, Mailbox,
+};
+
+/// How long the client may take to get to the handshake, and each step of it.
+pub(crate) const TIMEOUT: Millis = 30_000;
+/// The chunks that a client gets at first if it can ask for more.
+const FIRST_CHUNKS: usize = 16;
+
+/// A link's memory and the means to open it to the client.
+pub(crate) struct Stock<'a> {
+    pub(crate) link: &'a Arc<Link>,
+    pub(crate) domain: &'a Domain,
+    pub(crate) queue_pairs: &'a [Arc<QueuePair<Conn>>],
+    /// How many chunks the client has.
+    pub(crate) chunks: usize,
+}
+
+impl Stock<'_> {
+    /// Answers the info request in `bytes`. `dirs` gets the link's directory.
+    pub(crate) fn shake_hands(
+        &mut self,
+        directory: &Directory,
+        bytes: &[u8],
+        dirs: &mut Option<PathDirs>,
+    ) -> Result<(), Cause> {
+        let link = self.link;
+        let request = info::Request::decode(bytes, link.mailboxes())?;
+        let (session, made) = link.health.wait_for(TIMEOUT, "an earlier path to close", || {
+            directory.enrol(link, request.name, |parent| PathDirs::new(parent, link))
+        })?;
+        *dirs = Some(made);
+        self.make_ready(session)?;
+
+        let chunks = match link.terms.features.mailbox {
+            true => FIRST_CHUNKS.min(link.depth()),
+            false => link.depth(),
+        };
+        let len = info::REPLY_LEN + (chunks + link.mailboxes()) * Descriptor::LEN;
+        let reply = Window::new(self.domain, len, Direction::Outgoing)?;
+        reply.whole().write(&info::Reply::encode(chunks as u16))?;
+        let mut places = (info::REPLY_LEN..len).step_by(Descriptor::LEN);
+        let mut append = |descriptor: Descriptor| {
+            (reply.at(places.next().ok_or(ERANGE)?, Descriptor::LEN)?).write(&descriptor.encode())
+        };
+
+        while self.chunks < chunks {
+            append(self.add_chunk(false)?)?;
+        }
+        for (queue_pair, theirs) in self.queue_pairs.iter().skip(1).zip(request.mailboxes.iter()) {
+            let mut inbox = Inbox::new(self.domain, mailbox::size_for(link.mailboxes()))?;
+            let mailbox = Mailbox::new(self.domain, &inbox, &theirs)?;
+            append(self.post(1, |queue| inbox.open(queue))?)?;
+            queue_pair.with(|_, state| state.mailbox = Some(mailbox));
+            queue_pair.handler().inbox.populate(inbox.window);
+        }
+        // It follows the registrations on the same queue, so the keys work when it arrives.
+        self.post(1, |queue| queue.send(reply.whole(), None))
+    }
+
+    fn make_ready(&self, session: Arc<Session>) -> Result {
+        let (terms, depth) = (&self.link.terms, self.link.depth());
+        let buffers = if terms.new_keys || terms.features.mailbox { depth } else { 0 };
+        let buffers = Window::many(self.domain, buffers, mailbox::MAX_DATA, Direction::Outgoing)?;
+        let mut buffers = buffers.into_iter();
+        let mut slots = KVVec::with_capacity(depth, GFP_KERNEL)?;
+        for note in Window::many(self.domain, depth, Descriptor::LEN, Direction::Outgoing)? {
+            slots.push(Slot::new(buffers.next(), note)?, GFP_KERNEL)?;
+        }
+        self.link.ready.populate(Ready::new(session, slots)?);
+        Ok(())
+    }
+
+    /// Opens the next chunk. With `grant`, tells the client so.
+    pub(crate) fn add_chunk(&mut self, grant: bool) -> Result<Descriptor, Cause> {
+        let id = self.chunks as u16;
+        let slot = self.link.ready()?.slot(id)?;
+        let size = self.link.terms.geometry.chunk_size() as usize;
+        let mut chunk = Some(Slot::allocate_chunk(self.domain, size)?);
+        let descriptor = self.post(2, |queue| {
+            let descriptor = slot.open_chunk(queue, chunk.take().ok_or(EINVAL)?)?;
+            if grant {
+                slot.grant(queue, id, &descriptor)?;
+            }
+            Ok(descriptor)
+        })?;
+        self.chunks += 1;
+        Ok(descriptor)
+    }
+
+    fn post<T>(
+        &self,
+        room: usize,
+        post: impl FnMut(&mut SendQueue<'_>) -> Result<T>,
+    ) -> Result<T, Cause> {
+        let admin = self.queue_pairs.first().ok_or(EINVAL)?;
+        self.link.health.post(admin, room, TIMEOUT, post)
+    }
+}

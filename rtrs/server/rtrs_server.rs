@@ -1,0 +1,93 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The RTRS server: accepts sessions over RDMA and hands their requests to a [`Service`].
+
+#![deny(unsafe_code)]
+
+mod accept;
+mod admit;
+mod conn;
+mod directory;
+mod handshake;
+mod link;
+mod owner;
+mod request;
+mod session;
+mod slot;
+mod sysfs;
+mod worker;
+
+pub use accept::Server;
+pub use request::Request;
+pub use rtrs::proto::{address::Address, io::Direction};
+pub use session::{Service, SessionHandler};
+
+use base::{sync::Rcu, sysfs::Class};
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+use rtrs::proto::{heartbeat, imm::Geometry};
+
+base::module! {
+    type: Module,
+    name: "rtrs_server",
+    description: "RDMA transport (RTRS) server",
+    params: {
+        always_invalidate: bool {
+            default: true,
+            mode: 0o444,
+            description: "Keep a client from changing a request's data while it is in use (default: Y)",
+        },
+        max_chunk_size: u32 {
+            default: 128 << 10,
+            mode: 0o444,
+            description: "Bytes in a request's buffer; a power of two (default: 131072)",
+        },
+        sess_queue_depth: u32 {
+            default: 512,
+            mode: 0o444,
+            description: "Requests that a session may have in flight (default: 512)",
+        },
+        heartbeat_timeout_ms: u32 {
+            default: heartbeat::DEFAULT_TIMEOUT,
+            mode: 0o644,
+            description: "How long a path may be silent (default: 35000)",
+            check: |timeout| heartbeat::TIMEOUTS.contains(timeout),
+        },
+        extensions: bool {
+            default: true,
+            mode: 0o644,
+            description: "Agree to the wire extensions on new connections (default: Y)",
+        },
+    },
+}
+
+static CLASS: Rcu<Arc<Class>> = Rcu::new();
+
+/// The chunks that the parameters ask for.
+fn geometry() -> Result<Geometry> {
+    let chunk_size = params::max_chunk_size.get();
+    if !chunk_size.is_power_of_two() || (chunk_size as usize) < 2 * PAGE_SIZE {
+        pr_err!("max_chunk_size must be a power of two, at least {}\n", 2 * PAGE_SIZE);
+        return Err(EINVAL);
+    }
+    Geometry::new(params::sess_queue_depth.get(), chunk_size).map_err(|violation| {
+        pr_err!("bad sess_queue_depth or max_chunk_size: {}\n", violation.0);
+        EINVAL
+    })
+}
+
+struct Module;
+
+impl kernel::Module for Module {
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        geometry()?;
+        let class = Class::new(c"rtrs-server", module)?;
+        CLASS.replace(Some(KBox::new(class, GFP_KERNEL)?));
+        Ok(Self)
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        CLASS.replace(None);
+    }
+}
