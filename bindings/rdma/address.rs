@@ -130,8 +130,12 @@ impl SocketAddress {
         // SAFETY: The caller vouches for `id`. `Storage` has the size and alignment of the fields.
         let (local, remote) = unsafe {
             (
-                (&raw const (*id).route.addr.src_addr).cast::<Storage>().read(),
-                (&raw const (*id).route.addr.dst_addr).cast::<Storage>().read(),
+                (&raw const (*id).route.addr.src_addr)
+                    .cast::<Storage>()
+                    .read(),
+                (&raw const (*id).route.addr.dst_addr)
+                    .cast::<Storage>()
+                    .read(),
             )
         };
         local.decode().zip(remote.decode()).ok_or(EAFNOSUPPORT)

@@ -128,7 +128,9 @@ impl Carrier {
             } else {
                 if let Some(entry) = list.get_mut(entries) {
                     // SAFETY: The entry is initialised, and the segment is in the linear map.
-                    unsafe { sys::sg_set_buf(entry, segment.address.cast(), segment.len as c_uint) };
+                    unsafe {
+                        sys::sg_set_buf(entry, segment.address.cast(), segment.len as c_uint)
+                    };
                 }
                 entries += 1;
             }
@@ -250,7 +252,8 @@ impl Carrier {
 
 impl Drop for Carrier {
     fn drop(&mut self) {
-        if kernel::warn_on!(self.mapping.is_some()) {
+        if self.mapping.is_some() {
+            pr_crit!("BUG: a payload is leaked because an adapter may still use it\n");
             mem::forget(self.payload.take());
         }
     }

@@ -174,7 +174,10 @@ impl<H: Handler> Queues<H> {
 
         let (segments, inline) = (capacity.max_send_sge, capacity.max_inline_data);
         // SAFETY: It was created with these limits, and `close` shuts it first.
-        unsafe { this.shared.open(this.qp, segments as usize, inline as usize) };
+        unsafe {
+            this.shared
+                .open(this.qp, segments as usize, inline as usize)
+        };
         if config.polling == Polling::Direct {
             this.shared.pollable.store(this.cq, Release);
         }

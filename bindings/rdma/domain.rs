@@ -113,7 +113,7 @@ impl Domain {
         // SAFETY: The device is registered, and its attributes are constant while it is.
         let (attributes, vectors) = unsafe { (&(*raw).attrs, (*raw).num_comp_vectors) };
         let fast_registration = sys::ib_device_cap_flags_IB_DEVICE_MEM_MGT_EXTENSIONS;
-        if attributes.device_cap_flags & fast_registration == 0 {
+        if attributes.device_cap_flags & fast_registration as u64 == 0 {
             return Err(EOPNOTSUPP);
         }
         let limits = Limits {
@@ -253,7 +253,9 @@ impl PinnedDrop for Domain {
         } in owned.mappings
         {
             // SAFETY: `map` made this mapping, and neither a queue pair nor a region is left.
-            unsafe { sys::ib_dma_unmap_single(self.device(), address, pages.len(), direction.raw()) };
+            unsafe {
+                sys::ib_dma_unmap_single(self.device(), address, pages.len(), direction.raw())
+            };
         }
     }
 }

@@ -33,7 +33,8 @@ impl<A: Acceptor> Listener<A> {
     pub fn new(address: SocketAddress, acceptor: Arc<A>) -> Result<Self> {
         let context = Arc::new(acceptor, GFP_KERNEL)?;
         // SAFETY: `handle` expects an `Arc<A>`, and `Listener` drops it after the id.
-        let raw = unsafe { RawId::new(&address, Some(Self::handle), Arc::as_ptr(&context).cast()) }?;
+        let raw =
+            unsafe { RawId::new(&address, Some(Self::handle), Arc::as_ptr(&context).cast()) }?;
         let listener = Self {
             raw,
             _context: context,

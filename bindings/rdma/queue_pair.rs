@@ -122,8 +122,10 @@ impl<H: Handler> QueuePair<H> {
         handler: H,
         state: H::State,
     ) -> Result<Arc<Self>> {
-        let done = Some(Self::send_done as _);
-        let ledger = Ledger::new(send_depth, sys::ib_cqe { done })?;
+        let done = sys::ib_cqe {
+            done: Some(Self::send_done),
+        };
+        let ledger = Ledger::new(send_depth, done)?;
         let locked = Locked {
             qp: ptr::null_mut(),
             chain: Chain::new()?,
@@ -215,8 +217,10 @@ impl<H: Handler> QueuePair<H> {
         count: usize,
         len: usize,
     ) -> Result {
-        let done = Some(Self::receive_done as _);
-        let ring = Ring::new(domain, sys::ib_cqe { done }, first_len, count, len)?;
+        let done = sys::ib_cqe {
+            done: Some(Self::receive_done),
+        };
+        let ring = Ring::new(domain, done, first_len, count, len)?;
         if !self.ring.populate(ring) {
             return Err(EALREADY);
         }

@@ -163,6 +163,8 @@ impl Ring {
         }
         let immediate = sys::immediate(completion);
         handler(Received { data, immediate });
-        index.filter(|n| n % BATCH == BATCH - 1).map(|n| n + 1 - BATCH)
+        index
+            .filter(|n| n % BATCH == BATCH - 1)
+            .map(|n| n + 1 - BATCH)
     }
 }

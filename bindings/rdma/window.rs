@@ -25,9 +25,9 @@ impl Direction {
     #[inline]
     pub(crate) fn raw(self) -> sys::dma_data_direction {
         match self {
-            Self::Outgoing => sys::dma_data_direction_DMA_TO_DEVICE,
-            Self::Incoming => sys::dma_data_direction_DMA_FROM_DEVICE,
-            Self::Both => sys::dma_data_direction_DMA_BIDIRECTIONAL,
+            Self::Outgoing => sys::dma_data_direction::DMA_TO_DEVICE,
+            Self::Incoming => sys::dma_data_direction::DMA_FROM_DEVICE,
+            Self::Both => sys::dma_data_direction::DMA_BIDIRECTIONAL,
         }
     }
 }

@@ -3,8 +3,75 @@
 
 #include "rdma.h"
 
+bool rdma_rust_ib_device_try_get(struct ib_device *dev)
+{
+	return ib_device_try_get(dev);
+}
+
+void rdma_rust_ib_dealloc_pd(struct ib_pd *pd)
+{
+	ib_dealloc_pd(pd);
+}
+
+void rdma_rust_ib_update_fast_reg_key(struct ib_mr *mr, u8 key)
+{
+	ib_update_fast_reg_key(mr, key);
+}
+
 int rdma_rust_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr,
 			   const struct ib_send_wr **bad_wr)
 {
 	return ib_post_send(qp, wr, bad_wr);
+}
+
+int rdma_rust_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr,
+			   const struct ib_recv_wr **bad_wr)
+{
+	return ib_post_recv(qp, wr, bad_wr);
+}
+
+u64 rdma_rust_ib_dma_map_single(struct ib_device *dev, void *start, size_t len,
+				enum dma_data_direction dir)
+{
+	return ib_dma_map_single(dev, start, len, dir);
+}
+
+int rdma_rust_ib_dma_mapping_error(struct ib_device *dev, u64 addr)
+{
+	return ib_dma_mapping_error(dev, addr);
+}
+
+void rdma_rust_ib_dma_unmap_single(struct ib_device *dev, u64 addr, size_t len,
+				   enum dma_data_direction dir)
+{
+	ib_dma_unmap_single(dev, addr, len, dir);
+}
+
+void rdma_rust_ib_dma_sync_single_for_cpu(struct ib_device *dev, u64 addr, size_t len,
+					  enum dma_data_direction dir)
+{
+	ib_dma_sync_single_for_cpu(dev, addr, len, dir);
+}
+
+void rdma_rust_ib_dma_sync_single_for_device(struct ib_device *dev, u64 addr, size_t len,
+					     enum dma_data_direction dir)
+{
+	ib_dma_sync_single_for_device(dev, addr, len, dir);
+}
+
+int rdma_rust_ib_dma_map_sg(struct ib_device *dev, struct scatterlist *sg, int count,
+			    enum dma_data_direction dir)
+{
+	return ib_dma_map_sg(dev, sg, count, dir);
+}
+
+void rdma_rust_ib_dma_unmap_sg(struct ib_device *dev, struct scatterlist *sg, int count,
+			       enum dma_data_direction dir)
+{
+	ib_dma_unmap_sg(dev, sg, count, dir);
+}
+
+void rdma_rust_sg_set_buf(struct scatterlist *sg, const void *start, unsigned int len)
+{
+	sg_set_buf(sg, start, len);
 }

@@ -25,3 +25,48 @@ pub use kernel::bindings::*;
 use kernel::ffi;
 
 include!(concat!(env!("SYS_DIR"), "/rdma_generated.rs"));
+
+/// Says who handles the completion of a send.
+#[inline]
+pub fn set_send_cqe(request: &mut ib_send_wr, cqe: *mut ib_cqe) {
+    request.__bindgen_anon_1.wr_cqe = cqe;
+}
+
+/// Says who handles the completion of a receive.
+#[inline]
+pub fn set_recv_cqe(request: &mut ib_recv_wr, cqe: *mut ib_cqe) {
+    request.__bindgen_anon_1.wr_cqe = cqe;
+}
+
+/// What the work request behind a completion was given.
+#[inline]
+pub fn completed_cqe(completion: &ib_wc) -> *mut ib_cqe {
+    // SAFETY: Both members are eight bytes for which any value is valid.
+    unsafe { completion.__bindgen_anon_1.wr_cqe }
+}
+
+/// The immediate data of a receive, in host byte order.
+#[inline]
+pub fn immediate(completion: &ib_wc) -> Option<u32> {
+    let present = completion.wc_flags as ib_wc_flags & ib_wc_flags_IB_WC_WITH_IMM != 0;
+    // SAFETY: The flag says that the driver has set this member.
+    present.then(|| u32::from_be(unsafe { completion.ex.imm_data }))
+}
+
+/// Where an adapter finds a mapped entry, and its length.
+#[inline]
+pub fn dma_range(entry: &scatterlist) -> (u64, u32) {
+    #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
+    return (entry.dma_address, entry.dma_length);
+    #[cfg(not(CONFIG_NEED_SG_DMA_LENGTH))]
+    return (entry.dma_address, entry.length);
+}
+
+/// Makes an entry describe `len` bytes, the length that it has already, mapped at `address`.
+pub fn set_dma_range(entry: &mut scatterlist, address: u64, len: u32) {
+    (entry.dma_address, entry.length) = (address, len);
+    #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]
+    {
+        entry.dma_length = len;
+    }
+}

@@ -230,7 +230,8 @@ impl Conn {
             let (record, mut header) = (inbox.span(rest.clone())?, [0; HEADER_LEN]);
             record.read(&mut header)?;
             let reply = ReplyRecord::decode(header, rest.len())?;
-            let mut payload = (ready.slot(reply.id.into())?.lock()).answer_mail(conn.cid, &reply)?;
+            let mut payload =
+                (ready.slot(reply.id.into())?.lock()).answer_mail(conn.cid, &reply)?;
             let (pages, at) = record.pages();
             let copied = match reply.data_len {
                 0 => Ok(()),

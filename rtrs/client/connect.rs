@@ -130,7 +130,11 @@ impl Attempt {
         config.vector = cid.saturating_sub(1).into();
 
         let (conn, state) = Conn::new(self.link.clone(), cid.into())?;
-        let request = Request { cid, ..plan.request }.encode();
+        let request = Request {
+            cid,
+            ..plan.request
+        }
+        .encode();
         let connection = Connection::connect(id, &config, conn, state, &request)?;
         self.connections.push(connection, GFP_KERNEL)?;
         self.step(plan, "the server to accept")
@@ -143,7 +147,10 @@ impl Attempt {
         let gathered = (adapter.queue_entries / 4).saturating_mul(adapter.send_segments);
         let pages = adapter.region_pages.min(gathered).saturating_sub(1);
         let max_segments = pages.min(MAX_SEGMENTS);
-        let (depth, server_io) = (terms.geometry.queue_depth().into(), terms.max_io_size() as usize);
+        let (depth, server_io) = (
+            terms.geometry.queue_depth().into(),
+            terms.max_io_size() as usize,
+        );
         let limits = self.link.transport.settle(Limits {
             queue_depth: depth,
             max_io_size: server_io.min(max_segments * PAGE),
@@ -153,8 +160,16 @@ impl Attempt {
         let header = terms.max_header_size as usize;
         let needs = [
             ("the server's sess_queue_depth", limits.queue_depth, depth),
-            ("the server's max_chunk_size", limits.max_io_size + header, server_io + header),
-            ("the adapter's largest request", limits.max_io_size.max(PAGE), max_segments * PAGE),
+            (
+                "the server's max_chunk_size",
+                limits.max_io_size + header,
+                server_io + header,
+            ),
+            (
+                "the adapter's largest request",
+                limits.max_io_size.max(PAGE),
+                max_segments * PAGE,
+            ),
         ];
         match needs.into_iter().find(|(_, needed, has)| has < needed) {
             Some((setting, needed, has)) => Err(Cause::shrunk(setting, needed, has)),
@@ -170,7 +185,11 @@ impl Attempt {
         limits: &Limits,
     ) -> Result<(), Cause> {
         let io_connections = self.connections.get(1..).unwrap_or_default();
-        let mailboxes = if terms.features.mailbox { io_connections.len() } else { 0 };
+        let mailboxes = if terms.features.mailbox {
+            io_connections.len()
+        } else {
+            0
+        };
         let descriptors = usize::from(terms.geometry.queue_depth()) + mailboxes;
         let reply_len = info::REPLY_LEN + descriptors * Descriptor::LEN;
         let room = KVVec::zeroed(reply_len, GFP_KERNEL)?;
@@ -180,7 +199,9 @@ impl Attempt {
         let keys = if terms.new_keys { NewKey::LEN } else { 0 };
         for (cid, connection) in self.connections.iter().enumerate() {
             let waiting = Fifo::new(limits.queue_depth)?;
-            connection.queue_pair().with(|_, state| state.waiting = waiting);
+            connection
+                .queue_pair()
+                .with(|_, state| state.waiting = waiting);
             match cid {
                 0 => connection.receive(reply_len, Descriptor::LEN)?,
                 _ => connection.receive(0, keys)?,
@@ -189,7 +210,10 @@ impl Attempt {
         let mut slots = KVVec::with_capacity(limits.queue_depth, GFP_KERNEL)?;
         for trailer in Window::many(domain, limits.queue_depth, TRAILER_LEN, Direction::Outgoing)? {
             let slot = Slot::new(trailer, Carrier::new(domain, limits.max_io_size)?);
-            slots.push(KBox::pin_init(new_spinlock_irq!(slot), GFP_KERNEL)?, GFP_KERNEL)?;
+            slots.push(
+                KBox::pin_init(new_spinlock_irq!(slot), GFP_KERNEL)?,
+                GFP_KERNEL,
+            )?;
         }
 
         let inboxes = self.send_info_request(plan, domain, mailboxes)?;
@@ -200,7 +224,10 @@ impl Attempt {
         }
         let rings = inboxes.into_iter().zip(reply.mailboxes.iter());
         for (connection, (ours, theirs)) in io_connections.iter().zip(rings) {
-            let (queue_pair, mailbox) = (connection.queue_pair(), Mailbox::new(domain, &ours, &theirs)?);
+            let (queue_pair, mailbox) = (
+                connection.queue_pair(),
+                Mailbox::new(domain, &ours, &theirs)?,
+            );
             queue_pair.handler().inbox.populate(ours.window);
             queue_pair.with(|_, state| state.mailbox = Some(mailbox));
         }
@@ -221,7 +248,9 @@ impl Attempt {
         for at in (info::REQUEST_LEN..len).step_by(Descriptor::LEN) {
             let mut inbox = Inbox::new(domain, mailbox::size_for(mailboxes))?;
             let descriptor = self.post(plan, |queue| inbox.open(queue))?;
-            request.at(at, Descriptor::LEN)?.write(&descriptor.encode())?;
+            request
+                .at(at, Descriptor::LEN)?
+                .write(&descriptor.encode())?;
             inboxes.push(inbox, GFP_KERNEL)?;
         }
         self.post(plan, |queue| queue.send(request.whole(), None))?;
@@ -239,11 +268,13 @@ impl Attempt {
 
     fn await_info_reply(&self, plan: &Plan<'_>) -> Result<KVVec<u8>, Cause> {
         let link = &self.link;
-        let reply = link.health.wait_for(plan.timeout.into(), "the handshake", || {
-            let mut progress = link.progress.lock();
-            let len = progress.reply_len;
-            Ok(len.map(|len| (core::mem::take(&mut progress.reply), len)))
-        });
+        let reply = link
+            .health
+            .wait_for(plan.timeout.into(), "the handshake", || {
+                let mut progress = link.progress.lock();
+                let len = progress.reply_len;
+                Ok(len.map(|len| (core::mem::take(&mut progress.reply), len)))
+            });
         match reply {
             Ok((mut bytes, len)) => {
                 bytes.truncate(len);

@@ -26,7 +26,10 @@ impl fmt::Display for Event {
             Self::Lost(cause) => write!(f, "disconnected: {cause}"),
             Self::ConnectFailed(cause) => write!(f, "could not connect: {cause}"),
             Self::Evacuated(moved, failed) => {
-                write!(f, "{moved} requests moved to other paths, {failed} had none")
+                write!(
+                    f,
+                    "{moved} requests moved to other paths, {failed} had none"
+                )
             }
             Self::GaveUp => f.write_str("gave up: max_reconnect_attempts reached"),
         }
@@ -56,7 +59,10 @@ impl History {
         // Of a run of failed attempts, the first and the latest stay, so that a long outage does
         // not push out its own cause.
         match (&self.events[..], event) {
-            ([.., (_, Event::ConnectFailed(_)), (_, Event::ConnectFailed(_))], Event::ConnectFailed(_)) => {
+            (
+                [.., (_, Event::ConnectFailed(_)), (_, Event::ConnectFailed(_))],
+                Event::ConnectFailed(_),
+            ) => {
                 self.events.pop();
             }
             (events, _) if events.len() == KEPT => drop(self.events.remove(0)),
@@ -66,7 +72,8 @@ impl History {
     }
 
     pub(crate) fn show(&self, page: &mut Page<'_>) -> Result {
-        (self.events.iter())
-            .try_for_each(|(time, event)| writeln!(page, "{}.{:03} {event}", time / 1000, time % 1000))
+        (self.events.iter()).try_for_each(|(time, event)| {
+            writeln!(page, "{}.{:03} {event}", time / 1000, time % 1000)
+        })
     }
 }

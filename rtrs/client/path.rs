@@ -180,7 +180,11 @@ impl Path {
     /// Lives through one link. Leaves the path closing, or connecting if the link did not count.
     fn attempt(&self, memory: &mut Memory) {
         let roster = &self.session.roster;
-        let link = match Link::new(roster.transport.clone(), self.stats.clone(), self.bell.clone()) {
+        let link = match Link::new(
+            roster.transport.clone(),
+            self.stats.clone(),
+            self.bell.clone(),
+        ) {
             Ok(link) => link,
             Err(error) => return self.failed(Event::ConnectFailed(error.into())),
         };
@@ -235,7 +239,8 @@ impl Path {
                 features: Features::all(crate::params::extensions.get()),
             },
             tos: settings.tos(),
-            timeout: (settings.heartbeat_timeout.load(Relaxed)).clamp(STEP_TIMEOUTS.0, STEP_TIMEOUTS.1),
+            timeout: (settings.heartbeat_timeout.load(Relaxed))
+                .clamp(STEP_TIMEOUTS.0, STEP_TIMEOUTS.1),
             rank: self.rank,
         }
     }
@@ -354,7 +359,9 @@ impl Path {
             Event::ConnectFailed(_) if control.ends.is_none() => {
                 base::err_limited!("{}: path {}: {}\n", name, address, event)
             }
-            Event::ConnectFailed(_) => base::info_limited!("{}: path {}: {}\n", name, address, event),
+            Event::ConnectFailed(_) => {
+                base::info_limited!("{}: path {}: {}\n", name, address, event)
+            }
             Event::Lost(_) | Event::GaveUp => {
                 base::warn_limited!("{}: path {}: {}\n", name, address, event)
             }

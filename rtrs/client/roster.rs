@@ -61,7 +61,9 @@ impl Roster {
             events: Some(events.clone()),
         };
         transport.table.replace(table()?);
-        transport.events.replace(Some(KBox::new(events, GFP_KERNEL)?));
+        transport
+            .events
+            .replace(Some(KBox::new(events, GFP_KERNEL)?));
         let roster = pin_init!(Self {
             transport,
             inner <- new_mutex!(inner),

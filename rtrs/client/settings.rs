@@ -20,7 +20,12 @@ pub(crate) struct Settings {
 
 fn within(name: &str, value: i64, range: RangeInclusive<i64>) -> Result {
     if !range.contains(&value) {
-        base::err_limited!("{} must be from {} to {}\n", name, range.start(), range.end());
+        base::err_limited!(
+            "{} must be from {} to {}\n",
+            name,
+            range.start(),
+            range.end()
+        );
         return Err(EINVAL);
     }
     Ok(())

@@ -110,7 +110,11 @@ impl Slot {
             }
         }
         (self.cid, self.direction) = (order.cid, order.direction);
-        self.phase = if by_mail { Phase::ToMail } else { Phase::ToPost };
+        self.phase = if by_mail {
+            Phase::ToMail
+        } else {
+            Phase::ToPost
+        };
         Ok(())
     }
 
@@ -145,7 +149,10 @@ impl Slot {
         mailbox: &mut Mailbox,
         others: usize,
     ) -> Result<Step> {
-        let (payload, message) = (self.unmapped.as_ref().ok_or(EINVAL)?, self.message.as_bytes());
+        let (payload, message) = (
+            self.unmapped.as_ref().ok_or(EINVAL)?,
+            self.message.as_bytes(),
+        );
         let record = RequestRecord {
             id,
             direction: self.direction,
@@ -247,7 +254,11 @@ impl Slot {
     /// A reply has come through the mailbox of connection `cid`. Ends the request, but leaves it
     /// to the caller to copy the data.
     #[inline]
-    pub(crate) fn answer_mail(&mut self, cid: usize, reply: &ReplyRecord) -> Result<Payload, Cause> {
+    pub(crate) fn answer_mail(
+        &mut self,
+        cid: usize,
+        reply: &ReplyRecord,
+    ) -> Result<Payload, Cause> {
         let expected = match &self.unmapped {
             Some(payload) if self.direction == Direction::Read && reply.errno == 0 => payload.len(),
             Some(_) | None => 0,

@@ -32,7 +32,11 @@ const ADD_PATH_USAGE: &str = "Usage: echo [<source addr>@]<destination addr> > a
 
 pub(crate) fn session_dir(session: &Arc<Shared>) -> Result<Dir> {
     let class = crate::CLASS.read(|class| class.cloned()).ok_or(ENODEV)?;
-    class.device(&session.name, Arc::new(session.clone(), GFP_KERNEL)?, &SESSION)
+    class.device(
+        &session.name,
+        Arc::new(session.clone(), GFP_KERNEL)?,
+        &SESSION,
+    )
 }
 
 /// A path's directory and its `stats`, which goes first.
@@ -58,7 +62,11 @@ static SESSION: [Attr<Arc<Shared>>; 6] = [
         |session, input| session.settings.set_max_reconnect_attempts(number(input)?),
     ),
     Attr::rw(c"mpath_policy", show_policy, store_policy),
-    Attr::rw_detached(c"add_path", |_, page| writeln!(page, "{ADD_PATH_USAGE}"), add_path),
+    Attr::rw_detached(
+        c"add_path",
+        |_, page| writeln!(page, "{ADD_PATH_USAGE}"),
+        add_path,
+    ),
     Attr::rw_detached(
         c"heartbeat_timeout_ms",
         |session, page| show_number(page, session.settings.heartbeat_timeout.load(Relaxed)),
@@ -85,20 +93,40 @@ static PATH: [Attr<Path>; 12] = [
         let up = path.control.lock().machine.state() == State::Connected;
         writeln!(page, "{}", if up { "connected" } else { "disconnected" })
     }),
-    Attr::ro(c"hca_name", |path, page| writeln!(page, "{}", ends(path)?.adapter())),
-    Attr::ro(c"hca_port", |path, page| show_number(page, ends(path)?.port)),
-    Attr::ro(c"src_addr", |path, page| writeln!(page, "{}", ends(path)?.client)),
-    Attr::ro(c"dst_addr", |path, page| writeln!(page, "{}", ends(path)?.server)),
+    Attr::ro(c"hca_name", |path, page| {
+        writeln!(page, "{}", ends(path)?.adapter())
+    }),
+    Attr::ro(c"hca_port", |path, page| {
+        show_number(page, ends(path)?.port)
+    }),
+    Attr::ro(c"src_addr", |path, page| {
+        writeln!(page, "{}", ends(path)?.client)
+    }),
+    Attr::ro(c"dst_addr", |path, page| {
+        writeln!(page, "{}", ends(path)?.server)
+    }),
     Attr::ro(c"cur_latency", |path, page| {
         writeln!(page, "{} ns", path.stats.latency.load(Relaxed))
     }),
     Attr::rw_detached(c"reconnect", |_, page| usage(page, "reconnect"), reconnect),
-    Attr::rw_detached(c"disconnect", |_, page| usage(page, "disconnect"), disconnect),
-    Attr::rw_detached(c"remove_path", |_, page| usage(page, "remove_path"), remove_path),
-    Attr::ro(c"events", |path, page| path.control.lock().history.show(page)),
-    Attr::ro(c"last_error", |path, page| match path.control.lock().history.last_error {
-        Some(cause) => writeln!(page, "{cause}"),
-        None => writeln!(page, "none"),
+    Attr::rw_detached(
+        c"disconnect",
+        |_, page| usage(page, "disconnect"),
+        disconnect,
+    ),
+    Attr::rw_detached(
+        c"remove_path",
+        |_, page| usage(page, "remove_path"),
+        remove_path,
+    ),
+    Attr::ro(c"events", |path, page| {
+        path.control.lock().history.show(page)
+    }),
+    Attr::ro(c"last_error", |path, page| {
+        match path.control.lock().history.last_error {
+            Some(cause) => writeln!(page, "{cause}"),
+            None => writeln!(page, "none"),
+        }
     }),
     Attr::ro(c"extensions", |path, page| {
         let control = path.control.lock();
@@ -129,7 +157,11 @@ static STATS: [Attr<Path>; 5] = [
         c"reset_all",
         |_, page| writeln!(page, "echo 1 to reset all statistics"),
         |path, input| {
-            let all = [Stats::reset_traffic, Stats::reset_reconnects, Stats::reset_migrations];
+            let all = [
+                Stats::reset_traffic,
+                Stats::reset_reconnects,
+                Stats::reset_migrations,
+            ];
             reset(path, input, &all)
         },
     ),

@@ -182,7 +182,10 @@ impl Transport {
         let mut handled = 0;
         if let Some(cid) = self.cid(Queue::Poll(poll_queue)) {
             self.each_route(|route| {
-                handled += route.queue_pairs.get(cid).map_or(0, |qp| qp.poll(POLL_BUDGET));
+                handled += route
+                    .queue_pairs
+                    .get(cid)
+                    .map_or(0, |qp| qp.poll(POLL_BUDGET));
             });
         }
         handled
@@ -254,7 +257,8 @@ impl Transport {
     pub(crate) fn settle(&self, offered: Limits) -> Result<Limits, Cause> {
         if self.terms.as_ref().is_none() {
             // `Session::open` connects one path at a time, so there is no race to lose.
-            self.terms.populate((offered, Permits::new(offered.queue_depth)?));
+            self.terms
+                .populate((offered, Permits::new(offered.queue_depth)?));
         }
         Ok(self.limits())
     }

@@ -97,7 +97,12 @@ impl Mailbox {
         };
         let tag = (!bytes.is_empty() && self.pacer.leaves(others)).then_some(MAIL_TAG);
         let immediate = Imm::Mail(notice).encode();
-        queue.write(Some(self.staging.span(bytes)?), target, Some(immediate), tag)?;
+        queue.write(
+            Some(self.staging.span(bytes)?),
+            target,
+            Some(immediate),
+            tag,
+        )?;
         Ok(true)
     }
 

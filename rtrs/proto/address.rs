@@ -35,7 +35,9 @@ impl fmt::Display for Address {
             Self::Gid(octets) => {
                 f.write_str("gid")?;
                 let groups = Ipv6Addr::from(octets).segments();
-                groups.iter().try_for_each(|group| write!(f, ":{group:04x}"))
+                groups
+                    .iter()
+                    .try_for_each(|group| write!(f, ":{group:04x}"))
             }
         }
     }

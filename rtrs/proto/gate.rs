@@ -44,9 +44,7 @@ impl Gate {
         if self.waiter != Some(link) {
             Entry::Superseded
         } else if let Some(abandoned) = self.holder {
-            Entry::Wait {
-                abandoned,
-            }
+            Entry::Wait { abandoned }
         } else {
             self.holder = self.waiter.take();
             Entry::Go

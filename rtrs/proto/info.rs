@@ -80,7 +80,10 @@ impl<'a> Descriptors<'a> {
     }
 
     fn mailboxes(bytes: &'a [u8], count: usize) -> Result<Self, Violation> {
-        Ok(Self::take(bytes, count, |inbox| mailbox::check_size(inbox.len as usize))?.0)
+        Ok(Self::take(bytes, count, |inbox| {
+            mailbox::check_size(inbox.len as usize)
+        })?
+        .0)
     }
 
     /// The descriptors, in order.

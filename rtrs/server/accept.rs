@@ -88,7 +88,7 @@ fn answer(
     }
 
     let mut parts = link.parts.lock();
-    let parts = (parts.as_mut()).ok_or(Cause::new(ECONNRESET, "the path is past connecting"))?;
+    let parts = Option::as_mut(&mut parts).ok_or(Cause::new(ECONNRESET, "the path is past connecting"))?;
     let Some(place @ None) = parts.connections.get_mut(usize::from(request.cid)) else {
         return Err(Violation("connection number is taken").into());
     };
@@ -97,12 +97,18 @@ fn answer(
     config.receive_depth = link.depth();
     config.vector = link.id as usize + usize::from(request.cid);
     let accepted = Conn::new(link.clone(), request.cid).and_then(|(conn, state)| {
-        let connection = incoming.accept(&config, link.clone(), conn, state, &link.terms.encode())?;
+        let connection =
+            incoming.accept(&config, link.clone(), conn, state, &link.terms.encode())?;
         let connection = place.insert(connection);
         match request.cid {
-            0 => connection.receive(info::REQUEST_LEN + link.mailboxes() * Descriptor::LEN, Fence::LEN),
+            0 => connection.receive(
+                info::REQUEST_LEN + link.mailboxes() * Descriptor::LEN,
+                Fence::LEN,
+            ),
             _ => connection.receive(0, 0),
         }
     });
-    accepted.map_err(Cause::from).inspect_err(|cause| link.health.fail(*cause))
+    accepted
+        .map_err(Cause::from)
+        .inspect_err(|cause| link.health.fail(*cause))
 }

@@ -40,7 +40,9 @@ pub(crate) fn from_chunk(completion: &Completion<'_, Conn>, place: u32) -> Resul
 
     let end = chunk.size().min(offset as usize + MAX_HEADER);
     let mut bytes = [0; MAX_HEADER];
-    let bytes = bytes.get_mut(..end.saturating_sub(offset as usize)).ok_or(ERANGE)?;
+    let bytes = bytes
+        .get_mut(..end.saturating_sub(offset as usize))
+        .ok_or(ERANGE)?;
     copy_out(chunk.span(offset as usize..end)?, domain, bytes)?;
     let (header, layout) = Header::decode(bytes, offset)?;
     let mut message = Message::default();
@@ -56,7 +58,10 @@ pub(crate) fn from_chunk(completion: &Completion<'_, Conn>, place: u32) -> Resul
         data_len: layout.data_len,
         by_mail: false,
         private,
-        target: header.buffer.as_ref().map_or(Remote::default(), rtrs::target),
+        target: header
+            .buffer
+            .as_ref()
+            .map_or(Remote::default(), rtrs::target),
         chunk_used: end as u32,
     };
     let data = chunk.at(0, layout.data_len as usize)?;
@@ -64,7 +69,13 @@ pub(crate) fn from_chunk(completion: &Completion<'_, Conn>, place: u32) -> Resul
     if writes && !arrival.closes_chunk(terms) {
         data.sync_for_cpu(domain)?;
     }
-    admit(completion, ready, &arrival, &message, (writes && private).then_some(data))
+    admit(
+        completion,
+        ready,
+        &arrival,
+        &message,
+        (writes && private).then_some(data),
+    )
 }
 
 fn copy_out(span: Span<'_>, domain: &Domain, bytes: &mut [u8]) -> Result {
@@ -178,7 +189,13 @@ pub(crate) fn invalidated(completion: &Completion<'_, Conn>, id: u16) -> Result<
         data.sync_for_cpu(completion.domain())?;
     }
     let message = state.message.clone();
-    enter(completion.queue_pair(), state, out_of_reach(&arrival), &arrival, &message)
+    enter(
+        completion.queue_pair(),
+        state,
+        out_of_reach(&arrival),
+        &arrival,
+        &message,
+    )
 }
 
 /// Puts a request into `phase`, and sets off what happens there. May sleep.

@@ -130,7 +130,9 @@ impl Conn {
             Imm::Mail(notice) => return Self::mail(completion, notice),
             Imm::Request(place) => return admit::from_chunk(completion, place),
             Imm::Heartbeat => {
-                Self::drive(&completion.queue_pair(), |s| s.signals.raise(Imm::HeartbeatAck));
+                Self::drive(&completion.queue_pair(), |s| {
+                    s.signals.raise(Imm::HeartbeatAck)
+                });
                 return Ok(());
             }
             Imm::HeartbeatAck => return Ok(()),

@@ -105,12 +105,18 @@ impl Directory {
             let Ends { client, server, .. } = link.ends;
             if link.request.path != request.path {
                 if (client, server) == ends {
-                    return Err(Cause::new(EEXIST, "the session has a path between these addresses"));
+                    return Err(Cause::new(
+                        EEXIST,
+                        "the session has a path between these addresses",
+                    ));
                 }
             } else if link.request.attempt == request.attempt {
                 return Ok(link.clone());
             } else if !is_later(request.attempt, link.request.attempt) {
-                return Err(Cause::new(ECONNRESET, "a later attempt of this path is known"));
+                return Err(Cause::new(
+                    ECONNRESET,
+                    "a later attempt of this path is known",
+                ));
             }
         }
         let link = Self::add(this, entry, request, create)?;
@@ -128,7 +134,10 @@ impl Directory {
         create: impl FnOnce() -> Result<Arc<Link>>,
     ) -> Result<Arc<Link>, Cause> {
         if request.cid != 0 {
-            return Err(Cause::new(ECONNRESET, "the path's first connection is gone"));
+            return Err(Cause::new(
+                ECONNRESET,
+                "the path's first connection is gone",
+            ));
         }
         if entry.members.len() >= MAX_PATHS {
             return Err(Cause::new(ECONNRESET, "the session has 128 paths already"));
@@ -172,7 +181,8 @@ impl Directory {
         let entry = inner.open_entry(&link.request.session).ok_or(ENOENT)?;
         // What an earlier link of this path has received must start before anything new does.
         let in_the_way = |other: &Arc<Link>| {
-            let same_ends = (other.ends.client, other.ends.server) == (link.ends.client, link.ends.server);
+            let same_ends =
+                (other.ends.client, other.ends.server) == (link.ends.client, link.ends.server);
             other.id < link.id
                 && (same_ends || other.request.path == link.request.path)
                 && !other.quiet.load(Acquire)
@@ -183,7 +193,10 @@ impl Directory {
         let session = match &entry.session {
             Some(session) if session.name == *name => session.clone(),
             Some(_) => return Err(Cause::new(EINVAL, "the session has another name")),
-            None => (entry.session.insert(Session::open(&*self.service, name, link.depth())?)).clone(),
+            None => (entry
+                .session
+                .insert(Session::open(&*self.service, name, link.depth())?))
+            .clone(),
         };
         let dirs = match &entry.dirs {
             Some(dirs) => dirs,
@@ -232,7 +245,8 @@ impl Directory {
                 let waiting = inner.links().filter(|link| link.ready().is_err());
                 waiting.for_each(|link| link.health.bell.ring());
             } else {
-                (inner.entries).retain(|entry| !entry.members.is_empty() || entry.session.is_some());
+                (inner.entries)
+                    .retain(|entry| !entry.members.is_empty() || entry.session.is_some());
             }
         }
         let previous = core::mem::replace(&mut inner.last_owner, member.map(|member| member.owner));

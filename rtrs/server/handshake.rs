@@ -44,9 +44,11 @@ impl Stock<'_> {
     ) -> Result<(), Cause> {
         let link = self.link;
         let request = info::Request::decode(bytes, link.mailboxes())?;
-        let (session, made) = link.health.wait_for(TIMEOUT, "an earlier path to close", || {
-            directory.enrol(link, request.name, |parent| PathDirs::new(parent, link))
-        })?;
+        let (session, made) = link
+            .health
+            .wait_for(TIMEOUT, "an earlier path to close", || {
+                directory.enrol(link, request.name, |parent| PathDirs::new(parent, link))
+            })?;
         *dirs = Some(made);
         self.make_ready(session)?;
 
@@ -65,7 +67,12 @@ impl Stock<'_> {
         while self.chunks < chunks {
             append(self.add_chunk(false)?)?;
         }
-        for (queue_pair, theirs) in self.queue_pairs.iter().skip(1).zip(request.mailboxes.iter()) {
+        for (queue_pair, theirs) in self
+            .queue_pairs
+            .iter()
+            .skip(1)
+            .zip(request.mailboxes.iter())
+        {
             let mut inbox = Inbox::new(self.domain, mailbox::size_for(link.mailboxes()))?;
             let mailbox = Mailbox::new(self.domain, &inbox, &theirs)?;
             append(self.post(1, |queue| inbox.open(queue))?)?;
@@ -78,7 +85,11 @@ impl Stock<'_> {
 
     fn make_ready(&self, session: Arc<Session>) -> Result {
         let (terms, depth) = (&self.link.terms, self.link.depth());
-        let buffers = if terms.new_keys || terms.features.mailbox { depth } else { 0 };
+        let buffers = if terms.new_keys || terms.features.mailbox {
+            depth
+        } else {
+            0
+        };
         let buffers = Window::many(self.domain, buffers, mailbox::MAX_DATA, Direction::Outgoing)?;
         let mut buffers = buffers.into_iter();
         let mut slots = KVVec::with_capacity(depth, GFP_KERNEL)?;

@@ -73,7 +73,12 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(request: Request, terms: Accept, ends: Ends, domain: Arc<Domain>) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        request: Request,
+        terms: Accept,
+        ends: Ends,
+        domain: Arc<Domain>,
+    ) -> Result<Arc<Self>> {
         static NEXT_ID: Atomic<u64> = Atomic::new(0);
 
         let mut connections = KVec::with_capacity(request.connections.into(), GFP_KERNEL)?;

@@ -57,7 +57,9 @@ pub(crate) fn run(directory: &Arc<Directory>, link: &Arc<Link>) {
 /// Returns why the link ended, either way.
 fn serve(directory: &Arc<Directory>, link: &Arc<Link>, owned: &mut Owned) -> Result<Cause, Cause> {
     let health = &link.health;
-    let request = health.wait_for(TIMEOUT, "the handshake", || Ok(link.wishes.lock().handshake.take()))?;
+    let request = health.wait_for(TIMEOUT, "the handshake", || {
+        Ok(link.wishes.lock().handshake.take())
+    })?;
     owned.parts = link.parts.lock().take();
     let parts = owned.parts.as_ref().ok_or(EINVAL)?;
     let queue_pairs = queue_pairs(parts)?;
@@ -109,7 +111,9 @@ fn serve(directory: &Arc<Directory>, link: &Arc<Link>, owned: &mut Owned) -> Res
 fn queue_pairs(parts: &Parts) -> Result<KVec<Arc<QueuePair<Conn>>>, Cause> {
     let mut all = KVec::with_capacity(parts.connections.len(), GFP_KERNEL)?;
     for connection in &parts.connections {
-        let connection = connection.as_ref().ok_or(Violation("handshake before all connections"))?;
+        let connection = connection
+            .as_ref()
+            .ok_or(Violation("handshake before all connections"))?;
         all.push(connection.queue_pair().clone(), GFP_KERNEL)?;
     }
     Ok(all)

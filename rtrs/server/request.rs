@@ -58,7 +58,13 @@ impl Request {
     #[inline]
     pub fn data(&self) -> Option<(&Arc<Pages>, usize)> {
         let link = &self.queue_pair.as_ref()?.handler().link;
-        let buffer = link.ready().ok()?.slot(self.id).ok()?.buffer(self.private).ok()?;
+        let buffer = link
+            .ready()
+            .ok()?
+            .slot(self.id)
+            .ok()?
+            .buffer(self.private)
+            .ok()?;
         (self.data_len != 0).then(|| buffer.whole().pages())
     }
 

@@ -66,7 +66,10 @@ static CLASS: Rcu<Arc<Class>> = Rcu::new();
 fn geometry() -> Result<Geometry> {
     let chunk_size = params::max_chunk_size.get();
     if !chunk_size.is_power_of_two() || (chunk_size as usize) < 2 * PAGE_SIZE {
-        pr_err!("max_chunk_size must be a power of two, at least {}\n", 2 * PAGE_SIZE);
+        pr_err!(
+            "max_chunk_size must be a power of two, at least {}\n",
+            2 * PAGE_SIZE
+        );
         return Err(EINVAL);
     }
     Geometry::new(params::sess_queue_depth.get(), chunk_size).map_err(|violation| {

@@ -142,7 +142,10 @@ impl Slot {
         if queue.room() == 0 {
             return Ok(false);
         }
-        queue.invalidate(self.state.lock().exposure.as_ref().ok_or(EINVAL)?, id.into())?;
+        queue.invalidate(
+            self.state.lock().exposure.as_ref().ok_or(EINVAL)?,
+            id.into(),
+        )?;
         Ok(true)
     }
 

@@ -44,11 +44,21 @@ impl PathDirs {
 }
 
 static PATH: [Attr<Link>; 6] = [
-    Attr::ro(c"hca_name", |link, page| writeln!(page, "{}", link.ends.adapter())),
-    Attr::ro(c"hca_port", |link, page| writeln!(page, "{}", link.ends.port)),
-    Attr::ro(c"src_addr", |link, page| writeln!(page, "{}", link.ends.client)),
-    Attr::ro(c"dst_addr", |link, page| writeln!(page, "{}", link.ends.server)),
-    Attr::ro(c"extensions", |link, page| writeln!(page, "{}", link.terms.features.names())),
+    Attr::ro(c"hca_name", |link, page| {
+        writeln!(page, "{}", link.ends.adapter())
+    }),
+    Attr::ro(c"hca_port", |link, page| {
+        writeln!(page, "{}", link.ends.port)
+    }),
+    Attr::ro(c"src_addr", |link, page| {
+        writeln!(page, "{}", link.ends.client)
+    }),
+    Attr::ro(c"dst_addr", |link, page| {
+        writeln!(page, "{}", link.ends.server)
+    }),
+    Attr::ro(c"extensions", |link, page| {
+        writeln!(page, "{}", link.terms.features.names())
+    }),
     Attr::rw(
         c"disconnect",
         |_, page| writeln!(page, "Usage: echo 1 > disconnect"),

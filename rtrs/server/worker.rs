@@ -45,7 +45,13 @@ impl Worker {
             let state = ready.slot(id)?.state.lock();
             if let Some((Phase::Queued, arrival)) = state.request {
                 let (queue_pair, message) = (self.queue_pair(arrival.cid)?, state.message.clone());
-                admit::enter(queue_pair.as_arc_borrow(), state, Phase::Served, &arrival, &message)?;
+                admit::enter(
+                    queue_pair.as_arc_borrow(),
+                    state,
+                    Phase::Served,
+                    &arrival,
+                    &message,
+                )?;
             }
         }
     }
@@ -60,15 +66,22 @@ impl Worker {
             return Ok(());
         };
         let queue_pair = self.queue_pair(arrival.cid)?.as_arc_borrow();
-        match ready.session.knock(id, link.id, &link.health, &link.work, true) {
+        match ready
+            .session
+            .knock(id, link.id, &link.health, &link.work, true)
+        {
             Some(Entry::Go) => {
-                let (phase, message) = (admit::past_the_gate(&queue_pair, &arrival), state.message.clone());
+                let (phase, message) = (
+                    admit::past_the_gate(&queue_pair, &arrival),
+                    state.message.clone(),
+                );
                 admit::enter(queue_pair, state, phase, &arrival, &message)
             }
             Some(Entry::Wait { abandoned }) => {
                 drop(state);
                 link.holding.xchg(true, Full);
-                self.directory.fail_links(ABANDONED, |other| other.id == abandoned);
+                self.directory
+                    .fail_links(ABANDONED, |other| other.id == abandoned);
                 Ok(())
             }
             Some(Entry::Superseded) => Err(ABANDONED),
