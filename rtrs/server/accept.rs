@@ -88,7 +88,8 @@ fn answer(
     }
 
     let mut parts = link.parts.lock();
-    let parts = Option::as_mut(&mut parts).ok_or(Cause::new(ECONNRESET, "the path is past connecting"))?;
+    let parts =
+        Option::as_mut(&mut parts).ok_or(Cause::new(ECONNRESET, "the path is past connecting"))?;
     let Some(place @ None) = parts.connections.get_mut(usize::from(request.cid)) else {
         return Err(Violation("connection number is taken").into());
     };
