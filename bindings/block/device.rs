@@ -4,7 +4,7 @@
 
 use core::ptr::{self, NonNull};
 
-use base::sysfs::Dir;
+use base::sysfs::{Dir, Link};
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
@@ -166,10 +166,12 @@ impl BlockDevice {
         }
     }
 
-    /// Returns the whole disk's directory in sysfs, even for a partition.
-    pub fn disk_dir(&self, owner: &'static ThisModule) -> Dir {
-        // SAFETY: By the type invariant, the disk and so its kobject are live.
-        unsafe { Dir::borrow(sys::disk_kobj(self.disk()), owner) }
+    /// Adds a link in `parent` to the whole disk's directory in sysfs, like [`Dir::link`].
+    pub fn link_from(&self, parent: &Dir, name: &[u8]) -> Result<Link> {
+        let owner = kernel::module::this_module::<crate::LocalModule>();
+        // SAFETY: By the type invariant the disk's kobject is live, and it is only linked to.
+        let target = unsafe { Dir::borrow(sys::disk_kobj(self.disk()), owner) };
+        parent.link(name, &target)
     }
 }
 

@@ -148,11 +148,14 @@ impl Device {
 
         let mut state = self.state.lock();
         let mapped = state.mapped.as_mut().ok_or(ENODEV)?;
-        let disk_dir = mapped.disk.dir();
-        mapped.dir = Some(disk_dir.child(b"rnbd", self.clone(), &sysfs::DISK)?);
+        mapped.dir = Some(mapped.disk.child_dir(b"rnbd", self.clone(), &sysfs::DISK)?);
         mapped.disk.announce(true);
         let links = mapped.lease.client.links.lock();
-        mapped.link = Some(links.as_ref().ok_or(ENODEV)?.link(&link_name, &disk_dir)?);
+        mapped.link = Some(
+            mapped
+                .disk
+                .link_from(links.as_ref().ok_or(ENODEV)?, &link_name)?,
+        );
         drop(links);
         self.step(&mut state, Event::Timeout(timeout), now_ms());
         Ok(())

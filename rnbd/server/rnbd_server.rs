@@ -61,7 +61,7 @@ struct RnbdServer {
 
 impl kernel::Module for RnbdServer {
     fn init(module: &'static ThisModule) -> Result<Self> {
-        let server = Server::new(module)?;
+        let server = Server::new()?;
         let ctl =
             Class::new(c"rnbd-server", module)?.device(b"ctl", server.clone(), &sysfs::CTL)?;
         server.shares.set_dir(Some(ctl.empty_child(b"devices")?));

@@ -57,7 +57,7 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) fn new(module: &'static ThisModule) -> Result<Arc<Self>> {
+    pub(crate) fn new() -> Result<Arc<Self>> {
         let search_path = SearchPath::new(params::dev_search_path.get());
         if search_path.has_ignored_text() {
             pr_warn!("dev_search_path: what follows %SESSNAME% is ignored\n");
@@ -75,7 +75,7 @@ impl Server {
         Arc::pin_init(
             try_pin_init!(Self {
                 boot,
-                shares: Shares::new(module)?,
+                shares: Shares::new()?,
                 search_path,
                 changing <- new_mutex!(()),
                 policy <- new_mutex!(policy),

@@ -29,20 +29,18 @@ struct Inner {
 
 #[pin_data]
 pub(crate) struct Shares {
-    module: &'static ThisModule,
     #[pin]
     inner: Mutex<Inner>,
 }
 
 impl Shares {
-    pub(crate) fn new(module: &'static ThisModule) -> Result<Arc<Self>> {
+    pub(crate) fn new() -> Result<Arc<Self>> {
         let inner = Inner {
             dir: None,
             shares: RBTree::new(),
         };
         Arc::pin_init(
             pin_init!(Self {
-                module,
                 inner <- new_mutex!(inner),
             }),
             GFP_KERNEL,
@@ -60,7 +58,7 @@ impl Shares {
         let (number, mode) = (device.number(), info.mode());
         let mut inner = self.inner.lock();
         if inner.shares.get(&number).is_none() {
-            let share = self.new_share(inner.dir.as_ref().ok_or(ENODEV)?, device)?;
+            let share = Self::new_share(inner.dir.as_ref().ok_or(ENODEV)?, device)?;
             inner
                 .shares
                 .try_create_and_insert(number, share, GFP_KERNEL)?;
@@ -87,7 +85,7 @@ impl Shares {
         })
     }
 
-    fn new_share(&self, parent: &Dir, device: &BlockDevice) -> Result<Share> {
+    fn new_share(parent: &Dir, device: &BlockDevice) -> Result<Share> {
         let mut buffer = [0; 48];
         let len = device.name(&mut buffer).len();
         let name = buffer.get_mut(..len).ok_or(EINVAL)?;
@@ -99,7 +97,7 @@ impl Shares {
             users: 0,
             writers: 0,
             sessions: dir.empty_child(b"sessions")?,
-            _block_dev: dir.link(b"block_dev", &device.disk_dir(self.module))?,
+            _block_dev: device.link_from(&dir, b"block_dev")?,
             _dir: dir,
         })
     }

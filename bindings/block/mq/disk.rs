@@ -7,7 +7,7 @@ use core::{
     sync::atomic::Ordering::Relaxed,
 };
 
-use base::sysfs::Dir;
+use base::sysfs::{Attr, Dir, Link};
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
@@ -201,10 +201,24 @@ impl<D: Driver> Disk<D> {
         self.node().tenancy.load(Relaxed)
     }
 
-    /// Returns the disk's directory in sysfs.
-    pub fn dir(&self) -> Dir {
-        // SAFETY: By the type invariant, the kobject is live.
-        unsafe { Dir::borrow(self.kobject(), self.owner) }
+    fn with_dir<R>(&self, f: impl FnOnce(&Dir) -> R) -> R {
+        // SAFETY: The kobject is live, and only `drop` deletes it, which the borrow holds off.
+        f(&unsafe { Dir::borrow(self.kobject(), self.owner) })
+    }
+
+    /// Adds a directory to the disk's own in sysfs, like [`Dir::child`].
+    pub fn child_dir<T: Send + Sync>(
+        &self,
+        name: &[u8],
+        data: Arc<T>,
+        attrs: &'static [Attr<T>],
+    ) -> Result<Dir> {
+        self.with_dir(|dir| dir.child(name, data, attrs))
+    }
+
+    /// Adds a link to the disk's directory in `parent`, like [`Dir::link`].
+    pub fn link_from(&self, parent: &Dir, name: &[u8]) -> Result<Link> {
+        self.with_dir(|dir| parent.link(name, dir))
     }
 
     /// Returns the size in units of 512 bytes.
