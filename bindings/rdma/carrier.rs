@@ -152,7 +152,7 @@ impl Carrier {
     #[inline]
     pub fn write_cost(&self, queue: &SendQueue<'_>) -> usize {
         let pieces = self.mapping.as_ref().map_or(0, |mapping| mapping.mapped);
-        (pieces + 1).div_ceil(queue.max_segments())
+        (pieces + 1).div_ceil(queue.max_segments().max(1))
     }
 
     /// Writes the payload and then `trailer` to `target`, and announces them with `immediate`.

@@ -137,7 +137,7 @@ impl<H: Handler> Queues<H> {
                 domain.device(),
                 context,
                 (capacity.max_send_wr + capacity.max_recv_wr) as c_int,
-                (config.vector % domain.limits().vectors) as c_int,
+                config.vector.checked_rem(domain.limits().vectors).unwrap_or(0) as c_int,
                 match config.polling {
                     Polling::SoftIrq => sys::ib_poll_context_IB_POLL_SOFTIRQ,
                     Polling::Workqueue => sys::ib_poll_context_IB_POLL_WORKQUEUE,

@@ -267,7 +267,7 @@ impl Transport {
     #[inline]
     fn cid(&self, queue: Queue) -> Option<usize> {
         match queue {
-            Queue::Cpu(cpu) => Some(1 + cpu % self.cpus),
+            Queue::Cpu(cpu) => Some(1 + cpu.checked_rem(self.cpus)?),
             Queue::Poll(n) => (n < self.poll_queues).then(|| 1 + self.cpus + n),
         }
     }

@@ -3,6 +3,7 @@
 //! The handshake that names a session and hands out its keys.
 
 use super::{connect::Accept, ensure, mailbox, take, Violation};
+use core::num::NonZeroU32;
 use zerocopy::{
     little_endian::{U16, U32, U64},
     transmute, FromZeros,
@@ -155,7 +156,7 @@ struct RawReply {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reply<'a> {
     regions: Descriptors<'a>,
-    chunk_size: u32,
+    chunk_size: NonZeroU32,
     /// Extension: the server's mailbox for each connection but the first.
     pub mailboxes: Descriptors<'a>,
 }
@@ -174,7 +175,7 @@ impl<'a> Reply<'a> {
     pub fn decode(bytes: &'a [u8], terms: &Accept, mailboxes: usize) -> Result<Self, Violation> {
         let (raw, rest) = take::<RawReply>(bytes, "short info reply")?;
         ensure(raw.kind.get() == REPLY, "message before the handshake")?;
-        let chunk_size = terms.geometry.chunk_size();
+        let chunk_size = NonZeroU32::new(terms.geometry.chunk_size()).unwrap_or(NonZeroU32::MAX);
         let (regions, rest) = Descriptors::take(rest, raw.count.get().into(), |region| {
             let whole = region.len != 0 && region.len % chunk_size == 0;
             ensure(whole, "descriptor does not hold whole chunks")
@@ -194,9 +195,9 @@ impl<'a> Reply<'a> {
 
     /// A descriptor for each chunk, from id 0 on.
     pub fn chunks(&self) -> impl Iterator<Item = Descriptor> + 'a {
-        let len = self.chunk_size;
+        let (size, len) = (self.chunk_size, self.chunk_size.get());
         self.regions.iter().flat_map(move |region| {
-            (0..region.len / len).map(move |n| Descriptor {
+            (0..region.len / size).map(move |n| Descriptor {
                 address: region.address + u64::from(n * len),
                 key: region.key,
                 len,
