@@ -27,9 +27,7 @@ crate-sys = $(if $(filter bindings/%,$(call crate-dir,$1)),bindings/sys/$(call c
 
 known := $(foreach c,$(crates),$(firstword $(subst $(comma), ,$c)))
 $(if $(filter-out $(known),$(ONLY)),$(error No such module: $(filter-out $(known),$(ONLY))))
-absent := $(foreach m,$(known),$(if $(wildcard $(src)/$(call crate-stem,$m).rs),,$m))
-present := $(foreach m,$(known),$(if $(filter $(absent),$m $(call crate-needs,$m)),,$m))
-wanted := $(filter $(foreach m,$(or $(ONLY),$(present)),$m $(call crate-needs,$m)),$(known))
+wanted := $(filter $(foreach m,$(or $(ONLY),$(known)),$m $(call crate-needs,$m)),$(known))
 
 # ---------------------------------------------------------------------------
 # C interfaces
