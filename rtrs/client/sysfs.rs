@@ -207,8 +207,9 @@ fn store_policy(session: &Arc<Shared>, input: &[u8]) -> Result {
 }
 
 fn add_path(session: &Arc<Shared>, input: &[u8]) -> Result {
-    let address = PathAddress::parse(input, session.port).inspect_err(|_| {
+    let address = PathAddress::parse(input, session.port).map_err(|_| {
         base::err_limited!("add_path takes one [SOURCE@]DESTINATION, each ip:... or gid:...\n");
+        EINVAL
     })?;
     Shared::add_path(session, address)
 }
