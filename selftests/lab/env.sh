@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034 # variables are set for the commands
 # Where the lab keeps things and which tools it uses. Sourced by its commands.
 
 LAB_DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -28,4 +28,9 @@ lab_die() {
 lab_make_flags() {
 	# KASAN together with Rust needs clang.
 	[[ $1 != debug ]] || echo "LLVM=-$LAB_LLVM"
+}
+
+# lab_usage: prints the comment at the head of the running command.
+lab_usage() {
+	sed -n '4,/^$/s/^# \?//p' "$0"
 }

@@ -1,0 +1,48 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+#
+# Devices to export. Each is made where the server is, and removed when the case
+# ends. (A case that kills the server uses /dev/vda, which `pair` provides.)
+#
+#   backing_null NAME MIB [ATTRIBUTE=VALUE...]
+#       /dev/NAME: a null_blk that keeps its data, with any configfs attributes
+#   backing_dm NAME MIB [TARGET]
+#       /dev/mapper/NAME over a loop device. It advertises a write cache, FUA,
+#       discard and write-zeroes, and `dmsetup suspend NAME` holds its I/O.
+#       TARGET is "linear @ 0" by default; @ is the loop device: "delay @ 0 50".
+
+NULLB=/sys/kernel/config/nullb
+
+null_add() {
+	local name=$1 setting
+	[[ -d $NULLB ]] || modprobe null_blk nr_devices=0
+	mkdir "$NULLB/$name"
+	for setting in "size=$2" memory_backed=1 "${@:3}" power=1; do
+		put "$NULLB/$name/${setting%%=*}" "${setting#*=}"
+	done
+}
+
+null_remove() {
+	rmdir "$NULLB/$1"
+}
+
+backing_null() {
+	on_server null_add "$@"
+	defer on_server null_remove "$1"
+}
+
+dm_add() {
+	local name=$1 target=${3:-linear @ 0} file=/var/tmp/$1.image loop
+	[[ -e /sys/module/dm_mod && -e /sys/module/loop ]] || modprobe -a dm_mod loop
+	truncate -s "$2M" "$file"
+	loop=$(losetup --find --show "$file")
+	rm "$file"
+	dmsetup create "$name" --table "0 $(($2 * 2048)) ${target//@/$loop}"
+	# This takes effect when the device-mapper lets go.
+	losetup --detach "$loop"
+}
+
+backing_dm() {
+	on_server dm_add "$@"
+	defer on_server dmsetup remove --retry "$1"
+}

@@ -1,0 +1,112 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+#
+# A pairing is CLIENT-SERVER: rust-rust, rust-c, c-rust or c-c, or rust-rust-plain
+# for ours with the RTRS extensions off. LAB_PAIRINGS replaces those tested.
+#
+#   for_each_stack NAME COMMAND...   adds a case per pairing and always_invalidate
+#                                    value; COMMAND gets those two as well
+#   use_stack PAIRING Y|N [MODULE.PARAMETER=VALUE...]
+#                                    loads both ends, unless they are so loaded
+#   use_client, use_server           the same arguments; one end, always afresh
+#   drop_stack                       unloads both ends
+#   map_disk DEVICE [OPTION...]      maps over all PATHS (or the path= options) in
+#                                    session $SESSION (or sessname=); sets DISK to
+#                                    /dev/rnbdN, and unmaps it when the case ends
+#   map_now DEVICE [OPTION...]       the same, but leaves it mapped
+#   unmap_disk DISK [normal|force]
+#   client_path N, server_path N     print a path's sysfs directory
+
+read -ra PAIRINGS <<<"${LAB_PAIRINGS:-rust-rust rust-rust-plain rust-c c-rust}"
+SESSION=lab
+RNBD_CTL=/sys/class/rnbd-client/ctl
+LOADED_STACK=/run/lab-stack
+
+for_each_stack() {
+	local name=$1 pairing invalidate
+	shift
+	for pairing in "${PAIRINGS[@]}"; do
+		for invalidate in Y N; do
+			add_case "$pairing $invalidate: $name" "$@" "$pairing" "$invalidate"
+		done
+	done
+}
+
+# stack_arguments client|server PAIRING Y|N SETTING...: sets STACK_ARGUMENTS.
+stack_arguments() {
+	local end=$1 client server plain setting
+	IFS=- read -r client server plain <<<"$2"
+	if [[ $end == client ]]; then
+		STACK_ARGUMENTS=("client=$client")
+	else
+		STACK_ARGUMENTS=("server=$server" "rtrs_server.always_invalidate=$3")
+	fi
+	[[ ! $plain ]] || STACK_ARGUMENTS+=("rtrs_$end.extensions=N")
+	for setting in "${@:4}"; do
+		[[ ${setting%%.*} != *_"$end" ]] || STACK_ARGUMENTS+=("$setting")
+	done
+}
+
+use_client() {
+	: >"$LOADED_STACK"
+	stack_arguments client "$@"
+	selftests/lab/stack up "${STACK_ARGUMENTS[@]}"
+}
+
+use_server() {
+	: >"$LOADED_STACK"
+	stack_arguments server "$@"
+	on_server selftests/lab/stack up "${STACK_ARGUMENTS[@]}"
+}
+
+use_stack() {
+	if reads "$LOADED_STACK" "$*" && [[ -e $RNBD_CTL ]] && absent "$RNBD_CTL/devices/*" &&
+		on_server test -e /sys/class/rnbd-server; then
+		return
+	fi
+	use_client "$@"
+	use_server "$@"
+	put "$LOADED_STACK" "$*"
+}
+
+drop_stack() {
+	: >"$LOADED_STACK"
+	selftests/lab/stack down
+	[[ ! ${LAB_REMOTE:-} ]] || on_server selftests/lab/stack down
+}
+
+map_now() {
+	local device=$1 session=$SESSION option paths=("${PATHS[@]/#/path=}")
+	shift
+	for option; do
+		[[ $option != path=* ]] || paths=()
+		[[ $option != sessname=* ]] || session=${option#*=}
+	done
+	put "$RNBD_CTL/map_device" "sessname=$session $* ${paths[*]} device_path=$device" || return
+	DISK_LINK=$RNBD_CTL/devices/${device//\//!}@$session
+	cd -P "$DISK_LINK" || return
+	# shellcheck disable=SC2034 # for the caller
+	DISK=/dev/${PWD##*/}
+	cd "$LAB_TOP" || return
+}
+
+unmap_disk() {
+	put "/sys/block/${1##*/}/rnbd/unmap_device" "${2:-normal}"
+}
+
+unmap_if_mapped() {
+	[[ ! -e $1 ]] || put "$1/rnbd/unmap_device" force
+}
+
+map_disk() {
+	map_now "$@" || return
+	defer unmap_if_mapped "$DISK_LINK"
+}
+
+client_path() {
+	echo "/sys/class/rtrs-client/$SESSION/paths/${PATH_NAMES[$1]}"
+}
+
+server_path() {
+	echo "/sys/class/rtrs-server/$SESSION/paths/${PATH_NAMES[$1]}"
+}
