@@ -50,10 +50,11 @@ impl Drop for Base {
 
 /// Makes an error from a positive errno, such as one that a peer sent.
 ///
-/// Anything that is not an errno gives `EIO`, and nothing is logged.
+/// Anything else gives `EIO`, and nothing is logged. That includes the kernel's internal codes
+/// from 512 up, some of which must never be the result of a system call.
 #[inline]
 pub fn errno(n: i32) -> Error {
-    if (1..=sys::MAX_ERRNO as i32).contains(&n) {
+    if (1..512).contains(&n) {
         Error::from_errno(-n)
     } else {
         EIO

@@ -53,9 +53,7 @@ impl Carrier {
     pub fn new(domain: &Domain, max_len: usize) -> Result<Self> {
         let pages = max_len.div_ceil(REGION_PAGE) + 1;
         let region = Region::new(domain, pages)?;
-        let mut list = KVec::from_elem(sys::scatterlist::default(), pages, GFP_KERNEL)?;
-        // SAFETY: The list has that many entries, and at least one.
-        unsafe { sys::sg_init_table(list.as_mut_ptr(), pages as c_uint) };
+        let list = KVec::from_elem(sys::scatterlist::default(), pages, GFP_KERNEL)?;
         Ok(Self {
             region,
             list,
@@ -120,6 +118,9 @@ impl Carrier {
         let mut entries = 0;
         let mut end = core::ptr::null_mut();
         let list = &mut self.list[..];
+        // SAFETY: The list has that many entries, and at least one. This also clears the flags
+        // that the last mapping has left.
+        unsafe { sys::sg_init_table(list.as_mut_ptr(), list.len() as c_uint) };
         payload.segments(&mut |segment| {
             if entries != 0 && segment.address == end {
                 if let Some(last) = list.get_mut(entries - 1) {

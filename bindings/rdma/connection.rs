@@ -13,6 +13,8 @@ use kernel::{
 
 /// Messages up to this size are copied into the work request, where the adapter can.
 const INLINE: u32 = 64;
+/// Gather entries to ask for if the driver refuses what its attributes allow.
+const MODEST_SEGMENTS: u32 = 4;
 /// How long a sender pauses when it finds no receive posted: 0.64 ms, not the default 655 ms.
 const RNR_TIMER: u8 = 12;
 
@@ -137,7 +139,10 @@ impl<H: Handler> Queues<H> {
                 domain.device(),
                 context,
                 (capacity.max_send_wr + capacity.max_recv_wr) as c_int,
-                config.vector.checked_rem(domain.limits().vectors).unwrap_or(0) as c_int,
+                config
+                    .vector
+                    .checked_rem(domain.limits().vectors)
+                    .unwrap_or(0) as c_int,
                 match config.polling {
                     Polling::SoftIrq => sys::ib_poll_context_IB_POLL_SOFTIRQ,
                     Polling::Workqueue => sys::ib_poll_context_IB_POLL_WORKQUEUE,
@@ -162,9 +167,11 @@ impl<H: Handler> Queues<H> {
             // completion queue and context.
             to_result(unsafe { sys::rdma_create_qp(id, domain.pd(), &mut attributes) })
         };
-        // No attribute says whether a driver takes inline data from the kernel.
+        // No attribute says whether a driver takes inline data from the kernel, or whether the
+        // most gather entries still fit a work request beside what a registration needs.
         if create(capacity).is_err() {
             capacity.max_inline_data = 0;
+            capacity.max_send_sge = capacity.max_send_sge.min(MODEST_SEGMENTS);
             create(capacity)?;
         }
         // SAFETY: The id is live, and only we change its queue pair.

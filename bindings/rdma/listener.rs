@@ -19,7 +19,7 @@ pub trait Acceptor: Send + Sync + 'static {
     fn request(this: &Arc<Self>, request: &mut ConnectRequest<'_>);
 }
 
-/// Listens on one address; a wildcard covers every device, later ones too.
+/// Listens on every device, later ones too.
 ///
 /// Dropping it sleeps until the last [`Acceptor::request`] has returned.
 pub struct Listener<A: Acceptor> {
@@ -29,8 +29,18 @@ pub struct Listener<A: Acceptor> {
 }
 
 impl<A: Acceptor> Listener<A> {
-    /// Binds and listens. Sleeps.
+    /// Binds to a wildcard `address` and listens. Sleeps.
+    ///
+    /// Any other address gives `EINVAL`: it would tie the listener to a device, and hold up that
+    /// device's removal.
     pub fn new(address: SocketAddress, acceptor: Arc<A>) -> Result<Self> {
+        let wildcard = match address {
+            SocketAddress::Ip(socket) => socket.ip().is_unspecified(),
+            SocketAddress::Gid(gid, _) => gid == [0; 16],
+        };
+        if !wildcard {
+            return Err(EINVAL);
+        }
         let context = Arc::new(acceptor, GFP_KERNEL)?;
         // SAFETY: `handle` expects an `Arc<A>`, and `Listener` drops it after the id.
         let raw =

@@ -146,7 +146,8 @@ impl Ring {
     ) -> Option<usize> {
         let number = self.received.load(Relaxed);
         self.received.store(number + 1, Relaxed);
-        let index = (number.checked_sub(self.first.is_some().into())).and_then(|n| n.checked_rem(self.count));
+        let index = (number.checked_sub(self.first.is_some().into()))
+            .and_then(|n| n.checked_rem(self.count));
 
         let mut data = &[][..];
         if completion.opcode == sys::ib_wc_opcode_IB_WC_RECV {

@@ -140,6 +140,12 @@ impl Window {
 }
 
 impl<'a> Span<'a> {
+    /// Its size in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
     /// The pages that it lies in, and its offset there.
     #[inline]
     pub fn pages(&self) -> (&'a Arc<Pages>, usize) {
@@ -162,6 +168,16 @@ impl<'a> Span<'a> {
         let (pages, offset) = self.pages();
         match bytes.len() <= self.len {
             true => pages.write(offset, bytes),
+            false => Err(ERANGE),
+        }
+    }
+
+    /// Copies all of `source` to its start.
+    #[inline]
+    pub fn copy_from(&self, source: Span<'_>) -> Result {
+        let ((pages, offset), (from, at)) = (self.pages(), source.pages());
+        match source.len <= self.len {
+            true => pages.copy_from(offset, from, at, source.len),
             false => Err(ERANGE),
         }
     }

@@ -14,13 +14,13 @@ use kernel::{
         Arc, SetOnce,
     },
 };
-use rdma::{Completion, Failure, Handler, QueuePair, Received, SendQueue, Tag, Window};
+use rdma::{Completion, Failure, Handler, QueuePair, Received, SendQueue, Span, Tag, Window};
 use rtrs::{
     proto::{
         imm::Imm,
         info::Descriptor,
         io::NewKey,
-        mailbox::{Notice, ReplyRecord, HEADER_LEN},
+        mailbox::{Notice, ReplyRecord, HEADER_LEN, UNIT},
         Violation,
     },
     Cause, Fifo, Mailbox, Signals, MAIL_TAG,
@@ -145,7 +145,17 @@ impl Conn {
             return conn.info_reply(message.data);
         };
         match Imm::decode(immediate)? {
-            Imm::Mail(notice) => return Self::mail(completion, notice),
+            Imm::Mail(notice) => return Self::mail(completion, notice, None),
+            Imm::LoneReply(id, notice) => {
+                let data_len = link.ready()?.slot(id.into())?.lock().mailed_reply_len() as u16;
+                let len = data_len.div_ceil(UNIT as u16);
+                let reply = ReplyRecord {
+                    id,
+                    errno: 0,
+                    data_len,
+                };
+                return Self::mail(completion, Notice { len, ..notice }, Some(reply));
+            }
             Imm::Reply { id, errno } => return Self::reply(completion, id, errno, message.data),
             Imm::Heartbeat => Self::drive(&queue_pair, |s| s.signals.raise(Imm::HeartbeatAck)),
             Imm::HeartbeatAck => {
@@ -156,7 +166,10 @@ impl Conn {
                 }
             }
             Imm::Grant(id) => conn.grant(id, message.data)?,
-            Imm::Fenced if link.fencing.xchg(false, Full) => link.fenced.ring(),
+            Imm::Fenced if link.fencing.xchg(false, Full) => {
+                link.fenced.ring();
+                link.health.bell.ring();
+            }
             Imm::Fenced | Imm::Request(_) | Imm::Grow(_) | Imm::Fence => {
                 return Err(Violation("unexpected message").into());
             }
@@ -209,12 +222,15 @@ impl Conn {
         Ok(())
     }
 
-    /// A batch of replies.
-    fn mail(completion: &Completion<'_, Self>, notice: Notice) -> Result<(), Cause> {
+    /// A batch of replies, or the data of a `lone` one.
+    fn mail(
+        completion: &Completion<'_, Self>,
+        notice: Notice,
+        lone: Option<ReplyRecord>,
+    ) -> Result<(), Cause> {
         const NO_MAILBOX: Violation = Violation("mail without a mailbox");
 
         let (conn, queue_pair) = (completion.handler(), completion.queue_pair());
-        let ready = conn.link.ready()?;
         let arrived = |_: &mut SendQueue<'_>, state: &mut State| {
             state.mailbox.as_mut().ok_or(NO_MAILBOX)?.arrived(notice)
         };
@@ -226,19 +242,15 @@ impl Conn {
         batch.sync_for_cpu(completion.domain())?;
 
         let mut replies = 0;
+        if let Some(reply) = lone {
+            conn.deliver(&reply, batch)?;
+            (replies, rest.start) = (1, rest.end);
+        }
         while !rest.is_empty() {
-            let (record, mut header) = (inbox.span(rest.clone())?, [0; HEADER_LEN]);
-            record.read(&mut header)?;
+            let mut header = [0; HEADER_LEN];
+            inbox.span(rest.clone())?.read(&mut header)?;
             let reply = ReplyRecord::decode(header, rest.len())?;
-            let mut payload =
-                (ready.slot(reply.id.into())?.lock()).answer_mail(conn.cid, &reply)?;
-            let (pages, at) = record.pages();
-            let copied = match reply.data_len {
-                0 => Ok(()),
-                _ => payload.copy_from(pages, at + HEADER_LEN),
-            };
-            let errno = copied.map_or_else(|error| -error.to_errno() as u16, |()| reply.errno);
-            conn.link.finish(reply.id, payload, errno);
+            conn.deliver(&reply, inbox.span(rest.start + HEADER_LEN..rest.end)?)?;
             rest.start += reply.size();
             replies += 1;
         }
@@ -249,6 +261,21 @@ impl Conn {
             state.mailed = state.mailed.saturating_sub(replies);
             state.mailbox.iter_mut().for_each(Mailbox::consumed);
         });
+        Ok(())
+    }
+
+    /// Ends a request that was answered by mail. Its data is at the start of `data`.
+    #[inline]
+    fn deliver(&self, reply: &ReplyRecord, data: Span<'_>) -> Result<(), Cause> {
+        let slot = self.link.ready()?.slot(reply.id.into())?;
+        let mut payload = slot.lock().answer_mail(self.cid, reply)?;
+        let (pages, at) = data.pages();
+        let copied = match reply.data_len {
+            0 => Ok(()),
+            _ => payload.copy_from(pages, at),
+        };
+        let errno = copied.map_or_else(|error| -error.to_errno() as u16, |()| reply.errno);
+        self.link.finish(reply.id, payload, errno);
         Ok(())
     }
 }

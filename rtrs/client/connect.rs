@@ -29,6 +29,9 @@ const PAGE: usize = 4096;
 const MAX_SEGMENTS: usize = 128;
 /// Enough for the default depth on the first connection, where the depth is not yet known.
 const ADMIN_RECEIVES: usize = 512;
+/// How long ib_core looks for the server's link-layer address. It can miss a reply that comes at
+/// once and then notices it only at this timeout, so this must be short, and below any step's.
+const NEIGHBOUR_TIMEOUT: u32 = 3000;
 /// How long an orderly close waits for the server to confirm it.
 const FAREWELL: Millis = 1000;
 
@@ -102,7 +105,7 @@ impl Attempt {
 
     fn resolve(&mut self, plan: &Plan<'_>) -> Result<Id, Cause> {
         let (from, to) = (plan.address.source, plan.address.destination);
-        let id = Id::resolve_address(from, to, plan.tos, plan.timeout, self.link.clone())
+        let id = Id::resolve_address(from, to, plan.tos, NEIGHBOUR_TIMEOUT, self.link.clone())
             .map_err(|error| Cause::with_errno(error, "no RDMA device has the source address"))?;
         self.step(plan, "the server's address")?;
         (id.resolve_route(plan.timeout))

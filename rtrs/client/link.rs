@@ -24,7 +24,7 @@ use rtrs::{
         imm::Imm,
         io::Fence,
         policy::Load,
-        Violation,
+        Millis, Violation,
     },
     Cause, Health,
 };
@@ -159,6 +159,9 @@ fn rejection(error: Error) -> Cause {
     } else if error == EEXIST {
         let text = "the session already has a path between these addresses";
         Cause::with_text(error, REFUSED, text)
+    } else if error == EINTR || error == ECANCELED {
+        // To an admin these mean that the command was called off.
+        Cause::new(ECONNRESET, REFUSED)
     } else {
         Cause::with_errno(error, REFUSED)
     }
@@ -237,8 +240,9 @@ impl Route {
 
     /// Has the server shut a lost link, and sleeps until it has. Does nothing if the server cannot.
     ///
-    /// An error means that this link has failed too.
-    pub(crate) fn fence(&self, fence: &Fence) -> Result<(), Cause> {
+    /// An error means that this link has failed too. Its own owner, who keeps no heartbeat
+    /// meanwhile, must give a `timeout`.
+    pub(crate) fn fence(&self, fence: &Fence, timeout: Option<Millis>) -> Result<(), Cause> {
         let (turn, link) = (self.fence.lock(), &self.link);
         let (Some(window), Some(admin)) = (&*turn, self.queue_pairs.first()) else {
             return Ok(());
@@ -247,6 +251,12 @@ impl Route {
         window.whole().write(&fence.encode())?;
         link.fencing.xchg(true, Full);
         Conn::drive(admin, |state| state.fence = Some(window.clone()));
+        if let Some(timeout) = timeout {
+            let fenced = || Ok((!link.fencing.load(Relaxed)).then_some(()));
+            return link
+                .health
+                .wait_for(timeout, "the server to shut a lost path", fenced);
+        }
         while link.fencing.load(Relaxed) {
             link.health.check()?;
             link.fenced.wait(None);

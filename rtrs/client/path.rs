@@ -14,7 +14,7 @@ use crate::{
     roster::Joined,
     session::Shared,
     stats::Stats,
-    transport, Epoch, PathAddress,
+    transport, Epoch, PathAddress, Refusal,
 };
 use base::{
     sync::Bell,
@@ -43,6 +43,8 @@ use rtrs::{
 /// after a close, such a refusal is not a failed attempt.
 const CLOSING_TIME: Millis = 3000;
 const CLOSING_POLL: Millis = 100;
+/// How long a resend waits when the other adapter is short of DMA addresses.
+const MAPPING_PAUSE: Millis = 10;
 /// The limit for each step of connecting follows the heartbeat timeout within these bounds.
 const STEP_TIMEOUTS: (u32, u32) = (5000, 30_000);
 
@@ -202,7 +204,7 @@ impl Path {
         let plan = self.plan(memory.links, may_create);
         let mut attempt = Attempt::new(link.clone());
         let joined = (attempt.connect(&plan))
-            .and_then(|(route, ends)| Ok((roster.join(&route, may_create)?, route, ends)));
+            .and_then(|(route, ends)| Ok((roster.join(&route, &plan)?, route, ends)));
         match joined {
             Ok((Joined::Yes(epoch), route, ends)) => {
                 memory.trusted = true;
@@ -325,7 +327,12 @@ impl Path {
                 message: message.as_bytes(),
                 resent: true,
             };
-            match transport.dispatch(epoch, &order, payload, false) {
+            let mut sent = transport.dispatch(epoch, &order, payload, false);
+            while let Err((Refusal::Busy, payload)) = sent {
+                self.bell.wait(Some(MAPPING_PAUSE));
+                sent = transport.dispatch(epoch, &order, payload, false);
+            }
+            match sent {
                 Ok(()) => moved += 1,
                 Err((refusal, payload)) => {
                     self.session.roster.settle();

@@ -3,6 +3,7 @@
 //! Which of a session's paths are up, and what must happen when that changes.
 
 use crate::{
+    connect::Plan,
     link::Route,
     transport::{Table, Transport},
     Epoch, Events,
@@ -13,7 +14,7 @@ use kernel::{
     sync::{atomic::Relaxed, new_condvar, new_mutex, Arc, CondVar, Mutex},
 };
 use rtrs::{
-    proto::{connect::MAX_PATHS, io::Fence},
+    proto::{connect::MAX_PATHS, io::Fence, Millis},
     Cause,
 };
 
@@ -77,17 +78,17 @@ impl Roster {
     }
 
     /// Lets `route` carry requests, once the server has shut every link that was lost before.
-    pub(crate) fn join(&self, route: &Arc<Route>, may_have_created: bool) -> Result<Joined, Cause> {
+    pub(crate) fn join(&self, route: &Arc<Route>, plan: &Plan<'_>) -> Result<Joined, Cause> {
         let mut inner = loop {
             let inner = self.inner.lock();
-            if may_have_created && !inner.up.is_empty() {
+            if plan.request.may_create && !inner.up.is_empty() {
                 return Ok(Joined::Doubtful);
             }
             // While a path is up, the owner of each lost link sees to its fence.
             match inner.unfenced.first().copied() {
                 Some(fence) if inner.up.is_empty() => {
                     drop(inner);
-                    self.fence_through(route, &fence)?;
+                    self.fence_through(route, &fence, Some(plan.timeout.into()))?;
                 }
                 Some(_) | None => break inner,
             }
@@ -127,7 +128,7 @@ impl Roster {
             let healthy = inner.up.iter().find(|up| !up.link.health.has_failed());
             let route = healthy.unwrap_or(first).clone();
             drop(inner);
-            if self.fence_through(&route, fence).is_ok() {
+            if self.fence_through(&route, fence, None).is_ok() {
                 return;
             }
             let mut inner = self.inner.lock();
@@ -137,8 +138,13 @@ impl Roster {
         }
     }
 
-    fn fence_through(&self, route: &Route, fence: &Fence) -> Result<(), Cause> {
-        route.fence(fence)?;
+    fn fence_through(
+        &self,
+        route: &Route,
+        fence: &Fence,
+        timeout: Option<Millis>,
+    ) -> Result<(), Cause> {
+        route.fence(fence, timeout)?;
         self.inner.lock().unfenced.retain(|other| other != fence);
         Ok(())
     }

@@ -251,6 +251,15 @@ impl Slot {
         Some((payload, errno))
     }
 
+    /// How much data comes by mail if the request succeeds.
+    #[inline]
+    pub(crate) fn mailed_reply_len(&self) -> usize {
+        match (&self.unmapped, self.direction) {
+            (Some(payload), Direction::Read) => payload.len(),
+            (None, _) | (_, Direction::Write) => 0,
+        }
+    }
+
     /// A reply has come through the mailbox of connection `cid`. Ends the request, but leaves it
     /// to the caller to copy the data.
     #[inline]
@@ -259,9 +268,10 @@ impl Slot {
         cid: usize,
         reply: &ReplyRecord,
     ) -> Result<Payload, Cause> {
-        let expected = match &self.unmapped {
-            Some(payload) if self.direction == Direction::Read && reply.errno == 0 => payload.len(),
-            Some(_) | None => 0,
+        let expected = if reply.errno == 0 {
+            self.mailed_reply_len()
+        } else {
+            0
         };
         if self.phase != Phase::Mailed || self.cid != cid {
             return Err(Violation("reply to no request").into());

@@ -149,24 +149,29 @@ impl Transport {
             message,
             resent: false,
         };
-        self.dispatch(epoch, &order, payload, more)
-            .map_err(|(refusal, payload)| {
-                self.release(id);
-                (self.judge(refusal, permits), payload)
-            })
+        let sent = match self.dispatch(epoch, &order, payload, more) {
+            Err((Refusal::Busy, payload)) => self.retry_mapping(epoch, &order, payload, permits),
+            sent => sent,
+        };
+        sent.inspect_err(|_| self.release(id))
     }
 
-    /// An adapter that is short of DMA addresses gets some back only if a request is in flight.
-    fn judge(&self, refusal: Refusal, permits: &Permits) -> Refusal {
-        if refusal != Refusal::Busy {
-            return refusal;
-        }
+    /// The adapter was short of DMA addresses. Waiting helps only while a request is in flight,
+    /// whose end frees some and announces room.
+    #[cold]
+    fn retry_mapping(
+        &self,
+        epoch: Epoch,
+        order: &Order<'_>,
+        payload: Payload,
+        permits: &Permits,
+    ) -> Result<(), (Refusal, Payload)> {
         permits.starve();
         let mut inflight = 0;
         self.each_route(|route| inflight += route.link.inflight.load(Relaxed));
-        match inflight {
-            0 => Refusal::Invalid,
-            _ => Refusal::Busy,
+        match self.dispatch(epoch, order, payload, false) {
+            Err((Refusal::Busy, payload)) if inflight == 0 => Err((Refusal::Invalid, payload)),
+            sent => sent,
         }
     }
 

@@ -86,24 +86,59 @@ impl Mailbox {
         Ok(())
     }
 
+    /// Sends the success of request `id` and its `data`, if any, by themselves. With no header
+    /// before it, a page of data fills a packet exactly.
+    ///
+    /// Returns false if a batch is open or there is no room.
+    #[inline]
+    pub fn send_lone(
+        &mut self,
+        queue: &mut SendQueue<'_>,
+        id: u16,
+        data: Option<Span<'_>>,
+    ) -> Result<bool> {
+        if self.rings.open_len() != 0 || queue.room() == 0 {
+            return Ok(false);
+        }
+        if let Some(data) = data {
+            let Some(offset) = self.rings.reserve(data.size()) else {
+                return Ok(false);
+            };
+            self.staging.at(offset, data.size())?.copy_from(data)?;
+        }
+        let (bytes, notice) = self.rings.seal_lone();
+        self.write(queue, bytes, Imm::LoneReply(id, notice), None)?;
+        Ok(true)
+    }
+
     fn send(&mut self, queue: &mut SendQueue<'_>, others: usize) -> Result<bool> {
         if queue.room() == 0 {
             return Ok(false);
         }
         let (bytes, notice) = self.rings.seal();
+        let tag = (!bytes.is_empty() && self.pacer.leaves(others)).then_some(MAIL_TAG);
+        self.write(queue, bytes, Imm::Mail(notice), tag)?;
+        Ok(true)
+    }
+
+    #[inline]
+    fn write(
+        &self,
+        queue: &mut SendQueue<'_>,
+        bytes: Range<usize>,
+        immediate: Imm,
+        tag: Option<Tag>,
+    ) -> Result {
         let target = Remote {
             address: self.peer.address.wrapping_add(bytes.start as u64),
             ..self.peer
         };
-        let tag = (!bytes.is_empty() && self.pacer.leaves(others)).then_some(MAIL_TAG);
-        let immediate = Imm::Mail(notice).encode();
         queue.write(
             Some(self.staging.span(bytes)?),
             target,
-            Some(immediate),
+            Some(immediate.encode()),
             tag,
-        )?;
-        Ok(true)
+        )
     }
 
     /// Takes in the peer's notice, and returns where its batch lies in our ring.

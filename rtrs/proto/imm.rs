@@ -35,6 +35,9 @@ pub enum Imm {
     Fence,
     /// Extension: the fence stands.
     Fenced,
+    /// Extension: a request that came by mail has succeeded, and the batch is only its data. The
+    /// notice's length is not sent, since the client knows it.
+    LoneReply(u16, Notice),
 }
 
 impl Imm {
@@ -55,6 +58,7 @@ impl Imm {
             Self::Grant(id) => (12, id),
             Self::Fence => (13, 0),
             Self::Fenced => (14, 0),
+            Self::LoneReply(id, notice) => (15, notice.encode_lone(id)),
         };
         kind << PAYLOAD_BITS | payload & PAYLOAD
     }
@@ -76,6 +80,10 @@ impl Imm {
             12 => Self::Grant(payload),
             13 => Self::Fence,
             14 => Self::Fenced,
+            15 => {
+                let (id, notice) = Notice::decode_lone(payload);
+                Self::LoneReply(id, notice)
+            }
             _ => return Err(Violation("unknown type of immediate")),
         })
     }

@@ -82,7 +82,12 @@ impl<'a> Descriptors<'a> {
 
     fn mailboxes(bytes: &'a [u8], count: usize) -> Result<Self, Violation> {
         Ok(Self::take(bytes, count, |inbox| {
-            mailbox::check_size(inbox.len as usize)
+            {
+                let size = inbox.len as usize;
+                // The other end mirrors the ring, so its size is not the owner's business alone.
+                ensure(size <= mailbox::size_for(count), "mailbox is too large")?;
+                mailbox::check_size(size)
+            }
         })?
         .0)
     }

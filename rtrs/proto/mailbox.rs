@@ -30,7 +30,10 @@ pub const HEADER_LEN: usize = 8;
 const COUNT_BITS: u32 = 13;
 const MAX_COUNT: usize = (1 << COUNT_BITS) - 1;
 
-/// The ring size at which a path with that many rings spends about 4 MiB on them.
+const LONE_COUNT_BITS: u32 = 11;
+const MAX_LONE_COUNT: u16 = (1 << LONE_COUNT_BITS) - 1;
+
+/// The largest size for each of that many rings: together about 4 MiB.
 pub fn size_for(rings: usize) -> usize {
     let share = (4 << 20) / rings.clamp(1, 4096).next_power_of_two();
     share.clamp(MIN_SIZE, MAX_SIZE)
@@ -66,6 +69,20 @@ impl Notice {
             len: count(bits >> COUNT_BITS),
             freed: count(bits),
         }
+    }
+
+    pub(super) fn encode_lone(self, id: u16) -> u32 {
+        (u32::from(self.wrapped) << u16::BITS | u32::from(id)) << LONE_COUNT_BITS
+            | u32::from(self.freed & MAX_LONE_COUNT)
+    }
+
+    pub(super) fn decode_lone(bits: u32) -> (u16, Self) {
+        let notice = Self {
+            wrapped: bits >> (LONE_COUNT_BITS + u16::BITS) & 1 != 0,
+            len: 0,
+            freed: bits as u16 & MAX_LONE_COUNT,
+        };
+        ((bits >> LONE_COUNT_BITS) as u16, notice)
     }
 }
 
@@ -155,6 +172,14 @@ impl Rings {
         ((self.head - len) * UNIT..self.head * UNIT, notice)
     }
 
+    /// Like [`Rings::seal`], for a lone reply, whose notice can return less room.
+    pub fn seal_lone(&mut self) -> (Range<usize>, Notice) {
+        let (bytes, mut notice) = self.seal();
+        self.owed = notice.freed.saturating_sub(MAX_LONE_COUNT).into();
+        notice.freed = notice.freed.min(MAX_LONE_COUNT);
+        (bytes, notice)
+    }
+
     /// Takes in the peer's notice and returns the bytes of its batch.
     pub fn arrived(&mut self, notice: Notice) -> Result<Range<usize>, Violation> {
         let lent = (self.lent.checked_sub(notice.freed.into()))
@@ -187,13 +212,16 @@ impl Rings {
 #[derive(Debug, Default)]
 pub struct Pacer {
     awaited: usize,
+    /// The most requests in progress of late. A batch of replies empties the connection for a
+    /// moment, just before their successors come.
+    load: usize,
 }
 
 impl Pacer {
     /// With this many other requests in progress, a connection is busy.
     const BUSY: usize = 3;
     /// A batch this long gains nothing by waiting.
-    const FULL: usize = 64 << 10;
+    const FULL: usize = 128 << 10;
 
     /// Whether an open batch of `len` bytes should leave now.
     pub fn is_due(&self, len: usize) -> bool {
@@ -203,7 +231,8 @@ impl Pacer {
     /// A batch leaves beside that many `others` in progress. Returns whether its completion must
     /// be reported to [`Pacer::completed`].
     pub fn leaves(&mut self, others: usize) -> bool {
-        let busy = others >= Self::BUSY;
+        self.load = others.max(self.load / 2);
+        let busy = self.load >= Self::BUSY;
         self.awaited += usize::from(busy);
         busy
     }

@@ -92,33 +92,44 @@ pub(crate) fn from_mail(
     let conn = completion.handler();
     let ready = conn.link.ready()?;
     let mut message = Message::default();
-    let mut deliver = || -> Result<(), Cause> {
-        while !rest.is_empty() {
-            let mut header = [0; HEADER_LEN];
-            inbox.span(rest.clone())?.read(&mut header)?;
-            let record = RequestRecord::decode(header, rest.len())?;
-            let (message_len, data_len) = (record.message_len.into(), record.data_len.into());
-            (inbox.at(rest.start + HEADER_LEN, message_len)?).read(message.resize(message_len)?)?;
-
-            let arrival = Arrival {
-                id: record.id,
-                cid: conn.cid,
-                direction: record.direction,
-                data_len: record.data_len.into(),
-                by_mail: true,
-                private: true,
-                target: Remote::default(),
-                chunk_used: 0,
-            };
-            let data = match record.direction {
-                Direction::Write => Some(inbox.at(rest.start + record.data_at(), data_len)?),
-                Direction::Read => None,
-            };
-            admit(completion, ready, &arrival, &message, data)?;
-            rest.start += record.size();
-        }
-        Ok(())
+    let next = |rest: &Range<usize>| -> Result<RequestRecord, Cause> {
+        let mut header = [0; HEADER_LEN];
+        inbox.span(rest.clone())?.read(&mut header)?;
+        Ok(RequestRecord::decode(header, rest.len())?)
     };
+    if rest.is_empty() {
+        return Ok(());
+    }
+    let mut record = next(&rest)?;
+    let several = record.size() < rest.len();
+    let mut deliver = || loop {
+        let (message_len, data_len) = (record.message_len.into(), record.data_len.into());
+        (inbox.at(rest.start + HEADER_LEN, message_len)?).read(message.resize(message_len)?)?;
+        let arrival = Arrival {
+            id: record.id,
+            cid: conn.cid,
+            direction: record.direction,
+            data_len: record.data_len.into(),
+            by_mail: true,
+            private: true,
+            target: Remote::default(),
+            chunk_used: 0,
+        };
+        let data = match record.direction {
+            Direction::Write => Some(inbox.at(rest.start + record.data_at(), data_len)?),
+            Direction::Read => None,
+        };
+        admit(completion, ready, &arrival, &message, data)?;
+        rest.start += record.size();
+        if rest.is_empty() {
+            return Ok(());
+        }
+        record = next(&rest)?;
+    };
+    if !several {
+        return deliver();
+    }
+    conn.delivering.store(true, Relaxed);
     let mut result = Err(Cause::new(EINVAL, "the session's handler dropped a batch"));
     ready.session.handler.batch(&mut || result = deliver());
     result
@@ -139,9 +150,8 @@ fn admit(
         return Err(Violation("request with an id that is in use").into());
     }
     let len = arrival.data_len as usize;
-    if let Some((source, from)) = data.map(|data| data.pages()) {
-        let (pages, at) = slot.buffer(true)?.at(0, len)?.pages();
-        pages.copy_from(at, source, from, len)?;
+    if let Some(data) = data {
+        slot.buffer(true)?.whole().copy_from(data)?;
     }
     (link.traffic).count(arrival.direction, len + message.as_bytes().len());
 

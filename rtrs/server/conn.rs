@@ -2,7 +2,11 @@
 
 //! One connection of a link: what it sends, and what it does with each completion.
 
-use crate::{admit, link::Link};
+use crate::{
+    admit,
+    link::Link,
+    slot::{Company, MAX_REPLY_COST},
+};
 use kernel::{
     prelude::*,
     sync::{
@@ -31,6 +35,8 @@ pub(crate) struct Conn {
     pub(crate) inbox: SetOnce<Window>,
     /// Requests that the session's handler has and has not answered.
     pub(crate) serving: Atomic<usize>,
+    /// Several requests are being delivered. Replies that are ready by the end leave together.
+    pub(crate) delivering: Atomic<bool>,
 }
 
 /// What the send queue's lock protects.
@@ -39,8 +45,6 @@ pub(crate) struct State {
     pub(crate) waiting: Fifo<Job>,
     pub(crate) signals: Signals,
     pub(crate) mailbox: Option<Mailbox>,
-    /// A batch of requests is being delivered. Replies that are ready by its end leave together.
-    delivering: bool,
 }
 
 impl Conn {
@@ -49,13 +53,13 @@ impl Conn {
             waiting: Fifo::new(link.depth())?,
             signals: Signals::default(),
             mailbox: None,
-            delivering: false,
         };
         let conn = Self {
             link,
             cid,
             inbox: SetOnce::new(),
             serving: Atomic::new(0),
+            delivering: Atomic::new(false),
         };
         Ok((conn, state))
     }
@@ -77,7 +81,7 @@ impl Conn {
         queue_pair.with(|queue, state| {
             let queued = state.waiting.push(job).map_err(Cause::from);
             (conn.link.health).require(queued.and_then(|()| conn.pump(queue, state)));
-            if state.waiting.waiting() != 0 && queue.room() < crate::slot::MAX_REPLY_COST {
+            if state.waiting.waiting() != 0 && queue.room() < MAX_REPLY_COST {
                 conn.link.send_queue_waits.add(1, Relaxed);
             }
         });
@@ -100,12 +104,15 @@ impl Conn {
 
     fn pump(&self, queue: &mut SendQueue<'_>, state: &mut State) -> Result<(), Cause> {
         state.signals.flush(queue)?;
-        let others = self.serving.load(Relaxed);
+        let (serving, delivering) = (self.serving.load(Relaxed), self.delivering.load(Relaxed));
+        let alone = serving == 0 && !delivering && state.waiting.waiting() == 1;
         while let Some(job) = state.waiting.front() {
             let slot = self.link.ready()?.slot(job.id)?;
             let (mailbox, terms) = (state.mailbox.as_mut(), &self.link.terms);
             let done = match job.reply {
-                Some(errno) => slot.reply(queue, mailbox, others, terms, errno)?,
+                Some(errno) => {
+                    slot.reply(queue, mailbox, Company { serving, alone }, terms, errno)?
+                }
                 None => slot.invalidate(queue, job.id)?,
             };
             if !done {
@@ -113,8 +120,8 @@ impl Conn {
             }
             state.waiting.pop();
         }
-        if let Some(mailbox) = state.mailbox.as_mut().filter(|_| !state.delivering) {
-            mailbox.flush(queue, others)?;
+        if let Some(mailbox) = state.mailbox.as_mut().filter(|_| !delivering) {
+            mailbox.flush(queue, serving)?;
         }
         Ok(())
     }
@@ -140,7 +147,12 @@ impl Conn {
             Imm::Fence if features.fence => {
                 link.wishes.lock().fence = Some(Fence::decode(message.data)?);
             }
-            Imm::Grow(_) | Imm::Fence | Imm::Reply { .. } | Imm::Grant(_) | Imm::Fenced => {
+            Imm::Grow(_)
+            | Imm::Fence
+            | Imm::Reply { .. }
+            | Imm::Grant(_)
+            | Imm::Fenced
+            | Imm::LoneReply(..) => {
                 return Err(Violation("unexpected message").into());
             }
         }
@@ -167,7 +179,6 @@ impl Conn {
         let (conn, queue_pair) = (completion.handler(), completion.queue_pair());
         let inbox = conn.inbox.as_ref().ok_or(NO_MAILBOX)?;
         let arrived = |_: &mut SendQueue<'_>, state: &mut State| {
-            state.delivering = true;
             state.mailbox.as_mut().ok_or(NO_MAILBOX)?.arrived(notice)
         };
         let Some(records) = queue_pair.with(arrived).transpose()? else {
@@ -178,7 +189,7 @@ impl Conn {
         admit::from_mail(completion, inbox, records)?;
         batch.sync_for_device(completion.domain())?;
         Self::drive(&queue_pair, |state| {
-            state.delivering = false;
+            conn.delivering.store(false, Relaxed);
             state.mailbox.iter_mut().for_each(Mailbox::consumed);
         });
         Ok(())

@@ -2,7 +2,7 @@
 
 //! Every link and session of a server. The I/O path never comes here.
 
-use crate::{link::Link, owner, session::Session, sysfs::SessionDirs, Service};
+use crate::{link::Link, owner, params, session::Session, sysfs::SessionDirs, Service};
 use base::thread::Thread;
 use kernel::{
     prelude::*,
@@ -84,6 +84,11 @@ impl Directory {
         create: impl FnOnce() -> Result<Arc<Link>>,
     ) -> Result<Arc<Link>, Cause> {
         let mut inner = this.inner.lock();
+        let full = inner.links().count() >= params::max_paths.get() as usize;
+        let create = || match full {
+            true => Err(Cause::new(EUSERS, "the server has reached max_paths")),
+            false => Ok(create()?),
+        };
         let Some(entry) = inner.open_entry(&request.session) else {
             if !request.may_create {
                 return Err(Cause::new(ENXIO, "unknown session"));
@@ -131,7 +136,7 @@ impl Directory {
         this: &Arc<Self>,
         entry: &mut Entry,
         request: &Request,
-        create: impl FnOnce() -> Result<Arc<Link>>,
+        create: impl FnOnce() -> Result<Arc<Link>, Cause>,
     ) -> Result<Arc<Link>, Cause> {
         if request.cid != 0 {
             return Err(Cause::new(

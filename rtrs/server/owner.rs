@@ -90,7 +90,8 @@ fn serve(directory: &Arc<Directory>, link: &Arc<Link>, owned: &mut Owned) -> Res
         if let Some(lost) = fence {
             let cause = Cause::new(ECONNRESET, "the client has moved to another path");
             if directory.fail_links(cause, |other| {
-                other.request.session == link.request.session
+                other.id != link.id
+                    && other.request.session == link.request.session
                     && lost.covers(&other.request.path, other.request.attempt)
             }) {
                 fence = None;

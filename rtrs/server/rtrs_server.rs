@@ -52,6 +52,11 @@ base::module! {
             description: "How long a path may be silent (default: 35000)",
             check: |timeout| heartbeat::TIMEOUTS.contains(timeout),
         },
+        max_paths: u32 {
+            default: 1024,
+            mode: 0o644,
+            description: "Paths that all clients together may have (default: 1024)",
+        },
         extensions: bool {
             default: true,
             mode: 0o644,

@@ -48,6 +48,15 @@ impl Arrival {
     }
 }
 
+/// What else is going on on a reply's connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Company {
+    /// Requests that have not been answered.
+    pub(crate) serving: usize,
+    /// No other reply is in sight.
+    pub(crate) alone: bool,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
     /// Waits at the gate.
@@ -155,7 +164,7 @@ impl Slot {
         &self,
         queue: &mut SendQueue<'_>,
         mailbox: Option<&mut Mailbox>,
-        others: usize,
+        company: Company,
         terms: &Accept,
         errno: u16,
     ) -> Result<bool, Cause> {
@@ -166,7 +175,7 @@ impl Slot {
             _ => None,
         };
         let sent = match mailbox.filter(|_| arrival.by_mail) {
-            Some(mailbox) => Self::mail(queue, mailbox, others, &arrival, data, errno)?,
+            Some(mailbox) => Self::mail(queue, mailbox, company, &arrival, data, errno)?,
             None => self.post(queue, &mut state, terms, &arrival, data, errno)?,
         };
         if sent {
@@ -179,17 +188,20 @@ impl Slot {
     fn mail(
         queue: &mut SendQueue<'_>,
         mailbox: &mut Mailbox,
-        others: usize,
+        company: Company,
         arrival: &Arrival,
         data: Option<Span<'_>>,
         errno: u16,
     ) -> Result<bool> {
+        if company.alone && errno == 0 && mailbox.send_lone(queue, arrival.id, data)? {
+            return Ok(true);
+        }
         let record = ReplyRecord {
             id: arrival.id,
             errno,
             data_len: data.map_or(0, |_| arrival.data_len as u16),
         };
-        let Some(span) = mailbox.reserve(queue, record.size(), others)? else {
+        let Some(span) = mailbox.reserve(queue, record.size(), company.serving)? else {
             return Ok(false);
         };
         let (pages, at) = span.pages();
