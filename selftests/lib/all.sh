@@ -42,5 +42,7 @@ fi
 . selftests/lib/backing.sh
 # shellcheck source=selftests/lib/rnbd.sh
 . selftests/lib/rnbd.sh
+# shellcheck source=selftests/lib/nvme.sh
+. selftests/lib/nvme.sh
 # shellcheck source=selftests/lib/fio.sh
 . selftests/lib/fio.sh

@@ -5,9 +5,10 @@
 # ends. (A case that kills the server uses /dev/vda, which `pair` provides.)
 #
 #   backing_null NAME MIB [ATTRIBUTE=VALUE...]
-#       /dev/NAME: a null_blk that keeps its data, with any configfs attributes
+#       /dev/NAME: a null_blk that keeps its data, with any configfs attributes;
+#       cache_size=MIB gives it a write cache and FUA
 #   backing_dm NAME MIB [TARGET]
-#       /dev/mapper/NAME over a loop device. It advertises a write cache, FUA,
+#       /dev/mapper/NAME over a loop device. It advertises a write cache,
 #       discard and write-zeroes, and `dmsetup suspend NAME` holds its I/O.
 #       TARGET is "linear @ 0" by default; @ is the loop device: "delay @ 0 50".
 

@@ -66,10 +66,12 @@ pin_neighbour() {
 
 # virtio_links_up clt|srv COUNT MTU
 virtio_links_up() {
-	local n
+	local n link
 	modprobe rdma_rxe
 	for ((n = 0; n < $2; n++)); do
-		ip link set "eth$n" name "$1$n"
+		for link in /sys/class/net/*; do
+			[[ $(<"$link/address") != 52:54:00:00:0$n:* ]] || ip link set "${link##*/}" name "$1$n"
+		done
 		link_configure "$1$n" "$3"
 		rxe_add "$1$n"
 	done

@@ -59,9 +59,14 @@ use_server() {
 	on_server selftests/lab/stack up "${STACK_ARGUMENTS[@]}"
 }
 
+# A session outlives its unmap for a moment, and its name is taken until then.
+server_is_idle() {
+	[[ -e /sys/class/rnbd-server ]] && absent '/sys/class/rtrs-server/*'
+}
+
 use_stack() {
 	if reads "$LOADED_STACK" "$*" && [[ -e $RNBD_CTL ]] && absent "$RNBD_CTL/devices/*" &&
-		on_server test -e /sys/class/rnbd-server; then
+		on_server server_is_idle; then
 		return
 	fi
 	use_client "$@"
