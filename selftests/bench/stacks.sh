@@ -1,0 +1,73 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash disable=SC2034 # variables are set for the parts
+#
+# What the benchmark's parts share: the network, and each stack brought up to a
+# disk and down again.
+
+IFS=, read -ra STACKS <<<"$LAB_BENCH_STACKS"
+
+# record FILE KEY=VALUE...: adds a line of results.
+record() {
+	local IFS=$'\t'
+	echo "${*:2}" >>"$LAB_RESULTS/$1"
+}
+
+# bench_net_up PART PATHS
+bench_net_up() {
+	local link
+	if [[ $LAB_BENCH_ADDRESS ]]; then
+		ADDRESS=$LAB_BENCH_ADDRESS
+		link="adapters $(cd /sys/class/infiniband && echo *) to $ADDRESS"
+		LAB_CPU=$(sed -n '/^model name/{s/.*: //p;q}' /proc/cpuinfo)
+	elif [[ ${LAB_PAIR:-} ]]; then
+		net_up "$2" "$LAB_BENCH_MTU"
+		ADDRESS=10.77.0.2
+		link="rxe over virtio between two guests, MTU $LAB_BENCH_MTU"
+	else
+		# With one address for both ends, rxe hands each packet straight back to
+		# itself, so the IP stack's cost is in no stack's figures.
+		net_up 1 "$LAB_BENCH_MTU"
+		rxe_remove clt0
+		ADDRESS=10.77.0.2
+		link="rxe looping packets back internally, MTU $LAB_BENCH_MTU"
+	fi
+	[[ ${LAB_PAIR:-} && ! $LAB_BENCH_ADDRESS ]] || PATHS=("ip:$ADDRESS")
+	record setup "part=$1" "kernel=$(uname -r)" "cpu=$LAB_CPU" "cpus=$(nproc)" "link=$link" "backing=$LAB_BENCH_BACKING"
+}
+
+# Sets BACKING to a device on the server.
+backing_up() {
+	if [[ $LAB_BENCH_BACKING == brd ]]; then
+		on_server modprobe --first-time brd rd_nr=1 rd_size=65536
+		defer on_server rmmod brd
+		BACKING=/dev/ram0
+		on_server dd if=/dev/urandom of="$BACKING" bs=1M count=64 oflag=direct status=none
+	else
+		backing_null bench 64 memory_backed=0 irqmode=0 hw_queue_depth=512 "submit_queues=$(on_server nproc)"
+		BACKING=/dev/bench
+	fi
+}
+
+# stack_up STACK Y|N: sets DISK, until the calling subshell ends.
+stack_up() {
+	open_scope
+	case $1 in
+	local) DISK=$BACKING ;;
+	nvme) nvme_up "$BACKING" "$ADDRESS" ;;
+	*)
+		use_stack "$1" "$2"
+		map_disk "$BACKING"
+		;;
+	esac
+	# With one CPU the kernel would pick a scheduler, and merging would make
+	# requests out of several I/Os.
+	if [[ $1 != local || ! ${LAB_REMOTE:-} ]]; then
+		plain_queue "$DISK"
+	fi
+}
+
+plain_queue() {
+	local queue=/sys/block/${1##*/}/queue
+	[[ ! -e $queue/scheduler ]] || put "$queue/scheduler" none
+	[[ ! -e $queue/nomerges ]] || put "$queue/nomerges" 2
+}
