@@ -32,7 +32,7 @@ bench_net_up() {
 		link="rxe looping packets back internally, MTU $LAB_BENCH_MTU"
 	fi
 	[[ ${LAB_PAIR:-} && ! $LAB_BENCH_ADDRESS ]] || PATHS=("ip:$ADDRESS")
-	record setup "part=$1" "kernel=$(uname -r)" "cpu=$LAB_CPU" "cpus=$(nproc)" "link=$link" "backing=$LAB_BENCH_BACKING"
+	record "setup.${1%%,*}" "part=$1" "kernel=$(uname -r)" "cpu=$LAB_CPU" "cpus=$(nproc)" "link=$link" "backing=$LAB_BENCH_BACKING"
 }
 
 # Sets BACKING to a device on the server.

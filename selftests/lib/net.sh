@@ -9,7 +9,8 @@
 #                              PATH_NAMES[N], the path's directory in sysfs.
 #   server_net_up              the server's half again, after server_boot
 #   net_down                   one guest only
-#   path_cut N, path_mend N    silent loss in both directions
+#   path_cut N, path_mend N    silent loss in both directions. rxe fails a queue
+#                              pair that resends past a registration, in 0.54 s.
 #   link_mute IF, link_unmute IF   drops what IF receives: one direction
 #   link_down IF, link_up IF   a loud cut: rxe fails every queue pair at once and
 #                              never recovers, so link_up replaces the rxe device
