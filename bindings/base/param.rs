@@ -161,8 +161,14 @@ macro_rules! scalar {
             const IMPLIED: Option<&'static [u8]> = $implied;
 
             fn set(store: &AtomicU32, text: &[u8], check: &dyn Fn(&Self) -> bool) -> Result {
-                let text = text.strip_suffix(b"\n").unwrap_or(text);
-                let value = Self::try_from_param_arg(BStr::from_bytes(text))?;
+                let text = BStr::from_bytes(text.strip_suffix(b"\n").unwrap_or(text));
+                let value = Self::try_from_param_arg(text).map_err(|error| {
+                    // C's parameters tell a number that is too large from one that is malformed.
+                    match (Self::IMPLIED, u64::try_from_param_arg(text)) {
+                        (None, Ok(_)) => ERANGE,
+                        _ => error,
+                    }
+                })?;
                 if !check(&value) {
                     return Err(EINVAL);
                 }
