@@ -3,6 +3,7 @@
 #
 # For tests that lose paths. Source it after all.sh. N is a path's number.
 #
+#   prepare_cuts              before any I/O, in a test that uses link_mute
 #   path_is N STATE           true if the client shows STATE; for wait_for
 #   path_stats N              sets READS, WRITES, IN_FLIGHT and FAILED_OVER
 #   took_over N COUNT         true once more than COUNT requests failed over to N
@@ -17,6 +18,14 @@
 
 # shellcheck disable=SC2034 # for tests
 QUICK=(heartbeat_timeout_ms=2000 retry_delay_ms=500)
+
+# The first and the last netfilter hook patch the kernel's receive path. If
+# another emulated CPU is running it, QEMU may keep the temporary breakpoint,
+# and the guest dies of "Oops: int3". So one hook stays for good.
+prepare_cuts() {
+	nft "add table inet idle;
+		add chain inet idle input { type filter hook prerouting priority 0; }"
+}
 
 path_is() {
 	reads "/sys/class/rtrs-client/$SESSION/paths/${PATH_NAMES[$1]}/state" "$2"
