@@ -20,6 +20,16 @@ fn imm() -> impl Strategy<Value = Imm> {
                 freed
             }
         )),
+        (any::<u16>(), any::<bool>(), 0..2048u16).prop_map(|(id, wrapped, freed)| {
+            Imm::LoneReply(
+                id,
+                Notice {
+                    wrapped,
+                    len: 0,
+                    freed,
+                },
+            )
+        }),
         payload().prop_map(Imm::Grow),
         payload().prop_map(Imm::Grant),
         prop::sample::select(vec![
@@ -57,7 +67,7 @@ proptest! {
 
     #[test]
     fn only_known_types_decode(value: u32) {
-        prop_assert_eq!(Imm::decode(value).is_ok(), matches!(value >> 28, 0..=2 | 8..=14));
+        prop_assert_eq!(Imm::decode(value).is_ok(), matches!(value >> 28, 0..=2 | 8..=15));
     }
 
     #[test]

@@ -98,6 +98,24 @@ fn the_halves_are_told_apart() {
     assert!(Reply::decode(&bytes, &terms(1, false), 0).is_err());
 }
 
+#[test]
+fn many_mailboxes_must_be_small_ones() {
+    let decodes = |count: usize, len: usize| {
+        let inbox = Descriptor {
+            len: len as u32,
+            ..Descriptor::default()
+        };
+        let bytes = [
+            Request::encode(b"name").unwrap().to_vec(),
+            wire(&vec![inbox; count]),
+        ]
+        .concat();
+        Request::decode(&bytes, count).is_ok()
+    };
+    assert!(decodes(16, MAX_SIZE) && decodes(4095, MIN_SIZE));
+    assert!(!decodes(17, MAX_SIZE) && !decodes(4095, MIN_SIZE + UNIT));
+}
+
 proptest! {
     #[test]
     fn a_descriptor_may_not_wrap(below in 0..1u64 << 33, key: u32, len: u32) {

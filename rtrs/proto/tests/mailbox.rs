@@ -138,6 +138,26 @@ fn a_peer_cannot_take_or_free_more_than_there_is() {
     assert_eq!(rings.arrived(notice(true, 1, 0)), Ok(0..UNIT));
 }
 
+#[test]
+fn a_connection_that_falls_quiet_soon_stops_asking_for_completions() {
+    let mut pacer = Pacer::default();
+    let asked = [0, 2, 32, 0, 0, 0, 0, 0].map(|others| pacer.leaves(others));
+    assert_eq!(asked, [false, false, true, true, true, true, false, false]);
+}
+
+#[test]
+fn room_that_a_lone_reply_cannot_return_stays_owed() {
+    let mut rings = Rings::new(MAX_SIZE, MAX_SIZE).unwrap();
+    let full = Notice {
+        len: 4096,
+        ..Notice::default()
+    };
+    rings.arrived(full).unwrap();
+    rings.consumed();
+    assert_eq!(rings.seal_lone().1.freed, 2047);
+    assert_eq!(rings.seal().1.freed, 2049);
+}
+
 proptest! {
     #[test]
     fn records_arrive_intact_and_room_comes_back(a in size(), b in size(), steps in vec((any::<bool>(), step()), 0..600)) {
@@ -208,7 +228,7 @@ proptest! {
             match event {
                 Some(others) => {
                     let reported = pacer.leaves(others);
-                    prop_assert!(others != 0 || !reported);
+                    prop_assert!(others < 3 || reported);
                     coming += usize::from(reported);
                 }
                 None if coming > 0 => {
