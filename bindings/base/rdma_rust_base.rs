@@ -42,9 +42,7 @@ impl Drop for Base {
     fn drop(&mut self) {
         // A detached sysfs store drops its module reference a few instructions before it leaves
         // this module's text, and may be preempted in between.
-        //
-        // SAFETY: Module exit may sleep.
-        unsafe { sys::wait_for_rcu_tasks() };
+        thread::wait_for_preempted();
     }
 }
 

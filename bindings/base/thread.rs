@@ -103,3 +103,11 @@ pub fn without_io<R>(f: impl FnOnce() -> R) -> R {
     unsafe { sys::memalloc_noio_restore(saved) };
     result
 }
+
+/// Sleeps until each task that is running or preempted now has gone to sleep of its own accord.
+///
+/// A module's exit calls this to let tasks leave callbacks whose last act was to allow that exit.
+pub fn wait_for_preempted() {
+    // SAFETY: It has no requirement but that the caller may sleep.
+    unsafe { sys::wait_for_rcu_tasks() };
+}

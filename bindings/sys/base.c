@@ -58,6 +58,11 @@ void rdma_rust_wait_for_rcu_tasks(void)
 	synchronize_rcu_tasks();
 }
 
+bool rdma_rust_owner_is_loading(struct module *module)
+{
+	return module && module_is_coming(module);
+}
+
 bool rdma_rust_owner_get(struct module *module)
 {
 	return try_module_get(module);

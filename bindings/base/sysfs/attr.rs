@@ -46,7 +46,8 @@ impl<T> Attr<T> {
     ///
     /// So `store` may drop any directory or block for long, and may still run when the directory
     /// is gone. It holds a reference to the `T`, and one to the directory's owner module; while
-    /// that module unloads, a write gets `ENODEV`.
+    /// that module unloads, a write gets `ENODEV`. Until the module has finished loading, it is
+    /// an ordinary store.
     ///
     /// The kernel frees a module whose `init` fails whatever references it has, so such a file
     /// must be the last thing that `init` makes.

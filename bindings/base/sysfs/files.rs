@@ -190,10 +190,18 @@ unsafe fn store_detached(
     if !unsafe { sys::owner_get(owner) } {
         return Err(ENODEV);
     }
-    // SAFETY: We hold the active reference. `kobj->sd` is still set, because a directory's files
-    // are removed, and so waited for, before the directory.
-    let node = unsafe { sys::sysfs_break_active_protection(kobj, attr) };
-    let result = if node.is_null() {
+    // A failed load frees the module whatever references it has. Only an active one makes it wait.
+    //
+    // SAFETY: We hold a reference on the owner.
+    let loading = unsafe { sys::owner_is_loading(owner) };
+    let node = if loading {
+        core::ptr::null_mut()
+    } else {
+        // SAFETY: We hold the active reference. `kobj->sd` is still set, because a directory's
+        // files are removed, and so waited for, before the directory.
+        unsafe { sys::sysfs_break_active_protection(kobj, attr) }
+    };
+    let result = if node.is_null() && !loading {
         Err(ENODEV)
     } else {
         handler.store(input)
