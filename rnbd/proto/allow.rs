@@ -101,6 +101,11 @@ impl Clients {
         !u128::MAX.checked_shr(self.len.into()).unwrap_or(0)
     }
 
+    /// Whether any address is in both sets.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.contains(other) || other.contains(self)
+    }
+
     /// Whether every address of `other` is in this set.
     pub fn contains(&self, other: &Self) -> bool {
         self.family.is_none()

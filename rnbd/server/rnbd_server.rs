@@ -81,5 +81,7 @@ impl Drop for RnbdServer {
     fn drop(&mut self) {
         self.listener = None;
         self.server.shares.set_dir(None);
+        // The last bio may have ended in a task that is still in our code.
+        base::thread::wait_for_preempted();
     }
 }

@@ -154,7 +154,7 @@ impl Server {
         // Look-ups can be slow, so opens are not kept waiting for the policy meanwhile.
         for rule in (0..).map_while(|index| self.policy.lock().rules().get(index).cloned()) {
             if rule.right == Right::Write
-                && rule.subject.clients.contains(&subject.clients)
+                && rule.subject.clients.overlaps(&subject.clients)
                 && self.may_be_same(&rule.subject, subject)
             {
                 pr_warn!("revoke: the rule is gone, but \"{rule}\" still allows writes\n");

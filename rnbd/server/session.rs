@@ -158,8 +158,7 @@ impl Session {
         };
 
         if let Some(&id) = exports.ids.get(&open.name) {
-            let enough = |export: &&mut Export| export.info.mode().writes() || !open.mode.writes();
-            if let Some(export) = exports.get_mut(id).filter(enough) {
+            if let Some(export) = exports.get_mut(id).filter(|e| e.info.mode() == open.mode) {
                 // The client lost every path and gave up on its I/O. None of that may land after
                 // what it sends next.
                 self.dispatcher.drain(&export.device);

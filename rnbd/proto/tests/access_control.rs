@@ -109,6 +109,10 @@ proptest! {
     fn no_lost_right_goes_unnoticed(old in grants(), new in grants()) {
         let [old_list, new_list] =
             [&old, &new].map(|list| list.iter().map(|entry| entry.0).collect::<Vec<_>>());
+        for ((a, a_hosts), (b, b_hosts)) in old.iter().zip(&new) {
+            let shared = a_hosts.clone().any(|host| b_hosts.contains(&host));
+            prop_assert_eq!(a.clients.overlaps(&b.clients), shared);
+        }
         for host in 0..8 {
             let client = Clients::v4([10, 0, 0, host]);
             let matching = old.iter().filter(|entry| entry.1.contains(&host));
