@@ -18,7 +18,6 @@ pub use backlog::Backlog;
 pub use disk::{Disk, DiskConfig};
 pub use major::Major;
 pub use request::{Command, Request, Verdict};
-pub use tag_set::{TagSet, TagSetConfig};
 
 /// A hardware queue.
 #[derive(Clone, Copy)]

@@ -13,6 +13,11 @@ struct request *rdma_rust_rq_list_pop(struct rq_list *list)
 	return rq_list_pop(list);
 }
 
+enum mq_rq_state rdma_rust_blk_mq_rq_state(struct request *request)
+{
+	return blk_mq_rq_state(request);
+}
+
 int rdma_rust_register_blkdev(const char *name)
 {
 	return register_blkdev(0, name);

@@ -220,14 +220,23 @@ fn connect(options: &MapOptions<'_>, paths: &[PathAddress]) -> Result<Running> {
 }
 
 fn explain_connect(error: Error) -> &'static str {
+    const NOT_LISTENING: &str = "the server does not listen, or still has a session of this name, \
+        perhaps a dead one that it has not dropped yet";
+
     [
         (EINTR, "interrupted by a signal"),
         (ENOMEM, "out of memory"),
-        (EINVAL, "an address, 'heartbeat_timeout_ms' or 'retry_delay_ms' is not usable"),
+        (
+            EINVAL,
+            "an address, 'heartbeat_timeout_ms' or 'retry_delay_ms' is not usable",
+        ),
         (EEXIST, "option 'path' gives the same path twice"),
         (EHOSTUNREACH, "this host has no RDMA route to the server"),
+        (ENETUNREACH, "this host has no route to the server"),
+        (EADDRNOTAVAIL, "this host has no such source address"),
+        (ENODEV, "this host has no RDMA device for the path"),
         (ETIMEDOUT, "the server does not answer"),
-        (ECONNRESET, "the server does not listen, or still has a session of this name, perhaps a dead one that it has not dropped yet"),
+        (ECONNRESET, NOT_LISTENING),
     ]
     .into_iter()
     .find(|(known, _)| *known == error)

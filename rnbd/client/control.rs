@@ -2,10 +2,7 @@
 
 //! A session's admin messages.
 
-use kernel::{
-    prelude::*,
-    sync::{new_condvar, new_mutex, Arc, CondVar, Mutex},
-};
+use kernel::{prelude::*, sync::Arc};
 use rtrs_client::{Epoch, Transport};
 
 use crate::{
@@ -26,6 +23,7 @@ struct Greeting {
 }
 
 /// A device that the server has opened.
+#[derive(Clone, Copy)]
 pub(crate) struct Opened {
     pub(crate) epoch: Epoch,
     pub(crate) boot: Option<BootId>,
@@ -41,58 +39,68 @@ impl Opened {
     }
 }
 
-/// Lets one task at a time open and close devices.
-///
-/// The server does not count opens, so an open and a close of one name must never cross.
-#[pin_data]
+/// Talks to the server, for the one thread that may: see [`crate::errands`].
 pub(crate) struct Control {
     transport: Arc<Transport>,
-    /// The latest greeting. The outer `None` means that somebody has the turn.
-    #[pin]
-    idle: Mutex<Option<Option<Greeting>>>,
-    #[pin]
-    returned: CondVar,
+    greeting: Option<Greeting>,
+    /// Names that have no disk here, but that the server may still hold open.
+    orphans: KVec<Name>,
 }
 
 impl Control {
-    pub(crate) fn new(transport: Arc<Transport>) -> impl PinInit<Self> {
-        pin_init!(Self {
+    pub(crate) fn new(transport: Arc<Transport>) -> Self {
+        Self {
             transport,
-            idle <- new_mutex!(Some(None)),
-            returned <- new_condvar!(),
-        })
+            greeting: None,
+            orphans: KVec::new(),
+        }
     }
 
-    /// Waits for the turn. `EINTR` on a signal, since its holder may be talking to a silent server.
-    pub(crate) fn turn(&self) -> Result<Turn<'_>> {
-        let mut idle = self.idle.lock();
-        loop {
-            if let Some(greeting) = idle.take() {
-                return Ok(Turn {
-                    control: self,
-                    greeting,
-                });
-            }
-            if self.returned.wait_interruptible(&mut idle) {
-                return Err(EINTR);
+    /// Opens `name` for a new disk, which must not inherit an earlier one's open.
+    pub(crate) fn open_afresh(&mut self, name: &Name, mode: AccessMode) -> Result<Opened> {
+        if self.orphans.contains(name) {
+            self.close_orphan(name)?;
+        }
+        self.open(name, mode)
+    }
+
+    /// Closes `name` by `route`, or else remembers to close it later.
+    pub(crate) fn give_up(&mut self, name: Name, route: Option<Route>) -> Result {
+        let closed = route.is_some_and(|route| self.close(route).is_ok());
+        if !closed && !self.orphans.contains(&name) {
+            self.orphans.push(name, GFP_KERNEL)?;
+        }
+        Ok(())
+    }
+
+    /// Closes the orphans, for as long as the server can be reached.
+    pub(crate) fn close_orphans(&mut self) {
+        while let Some(name) = self.orphans.last().cloned() {
+            if self.close_orphan(&name).is_err() {
+                break;
             }
         }
     }
-}
 
-pub(crate) struct Turn<'a> {
-    control: &'a Control,
-    greeting: Option<Greeting>,
-}
+    fn close_orphan(&mut self, name: &Name) -> Result {
+        // Only an open tells the id. If it is refused, the name is not open.
+        let result = self
+            .open(name, AccessMode::ReadOnly)
+            .and_then(|opened| self.close(opened.route()));
+        if result == Err(ECONNABORTED) {
+            return result;
+        }
+        self.orphans.retain(|orphan| orphan != name);
+        Ok(())
+    }
 
-impl Turn<'_> {
     /// Opens `name` in the present epoch. `ECONNABORTED` if there is none, or it ends.
     pub(crate) fn open(&mut self, name: &Name, mode: AccessMode) -> Result<Opened> {
         let Greeting { epoch, boot } = self.greet()?;
         let name = name.clone();
         let mut reply = [0; message::OPEN_REPLY_LEN];
         let request = Open { mode, name }.encode();
-        self.control.transport.call(epoch, &request, &mut reply)?;
+        self.transport.call(epoch, &request, &mut reply)?;
         let reply = OpenReply::decode(&reply).map_err(|malformed| {
             if let Some(device) = OpenReply::device_of(&reply) {
                 // The reply's fault is the one to report.
@@ -105,11 +113,11 @@ impl Turn<'_> {
 
     pub(crate) fn close(&mut self, Route { epoch, device }: Route) -> Result {
         let request = Close { device }.encode();
-        self.control.transport.call(epoch, &request, &mut [])
+        self.transport.call(epoch, &request, &mut [])
     }
 
     fn greet(&mut self) -> Result<Greeting> {
-        let transport = &self.control.transport;
+        let transport = &self.transport;
         let epoch = transport.epoch().ok_or(ECONNABORTED)?;
         if let Some(greeting) = self.greeting.filter(|greeting| greeting.epoch == epoch) {
             return Ok(greeting);
@@ -120,13 +128,6 @@ impl Turn<'_> {
         let SessionInfoReply { boot, .. } = SessionInfoReply::decode(&reply)
             .map_err(|malformed| refuse("session info", malformed))?;
         Ok(*self.greeting.insert(Greeting { epoch, boot }))
-    }
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        *self.control.idle.lock() = Some(self.greeting);
-        self.control.returned.notify_all();
     }
 }
 

@@ -18,7 +18,7 @@ use rtrs_client::Epoch;
 use crate::{
     channel::Channel,
     client::{refused, Lease},
-    control::{explain, Opened},
+    control::{explain, Control, Opened},
     proto::{
         access::AccessMode,
         flush::Ledger,
@@ -35,6 +35,9 @@ use crate::{
 
 /// RTRS needs segments to meet at multiples of 4 KiB.
 const VIRTUAL_BOUNDARY_MASK: usize = 4095;
+
+/// How long a forced unmap waits for the server to confirm.
+const FORCED_CLOSE_MS: u64 = 5000;
 
 /// What an unmap takes down, in this order.
 struct Mapped {
@@ -74,16 +77,23 @@ impl Device {
         session
             .reserve(name)
             .map_err(|error| refuse(error, "cannot take the name"))?;
+        let abandon = |may_be_open: bool| {
+            if may_be_open {
+                // Without memory, the device stays open on the server until the session ends.
+                let _ = session.errands.close(name, None);
+            }
+            session.remove(name);
+        };
         let opened = session
-            .control
-            .turn()
-            .and_then(|mut turn| turn.open(name, options.mode))
+            .errands
+            .open(name, options.mode)
+            .and_then(|answer| answer.wait(None))
             .map_err(|error| {
-                session.remove(name, error == EINTR || error == ECONNABORTED);
+                abandon(error == EINTR || error == ECONNABORTED);
                 refuse(error, explain(error))
             })?;
         let device = Self::new(lease, options, &opened).map_err(|error| {
-            session.remove(name, true);
+            abandon(true);
             refuse(error, "cannot make a disk with the server's limits")
         })?;
         if let Err(error) = device.publish(options.no_path_timeout) {
@@ -104,13 +114,8 @@ impl Device {
     fn new(lease: Lease, options: &MapOptions<'_>, opened: &Opened) -> Result<Arc<Self>> {
         let session = lease.session.clone();
         let channel = Channel::new(session.transport.clone(), opened.epoch, &opened.reply)?;
-        let config = disk_config(&opened.reply, session.transport.limits(), options.mode)?;
-        let disk = Disk::add(
-            &lease.client.major,
-            &session.tag_set,
-            &config,
-            channel.clone(),
-        )?;
+        let config = disk_config(&session, &opened.reply, options.mode)?;
+        let disk = Disk::add(&lease.client.major, &config, channel.clone())?;
         let index = disk.index();
         let state = State {
             // I/O must not wait until there is an `unmap_device` to end the wait with.
@@ -206,7 +211,7 @@ impl Device {
     /// Reopens a closed device: once in each epoch, and again for as long as its I/O waits.
     ///
     /// Returns whether to be called again soon.
-    pub(crate) fn reopen_if_due(&self) -> bool {
+    pub(crate) fn reopen_if_due(&self, control: &mut Control) -> bool {
         let mut state = self.state.lock();
         let Some(epoch) = self.notice_loss(&mut state, now_ms()) else {
             return false;
@@ -217,26 +222,37 @@ impl Device {
             Phase::Open | Phase::Unmapped => false,
         };
         drop(state);
-        due && self.reopen().is_err()
+        due && self.reopen(control).is_err()
+    }
+
+    /// Carries out a write to `remap_device`.
+    pub(crate) fn remap(&self) -> Result {
+        let this = self
+            .session
+            .get(&self.name)
+            .filter(|device| core::ptr::eq(&**device, self));
+        self.session
+            .errands
+            .reopen(&this.ok_or(ENODEV)?)?
+            .wait(None)
     }
 
     /// Asks the server for a closed device again.
-    pub(crate) fn reopen(&self) -> Result {
+    pub(crate) fn reopen(&self, control: &mut Control) -> Result {
         let is_closed = |state: &State| match state.outage.phase() {
             Phase::Waiting { .. } | Phase::Failing => Ok(()),
             Phase::Open => Err(EALREADY),
             Phase::Unmapped => Err(ENODEV),
         };
-        let mut turn = self.session.control.turn()?;
         let mut state = self.state.lock();
         let epoch = self.notice_loss(&mut state, now_ms());
         is_closed(&state)?;
         let epoch = epoch.ok_or(ECONNABORTED)?;
         drop(state);
 
-        let result = turn.open(&self.name, self.mode);
+        let result = control.open(&self.name, self.mode);
         let mut state = self.state.lock();
-        // If it was unmapped meanwhile, that has left an orphan to be closed.
+        // If it was unmapped meanwhile, the errand to close it follows.
         is_closed(&state)?;
         let opened = result.inspect_err(|&error| self.note_refusal(&mut state, epoch, error))?;
         if let Err(changed) = self.resume(&mut state, &opened) {
@@ -245,7 +261,7 @@ impl Device {
             self.step(&mut state, Event::Rejected, now_ms());
             drop(state);
             // Otherwise the server closes it when the session ends.
-            let _ = turn.close(opened.route());
+            let _ = control.close(opened.route());
             return Err(ESTALE);
         }
         if self.session.transport.epoch() != Some(opened.epoch) {
@@ -255,7 +271,7 @@ impl Device {
     }
 
     fn note_refusal(&self, state: &mut State, epoch: Epoch, error: Error) {
-        if error == EINTR || error == ECONNABORTED {
+        if error == ECONNABORTED {
             return;
         }
         if state.refused.replace((epoch, error)) != Some((epoch, error)) {
@@ -304,11 +320,10 @@ impl Device {
         drop(state);
 
         drop((mapped.link, mapped.dir, mapped.disk));
-        let route = route.filter(|route| Some(route.epoch) == self.session.transport.epoch());
-        let closed = route
-            .ok_or(ECONNABORTED)
-            .and_then(|route| self.session.control.turn()?.close(route));
-        self.session.remove(&self.name, closed.is_err());
+        let closing = self.session.errands.close(&self.name, route);
+        self.session.remove(&self.name);
+        // The disk is gone whatever comes of this. At worst, the session's end closes the device.
+        let _ = closing.and_then(|answer| answer.wait(force.then_some(FORCED_CLOSE_MS)));
         drop(mapped.lease);
         pr_info!("{}: unmapped\n", *self);
         Ok(())
@@ -353,11 +368,8 @@ impl fmt::Display for Device {
 
 base::display!(Device);
 
-fn disk_config(
-    reply: &OpenReply,
-    transport: rtrs_client::Limits,
-    mode: AccessMode,
-) -> Result<DiskConfig> {
+fn disk_config(session: &Session, reply: &OpenReply, mode: AccessMode) -> Result<DiskConfig> {
+    let transport = session.transport.limits();
     let max_io_size = u32::try_from(transport.max_io_size)?;
     Ok(DiskConfig {
         limits: block::Limits {
@@ -377,5 +389,8 @@ fn disk_config(
         virtual_boundary_mask: VIRTUAL_BOUNDARY_MASK,
         sectors: reply.sectors,
         read_only: !mode.writes(),
+        depth: transport.queue_depth,
+        poll_queues: session.poll_queues as usize,
+        backlog: session.signals.backlog.clone(),
     })
 }

@@ -11,6 +11,7 @@ mod channel;
 mod client;
 mod control;
 mod device;
+mod errands;
 mod histogram;
 #[allow(dead_code, unreachable_pub, reason = "shared with the server")]
 #[path = "../proto/mod.rs"]
@@ -43,8 +44,10 @@ impl kernel::Module for RnbdClient {
         // A udev rule may write to `map_device` as soon as it exists, and then waits here.
         let mut links = client.links.lock();
         let ctl = class.device(b"ctl", Arc::new(client.clone(), GFP_KERNEL)?, &sysfs::CTL)?;
-        *links = Some(ctl.empty_child(b"devices")?);
+        let created = ctl.empty_child(b"devices").map(|dir| *links = Some(dir));
+        // Removing `ctl` would wait for that write.
         drop(links);
+        created?;
         Ok(Self { client, _ctl: ctl })
     }
 }
@@ -52,5 +55,7 @@ impl kernel::Module for RnbdClient {
 impl Drop for RnbdClient {
     fn drop(&mut self) {
         self.client.shut_down();
+        // The last request may have ended in a task that is still in our code.
+        base::thread::wait_for_preempted();
     }
 }

@@ -2,7 +2,6 @@
 
 //! A session and the devices that are mapped on it.
 
-use block::mq::{TagSet, TagSetConfig};
 use kernel::{
     prelude::*,
     rbtree::RBTree,
@@ -10,29 +9,19 @@ use kernel::{
 };
 use rtrs_client::Transport;
 
-use crate::{
-    channel::Channel,
-    control::Control,
-    device::Device,
-    proto::{access::AccessMode, name::Name},
-    workers::Signals,
-};
+use crate::{device::Device, errands::Errands, proto::name::Name, workers::Signals};
 
 #[pin_data]
 pub(crate) struct Session {
     pub(crate) name: Name,
     pub(crate) poll_queues: u32,
     pub(crate) transport: Arc<Transport>,
-    pub(crate) tag_set: Arc<TagSet<Channel>>,
     pub(crate) signals: Arc<Signals>,
     #[pin]
-    pub(crate) control: Control,
+    pub(crate) errands: Errands,
     /// A name without a device is being mapped.
     #[pin]
     devices: Mutex<RBTree<Name, Option<Arc<Device>>>>,
-    /// Names that have no disk here, but that the server may still hold open.
-    #[pin]
-    orphans: Mutex<KVec<Name>>,
 }
 
 impl Session {
@@ -42,24 +31,21 @@ impl Session {
         transport: &Arc<Transport>,
         signals: Arc<Signals>,
     ) -> Result<Arc<Self>> {
-        let tag_set = TagSet::new(TagSetConfig {
-            depth: transport.limits().queue_depth,
-            poll_queues: poll_queues as usize,
-            backlog: signals.backlog.clone(),
-        })?;
         Arc::pin_init(
             pin_init!(Self {
                 name: name.clone(),
                 poll_queues,
                 transport: transport.clone(),
-                tag_set,
+                errands <- Errands::new(signals.clone()),
                 signals,
-                control <- Control::new(transport.clone()),
                 devices <- new_mutex!(RBTree::new()),
-                orphans <- new_mutex!(KVec::new()),
             }),
             GFP_KERNEL,
         )
+    }
+
+    pub(crate) fn get(&self, name: &Name) -> Option<Arc<Device>> {
+        self.devices.lock().get(name)?.clone()
     }
 
     pub(crate) fn has(&self, name: &Name) -> bool {
@@ -83,18 +69,10 @@ impl Session {
         }
     }
 
-    /// Frees `name`. With `orphan`, the server is told later, since it may hold the device open.
-    pub(crate) fn remove(&self, name: &Name, orphan: bool) {
+    /// Frees `name`. Any errand to close it must be queued first, to come before the next open.
+    pub(crate) fn remove(&self, name: &Name) {
         let device = self.devices.lock().remove(name);
         drop(device);
-        if !orphan {
-            return;
-        }
-        let mut orphans = self.orphans.lock();
-        // Without memory, the device stays open on the server until the session ends.
-        if !orphans.contains(name) && orphans.push(name.clone(), GFP_KERNEL).is_ok() {
-            self.signals.reopen.ring();
-        }
     }
 
     /// Calls `f` for each device, with no lock held. It allocates nothing, as I/O may be stalled.
@@ -119,26 +97,5 @@ impl Session {
                 _ => cursor = cursor.move_next()?,
             }
         }
-    }
-
-    /// Makes the server close the orphans, for as long as it can be reached.
-    pub(crate) fn close_orphans(&self) -> Result {
-        while !self.orphans.lock().is_empty() {
-            let mut turn = self.control.turn()?;
-            let Some(name) = self.orphans.lock().last().cloned() else {
-                break;
-            };
-            if !self.has(&name) {
-                // Only an open tells the id. For a name that is open, the mode does not matter.
-                let result = turn
-                    .open(&name, AccessMode::ReadOnly)
-                    .and_then(|opened| turn.close(opened.route()));
-                if result == Err(ECONNABORTED) {
-                    return result;
-                }
-            }
-            self.orphans.lock().retain(|orphan| *orphan != name);
-        }
-        Ok(())
     }
 }

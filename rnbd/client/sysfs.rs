@@ -1,8 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The files of `/sys/class/rnbd-client/ctl` and `/sys/block/rnbdN/rnbd`.
+//!
+//! Stores allocate under locks that the session's threads need to end an outage, so their reclaim
+//! must not wait for I/O.
 
-use base::sysfs::{Attr, Page};
+use base::{
+    sysfs::{Attr, Page},
+    thread::without_io,
+};
 use kernel::{prelude::*, sync::Arc};
 
 use crate::{
@@ -25,7 +31,7 @@ const MAP_USAGE: &[u8] = b"Usage: echo \"[dest_port=server port number] \
 pub(crate) static CTL: [Attr<Arc<Client>>; 1] = [Attr::rw_detached(
     c"map_device",
     |_, page| page.put(MAP_USAGE),
-    Client::map,
+    |client, line| without_io(|| client.map(line)),
 )];
 
 pub(crate) static DISK: [Attr<Device>; 11] = [
@@ -57,7 +63,7 @@ pub(crate) static DISK: [Attr<Device>; 11] = [
         |_, page| page.put(b"Usage: echo <1> > remap_device\n"),
         |device, input| {
             expect(device, "remap_device", "1", input)?;
-            device.reopen()
+            without_io(|| device.remap())
         },
     ),
     Attr::rw(
@@ -119,13 +125,13 @@ fn unmap(device: &Device, input: &[u8]) -> Result {
     if !force && !is_word(input, "normal") {
         return Err(invalid(device, "unmap_device", "normal or force"));
     }
-    device.unmap(force)
+    without_io(|| device.unmap(force))
 }
 
 fn resize(device: &Device, input: &[u8]) -> Result {
     let word = text::only_word(input).ok_or(BadNumber::Syntax);
     match word.and_then(text::number) {
-        Ok(sectors) => device.resize(sectors),
+        Ok(sectors) => without_io(|| device.resize(sectors)),
         Err(BadNumber::Range) => Err(ERANGE),
         Err(BadNumber::Syntax) => Err(invalid(device, "resize", "a number of sectors")),
     }

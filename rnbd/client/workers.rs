@@ -5,7 +5,10 @@
 //! One keeps time and never waits for the network. The other talks to the server, which may be
 //! silent, and so must not be what a timeout depends on.
 
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::{
+    AtomicBool,
+    Ordering::{AcqRel, Relaxed, Release},
+};
 
 use base::{
     sync::Bell,
@@ -15,7 +18,7 @@ use base::{
 use block::mq::Backlog;
 use kernel::{prelude::*, sync::Arc};
 
-use crate::session::Session;
+use crate::{control::Control, session::Session};
 
 /// How often a server that refuses a device is asked again while its I/O waits.
 const REOPEN_INTERVAL_MS: u64 = 500;
@@ -27,7 +30,8 @@ pub(crate) struct Signals {
     #[pin]
     pub(crate) watch: Bell,
     #[pin]
-    pub(crate) reopen: Bell,
+    pub(crate) admin: Bell,
+    paths_changed: AtomicBool,
     stopping: AtomicBool,
 }
 
@@ -37,7 +41,8 @@ impl Signals {
             try_pin_init!(Self {
                 backlog: Backlog::new()?,
                 watch <- Bell::new(),
-                reopen <- Bell::new(),
+                admin <- Bell::new(),
+                paths_changed: AtomicBool::new(false),
                 stopping: AtomicBool::new(false),
             }),
             GFP_KERNEL,
@@ -45,8 +50,9 @@ impl Signals {
     }
 
     pub(crate) fn wake_both(&self) {
+        self.paths_changed.store(true, Release);
         self.watch.ring();
-        self.reopen.ring();
+        self.admin.ring();
     }
 }
 
@@ -70,18 +76,14 @@ pub(crate) struct Running {
 
 impl Running {
     pub(crate) fn start(session: Arc<Session>, connection: rtrs_client::Session) -> Result<Self> {
-        let (watched, reopened) = (session.clone(), session.clone());
+        let (watched, served) = (session.clone(), session.clone());
         let mut this = Self {
             session,
             _connection: connection,
             threads: [None, None],
         };
-        this.threads[0] = Some(Thread::spawn(fmt!("rnbd_watch"), move || {
-            run(&watched, &watched.signals.watch, watch)
-        })?);
-        this.threads[1] = Some(Thread::spawn(fmt!("rnbd_reopen"), move || {
-            run(&reopened, &reopened.signals.reopen, reopen)
-        })?);
+        this.threads[0] = Some(Thread::spawn(fmt!("rnbd_watch"), move || watch(&watched))?);
+        this.threads[1] = Some(Thread::spawn(fmt!("rnbd_admin"), move || admin(&served))?);
         Ok(this)
     }
 }
@@ -94,29 +96,43 @@ impl Drop for Running {
 }
 
 /// Calls `pass` whenever `bell` rings, or the milliseconds that it returned have passed.
-fn run(session: &Session, bell: &Bell, pass: fn(&Session) -> Option<u64>) {
+fn run(signals: &Signals, bell: &Bell, mut pass: impl FnMut() -> Option<u64>) {
     let mut timeout = None;
     loop {
         bell.wait(timeout);
-        if session.signals.stopping.load(Relaxed) {
+        if signals.stopping.load(Relaxed) {
             return;
         }
         // Reclaim could wait for the very I/O that this thread has to release.
-        timeout = without_io(|| pass(session));
+        timeout = without_io(&mut pass);
     }
 }
 
-fn watch(session: &Session) -> Option<u64> {
-    let now = now_ms();
-    let mut next = None;
-    session.for_each_device(|device| next = [device.tick(now), next].into_iter().flatten().min());
-    next.map(|deadline| deadline.saturating_sub(now_ms()))
+fn watch(session: &Session) {
+    run(&session.signals, &session.signals.watch, || {
+        let now = now_ms();
+        let mut next = None;
+        session.for_each_device(|device| {
+            next = [device.tick(now), next].into_iter().flatten().min();
+        });
+        next.map(|deadline| deadline.saturating_sub(now_ms()))
+    });
 }
 
-fn reopen(session: &Session) -> Option<u64> {
+fn admin(session: &Session) {
+    let signals = &session.signals;
+    let mut control = Control::new(session.transport.clone());
     let mut again = false;
-    session.for_each_device(|device| again |= device.reopen_if_due());
-    // It fails only for lack of a path, and the next path rings the bell.
-    let _ = session.close_orphans();
-    again.then_some(REOPEN_INTERVAL_MS)
+    run(signals, &signals.admin, || {
+        session.errands.run(&mut control, false);
+        // An errand alone does not make it look at every device.
+        if signals.paths_changed.swap(false, AcqRel) || again {
+            again = false;
+            session.for_each_device(|device| again |= device.reopen_if_due(&mut control));
+        }
+        control.close_orphans();
+        again.then_some(REOPEN_INTERVAL_MS)
+    });
+    // The connection is closing, so these fail at once.
+    session.errands.run(&mut control, true);
 }

@@ -20,7 +20,8 @@ use super::{
     backlog::Waiter,
     major::{Major, MINORS},
     node::Node,
-    Backlog, Driver, HwQueue, TagSet,
+    tag_set::TagSet,
+    Backlog, Driver, HwQueue,
 };
 use crate::{sys, Limits};
 
@@ -39,6 +40,12 @@ pub struct DiskConfig {
     pub sectors: u64,
     /// Whether opening it for writing fails with `EPERM`.
     pub read_only: bool,
+    /// How many requests it can have at once.
+    pub depth: usize,
+    /// Its poll queues, which come on top of one queue for each online CPU.
+    pub poll_queues: usize,
+    /// Where its busy queues wait.
+    pub backlog: Arc<Backlog>,
 }
 
 impl DiskConfig {
@@ -109,20 +116,15 @@ pub struct Disk<D: Driver> {
     owner: &'static ThisModule,
     added: bool,
     paused: bool,
-    _tag_set: Arc<TagSet<D>>,
+    _tag_set: TagSet<D>,
 }
 
-// SAFETY: A gendisk belongs to no task, and the waiters are guarded by the backlog's lock.
+// SAFETY: A gendisk and its tag set belong to no task, and the waiters are guarded by the backlog's lock.
 unsafe impl<D: Driver> Send for Disk<D> {}
 
 impl<D: Driver> Disk<D> {
     /// Adds a disk with the lowest free index. The scan for partitions does I/O before it returns.
-    pub fn add(
-        major: &Major,
-        tag_set: &Arc<TagSet<D>>,
-        config: &DiskConfig,
-        driver: Arc<D>,
-    ) -> Result<Self> {
+    pub fn add(major: &Major, config: &DiskConfig, driver: Arc<D>) -> Result<Self> {
         let mut limits = config.queue_limits()?;
         let node = Node::new(major.take_index()?, config.read_only, major.owner)?;
         let index = node.index.value;
@@ -132,15 +134,17 @@ impl<D: Driver> Disk<D> {
         let room = disk_name.get_mut(..name.len()).ok_or(ENAMETOOLONG)?;
         room.copy_from_slice(name);
 
+        let cpu_queues = base::cpu::online();
+        let tag_set = TagSet::new(config.depth, cpu_queues, config.poll_queues)?;
         let mut waiters = KVec::new();
-        for _ in 0..tag_set.cpu_queues + tag_set.poll_queues {
+        for _ in 0..cpu_queues + config.poll_queues {
             waiters.push(Waiter::new(), GFP_KERNEL)?;
         }
         let data = QueueData {
             driver,
-            backlog: tag_set.backlog.clone(),
+            backlog: config.backlog.clone(),
             waiters,
-            cpu_queues: tag_set.cpu_queues,
+            cpu_queues,
         };
         let data = KBox::pin(data, GFP_KERNEL)?;
 
@@ -168,7 +172,7 @@ impl<D: Driver> Disk<D> {
             owner: major.owner,
             added: false,
             paused: false,
-            _tag_set: tag_set.clone(),
+            _tag_set: tag_set,
         };
 
         // SAFETY: By the type invariant.

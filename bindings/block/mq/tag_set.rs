@@ -4,42 +4,28 @@
 
 use core::{marker::PhantomData, ptr::NonNull};
 
-use kernel::{error::to_result, prelude::*, sync::Arc, types::Opaque};
+use kernel::{error::to_result, prelude::*, types::Opaque};
 
 use super::{
     disk::QueueData,
     request::{self, Fate, Private},
-    Backlog, Driver, HwQueue, Request,
+    Driver, HwQueue, Request,
 };
 use crate::sys;
 
-/// The shape of a [`TagSet`].
-pub struct TagSetConfig {
-    /// The tags of each hardware queue.
-    pub depth: usize,
-    /// The poll queues, which come on top of one queue for each online CPU.
-    pub poll_queues: usize,
-    /// Where its busy queues wait.
-    pub backlog: Arc<Backlog>,
-}
-
-/// The requests that a group of disks share. Dropping it sleeps.
+/// The requests of one disk. Dropping it sleeps.
+///
+/// Disks do not share a set: one whose I/O waits could take all the tags, and adding or removing a
+/// disk can freeze another queue of its set, which waits for that I/O too. To keep a set small,
+/// its hardware queues share their tags instead.
 ///
 /// # Invariants
 ///
 /// `raw` is an allocated tag set with `Self::OPERATIONS`.
-pub struct TagSet<D: Driver> {
+pub(super) struct TagSet<D: Driver> {
     raw: Pin<KBox<Opaque<sys::blk_mq_tag_set>>>,
-    pub(super) cpu_queues: usize,
-    pub(super) poll_queues: usize,
-    pub(super) backlog: Arc<Backlog>,
-    driver: PhantomData<D>,
+    driver: PhantomData<fn(D)>,
 }
-
-// SAFETY: A tag set belongs to no task, and blk-mq does its own locking.
-unsafe impl<D: Driver> Send for TagSet<D> {}
-// SAFETY: As for `Send`.
-unsafe impl<D: Driver> Sync for TagSet<D> {}
 
 impl<D: Driver> TagSet<D> {
     const OPERATIONS: &'static sys::blk_mq_ops = &sys::blk_mq_ops {
@@ -47,23 +33,28 @@ impl<D: Driver> TagSet<D> {
         queue_rqs: Some(Self::queue_rqs),
         commit_rqs: Some(Self::commit_rqs),
         poll: Some(Self::poll),
+        timeout: Some(Self::timeout),
         complete: Some(request::end::<D>),
         map_queues: Some(map_queues),
         ..pin_init::zeroed()
     };
 
     /// Allocates the tags and their requests.
-    pub fn new(config: TagSetConfig) -> Result<Arc<Self>> {
-        let cpu_queues = base::cpu::online();
-        let queues = cpu_queues.checked_add(config.poll_queues).ok_or(EINVAL)?;
+    pub(super) fn new(depth: usize, cpu_queues: usize, poll_queues: usize) -> Result<Self> {
+        let queues = cpu_queues.checked_add(poll_queues).ok_or(EINVAL)?;
         let set = sys::blk_mq_tag_set {
             ops: Self::OPERATIONS,
-            nr_maps: match config.poll_queues {
+            // Sharing must not bring a scheduler to a disk that would have none without it.
+            flags: match queues {
+                1 => 0,
+                _ => sys::BLK_MQ_F_TAG_HCTX_SHARED | sys::BLK_MQ_F_NO_SCHED_BY_DEFAULT,
+            },
+            nr_maps: match poll_queues {
                 0 => 1,
                 _ => sys::hctx_type_HCTX_MAX_TYPES,
             },
             nr_hw_queues: queues.try_into()?,
-            queue_depth: config.depth.try_into()?,
+            queue_depth: depth.try_into()?,
             cmd_size: size_of::<Private<D::Note>>().try_into()?,
             numa_node: sys::NUMA_NO_NODE,
             // For `map_queues`.
@@ -74,14 +65,10 @@ impl<D: Driver> TagSet<D> {
         // SAFETY: The set is filled in, and pinned.
         to_result(unsafe { sys::blk_mq_alloc_tag_set(raw.get()) })?;
         // INVARIANT: It has just been allocated.
-        let this = Self {
+        Ok(Self {
             raw,
-            cpu_queues,
-            poll_queues: config.poll_queues,
-            backlog: config.backlog,
             driver: PhantomData,
-        };
-        Ok(Arc::new(this, GFP_KERNEL)?)
+        })
     }
 
     pub(super) fn as_raw(&self) -> *mut sys::blk_mq_tag_set {
@@ -171,7 +158,7 @@ impl<D: Driver> TagSet<D> {
 
     /// # Safety
     ///
-    /// Only for blk-mq to call, through [`Self::OPERATIONS`].
+    /// The caller must have entered the queue of `hctx`, which is a `Disk<D>`'s.
     unsafe extern "C" fn poll(hctx: *mut sys::blk_mq_hw_ctx, _: *mut sys::io_comp_batch) -> c_int {
         // SAFETY: A poller has entered the queue, which a disk's removal waits for.
         let (data, number) = unsafe { (QueueData::<D>::of((*hctx).queue), (*hctx).queue_num) };
@@ -180,11 +167,26 @@ impl<D: Driver> TagSet<D> {
             HwQueue::Cpu(_) => 0,
         }
     }
+
+    /// Requests never time out, but one on a poll queue must end even if its task stops polling.
+    ///
+    /// # Safety
+    ///
+    /// Only for blk-mq to call, through [`Self::OPERATIONS`].
+    unsafe extern "C" fn timeout(request: *mut sys::request) -> sys::blk_eh_timer_return {
+        // SAFETY: The caller has entered the queue, as a poller does, and holds the request.
+        unsafe { Self::poll((*request).mq_hctx, core::ptr::null_mut()) };
+        // SAFETY: The caller holds the request, even if it has just ended.
+        match unsafe { sys::blk_mq_rq_state(request) } {
+            sys::mq_rq_state_MQ_RQ_IN_FLIGHT => sys::blk_eh_timer_return_BLK_EH_RESET_TIMER,
+            _ => sys::blk_eh_timer_return_BLK_EH_DONE,
+        }
+    }
 }
 
 impl<D: Driver> Drop for TagSet<D> {
     fn drop(&mut self) {
-        // SAFETY: By the type invariant. Each disk holds a reference until its queue is gone.
+        // SAFETY: By the type invariant. Its disk keeps it until the queue is gone.
         unsafe { sys::blk_mq_free_tag_set(self.as_raw()) };
     }
 }
@@ -195,10 +197,11 @@ impl<D: Driver> Drop for TagSet<D> {
 unsafe extern "C" fn map_queues(set: *mut sys::blk_mq_tag_set) {
     // SAFETY: blk-mq lends the set, whose `driver_data` is the number of CPU queues.
     let (cpu_queues, all) = unsafe { ((*set).driver_data.addr() as u32, (*set).nr_hw_queues) };
-    // blk-mq may have lowered the total. Reads use the default map, since theirs stays empty.
+    // blk-mq may have lowered the total. Reads use the default map, since theirs is made empty.
     let cpu_queues = cpu_queues.min(all);
     for (kind, first, count) in [
         (sys::hctx_type_HCTX_TYPE_DEFAULT, 0, cpu_queues),
+        (sys::hctx_type_HCTX_TYPE_READ, 0, 0),
         (sys::hctx_type_HCTX_TYPE_POLL, cpu_queues, all - cpu_queues),
     ] {
         // SAFETY: blk-mq lends the set, and `kind` is less than the number of its maps.
