@@ -106,7 +106,9 @@ impl Attempt {
     fn resolve(&mut self, plan: &Plan<'_>) -> Result<Id, Cause> {
         let (from, to) = (plan.address.source, plan.address.destination);
         let id = Id::resolve_address(from, to, plan.tos, NEIGHBOUR_TIMEOUT, self.link.clone())
-            .map_err(|error| Cause::with_errno(error, "no RDMA device or route for these addresses"))?;
+            .map_err(|error| {
+                Cause::with_errno(error, "no RDMA device or route for these addresses")
+            })?;
         self.step(plan, "the server's address")?;
         (id.resolve_route(plan.timeout))
             .map_err(|error| Cause::with_errno(error, "no route to the server"))?;
