@@ -4,6 +4,7 @@
 
 use proptest::{collection::vec, prelude::*};
 use rtrs_proto::policy::{Load, Policy};
+use std::rc::Rc;
 
 #[derive(Debug)]
 struct Path {
@@ -22,14 +23,20 @@ impl Load for Path {
     }
 }
 
-fn paths() -> impl Strategy<Value = Vec<Path>> {
+fn paths() -> impl Strategy<Value = Vec<Rc<Path>>> {
     let path = |(number, (inflight, latency))| Path {
         number,
         inflight,
         latency,
     };
-    vec((0..4usize, 0..4u64), 1..7)
-        .prop_map(move |loads| loads.into_iter().enumerate().map(path).collect())
+    vec((0..4usize, 0..4u64), 1..7).prop_map(move |loads| {
+        loads
+            .into_iter()
+            .enumerate()
+            .map(path)
+            .map(Rc::new)
+            .collect()
+    })
 }
 
 #[test]
@@ -59,7 +66,7 @@ fn every_documented_spelling_parses() {
         }
         assert_eq!(Policy::from_number(policy as u32), Some(policy));
         assert_eq!(
-            policy.choose::<Path>(&[], || 0).map(|path| path.number),
+            policy.choose::<Rc<Path>>(&[], || 0).map(|path| path.number),
             None
         );
     }
