@@ -1,0 +1,283 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Bringing the kernel into line with the configuration file.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    panic::resume_unwind,
+    thread::{self, sleep},
+    time::Duration,
+};
+
+use crate::{
+    access,
+    address::Route,
+    boot, cli,
+    config::{self, Config},
+    disk,
+    error::{Error, Result, Status},
+    map::{self, Request, Setting},
+    name::Name,
+    output::{self, Format},
+    path,
+    state::{self, Host},
+    steps::{Outcome, Steps},
+    sysfs::Dir,
+};
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// What `--retry` has seen in place. It stays away from that, so as not to undo an admin's later
+/// unmap or `path remove`.
+#[derive(Default)]
+struct Settled {
+    disks: BTreeSet<Name>,
+    paths: BTreeSet<String>,
+    tuned: bool,
+}
+
+/// By session.
+type Progress = BTreeMap<Name, Settled>;
+
+/// One attempt at one session.
+struct Attempt<'a> {
+    host: &'a Host,
+    wanted: &'a config::Session,
+    settled: Settled,
+    steps: Steps,
+    /// The paths that resolve, and have not failed in this attempt.
+    routes: Vec<Route>,
+    /// The others, and why. Each is tried once, since that can take half a minute.
+    dead: Vec<(String, Error)>,
+}
+
+impl Attempt<'_> {
+    fn live(&self) -> Option<state::Session> {
+        self.host
+            .session(&self.wanted.name)
+            .filter(|session| !session.disks.is_empty())
+    }
+
+    fn tune(&mut self, dir: &Dir, owner: &str, settings: Vec<Setting>) {
+        for setting in settings {
+            let action = format!("set {} of {owner} to {}", setting.file, setting.value);
+            if let Err(error) = setting.check_support(self.host) {
+                self.steps.cannot(Outcome::Ignored, action, error);
+            } else if state::setting(dir, setting.file).as_ref() != Some(&setting.value) {
+                self.steps.run(action, || setting.write(dir));
+            }
+        }
+    }
+
+    fn add_paths(&mut self, session: &state::Session) {
+        for route in std::mem::take(&mut self.routes) {
+            let action = format!("add path {route} to {}", session.name);
+            if self.settled.paths.contains(&route.to_string())
+                || session.has(&route)
+                || self
+                    .steps
+                    .run_or(Outcome::Deferred, action, || path::add(session, &route))
+            {
+                self.settled.paths.insert(route.to_string());
+                self.routes.push(route);
+            }
+        }
+    }
+
+    /// Maps over the first path that connects, since the kernel wants all that it is given.
+    fn map_new(&mut self, disk: &config::Disk) -> Result {
+        let joins = self.live().is_some();
+        while let Some(route) = self.routes.first() {
+            let request = Request {
+                session: &self.wanted.name,
+                device: &disk.device,
+                routes: std::slice::from_ref(route),
+                session_options: &self.wanted.options,
+                disk_options: &disk.options,
+            };
+            match request.send(self.host) {
+                Err(error) if !joins && map::is_unreachable(&error) => {
+                    self.dead.push((self.routes.remove(0).to_string(), error));
+                }
+                result => return result.map(drop),
+            }
+        }
+        Err(self.no_path())
+    }
+
+    fn no_path(&self) -> Error {
+        let causes = self.dead.iter().map(|(path, why)| format!("{path}: {why}"));
+        match causes.collect::<Vec<_>>().join("; ") {
+            causes if causes.is_empty() => Error::new("the session has none of the file's paths"),
+            causes => Error::new(causes),
+        }
+    }
+
+    /// Returns whether the disk is now mapped as the file says.
+    fn map(&mut self, disk: &config::Disk) -> bool {
+        let label = format!("{}@{}", disk.device, self.wanted.name);
+        let (mode, action) = (disk.options.mode, format!("map {label}"));
+        let find = |this: &Self| map::mapped(&this.live()?, &disk.device).cloned();
+        if find(self).is_none() {
+            let result = match self.steps.dry_run && !self.routes.is_empty() {
+                true => Ok(()),
+                false => self.map_new(disk),
+            };
+            if let Err(error) = result {
+                return self.fail(action, error);
+            }
+            self.steps.record(action.clone());
+        }
+        let Some(mapped) = find(self) else {
+            return true;
+        };
+        if mapped.mode != mode.to_string() {
+            let why = Error::new(format!("it is mapped {}; unmap it first", mapped.mode));
+            return self.fail(format!("{action} {mode}"), why);
+        }
+        self.tune(&mapped.dir.join("rnbd"), &label, disk.options.settings());
+        true
+    }
+
+    fn fail(&mut self, action: String, why: Error) -> bool {
+        self.steps.cannot(Outcome::Failed, action, why);
+        false
+    }
+
+    fn run(mut self) -> (Steps, Settled) {
+        let wanted = self.wanted;
+        for spec in &wanted.paths {
+            match spec.resolve() {
+                Ok(route) => self.routes.push(route),
+                Err(error) => self.dead.push((spec.to_string(), error)),
+            }
+        }
+        // A disk joins an existing session only over a path of the file, since the name alone
+        // does not show that it leads to the same server.
+        let existing = self.live();
+        match &existing {
+            Some(session) => self.add_paths(session),
+            None => {
+                self.settled.paths.clear();
+                self.settled.tuned = false;
+            }
+        }
+        for disk in &wanted.disks {
+            if !self.settled.disks.contains(&disk.device) && self.map(disk) {
+                self.settled.disks.insert(disk.device.clone());
+            }
+        }
+        if let Some(session) = self.live() {
+            if existing.is_none() {
+                self.add_paths(&session);
+            }
+            if !std::mem::replace(&mut self.settled.tuned, true) {
+                self.tune(
+                    &session.dir,
+                    &wanted.name.to_string(),
+                    wanted.options.settings(),
+                );
+            }
+            for (path, why) in self.dead {
+                let action = format!("add path {path} to {}", wanted.name);
+                self.steps.cannot(Outcome::Deferred, action, why);
+            }
+        }
+        (self.steps, self.settled)
+    }
+}
+
+/// Works on all sessions at once, so that a dead server holds up no other.
+fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, steps: &mut Steps) {
+    if let (Err(error), [_, ..]) = (host.client_ctl(), sessions) {
+        return steps.cannot(Outcome::Failed, "map the disks".into(), error);
+    }
+    thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for wanted in sessions {
+            let attempt = Attempt {
+                host,
+                wanted,
+                settled: progress.remove(&wanted.name).unwrap_or_default(),
+                steps: Steps::new(steps.dry_run),
+                routes: Vec::new(),
+                dead: Vec::new(),
+            };
+            threads.push((&wanted.name, scope.spawn(move || attempt.run())));
+        }
+        for (name, thread) in threads {
+            let (done, settled) = thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+            steps.append(done);
+            progress.insert(name.clone(), settled);
+        }
+    });
+}
+
+fn undo(host: &Host, config: &Config, steps: &mut Steps) {
+    for wanted in &config.sessions {
+        for config::Disk { device, .. } in &wanted.disks {
+            if let Some(disk) = host
+                .session(&wanted.name)
+                .and_then(|s| map::mapped(&s, device).cloned())
+            {
+                steps.run(format!("unmap {}", disk.label()), || {
+                    disk::unmap(&disk, false)
+                });
+            }
+        }
+    }
+}
+
+/// Tries the disks and paths again until all are in place, and reports only what is new.
+fn retry(
+    host: &Host,
+    command: &cli::Apply,
+    mut progress: Progress,
+    mut last: Steps,
+    format: Format,
+) -> Result {
+    let mut pause = FIRST_PAUSE;
+    while last.status() != Status::Success {
+        sleep(pause);
+        pause = LONGEST_PAUSE.min(pause * 2);
+        let mut steps = Steps::default();
+        // What has been taken out of the file meanwhile is no longer wanted.
+        match config::read(&command.config) {
+            Ok(config) => map_all(host, &config.sessions, &mut progress, &mut steps),
+            Err(error) => steps.cannot(Outcome::Failed, "read the file".into(), error),
+        }
+        if let Some(news) = steps.news_since(&last) {
+            news.report(format)?;
+        }
+        last = steps;
+    }
+    Ok(())
+}
+
+pub fn run(host: &Host, command: &cli::Apply, format: Format) -> Result<Status> {
+    let config = config::read(&command.config)?;
+    let mut all = Steps::new(command.dry_run);
+    if command.undo {
+        undo(host, &config, &mut all);
+        return all.report(format);
+    }
+
+    // Never repeated, since that would bring back a rule that was revoked meanwhile.
+    if let Some(rules) = &config.rules {
+        access::apply(host, rules, &mut all);
+    }
+    let server_status = all.status();
+    let (mut progress, mut client) = (Progress::new(), Steps::new(command.dry_run));
+    map_all(host, &config.sessions, &mut progress, &mut client);
+    all.append(client.clone());
+    let status = all.report(format)?;
+    if !command.retry {
+        return Ok(status);
+    }
+    if let Err(error) = boot::notify_ready() {
+        output::complain(error.context("cannot tell systemd"));
+    }
+    retry(host, command, progress, client, format)?;
+    Ok(server_status)
+}

@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the modules' errnos mean, and what to do about them.
+
+use libc::*;
+
+use crate::sysfs::Causes;
+
+/// A path does not connect.
+pub const CONNECT: Causes<'_> = &[
+    (EHOSTUNREACH, "the server's address does not answer; check the address and the link"),
+    (ENETUNREACH, "there is no route to the server; see `ip route`"),
+    (ETIMEDOUT, "the server does not answer; check its RDMA link, and that UDP port 4791 is open for RoCE"),
+    (ENODEV, "no RDMA device leads to the server; see `rdma link`"),
+    (ENETDOWN, "the link is down; see `rdma link`"),
+    (EADDRNOTAVAIL, "the source is not an address of an RDMA device of this host; see `ip address` and `rdma link`"),
+    (ECONNRESET, "the server refuses the connection: rnbd_server does not listen on this port, or another client has this session name, or a dead one still has it"),
+    (ECONNABORTED, "the session has no path up; try `rnbdctl recover`"),
+    (EUSERS, "the server has reached its max_paths"),
+    (EDQUOT, "the server has reached its max_sessions"),
+    (EMLINK, "the server has reached its max_connections"),
+    (ENOBUFS, "the server has reached its max_memory_mb"),
+    (ENOMEM, "this host or the server is out of memory"),
+    (EINTR, "interrupted"),
+];
+
+/// The server was reached, and does not open the device.
+pub const OPEN: Causes<'_> = &[
+    (ENOENT, "the server has no such device beneath its dev_search_path"),
+    (ENOTBLK, "on the server, that is not a block device"),
+    (EPERM, "another session has the device open for writing; unmap it there, or use `rnbdctl close` on the server"),
+    (EACCES, "the server's allow-list forbids this access, or the device is read-only; see `rnbdctl allow` on the server"),
+    (EAGAIN, "the server has not loaded its allow-list yet; run `rnbdctl apply` there"),
+    (EEXIST, "the session already has this device, perhaps by another name, or a path is given twice"),
+    (ENFILE, "the server has reached its max_devices"),
+    (EINVAL, "the kernel or the server rejects a name or a value; `dmesg` says which"),
+];
+
+/// `add_path`, before [`CONNECT`].
+pub const ADD_PATH: Causes<'_> = &[
+    (EEXIST, "the session has this path already"),
+    (ENOSPC, "the session has as many paths as it can"),
+    (ECONNRESET, "the server refuses the connection: rnbd_server does not listen there, or it is not this session's server"),
+];
+
+pub const RECONNECT: Causes<'_> = &[
+    (ENOTCONN, "the path does not connect"),
+    (
+        EBUSY,
+        "the path is being connected or closed; try again in a moment",
+    ),
+];
+
+/// `remap_device`, before [`OPEN`] and [`CONNECT`].
+pub const REMAP: Causes<'_> = &[
+    (EALREADY, "the disk is open; if the server has closed it, reconnect the session's paths"),
+    (ESTALE, "the server's device is smaller, has another block size or is another disk; put the right one back, or unmap and map again"),
+    (ENODEV, "the disk is being unmapped"),
+];
+
+pub const UNMAP: Causes<'_> = &[
+    (EBUSY, "the disk is in use"),
+    (EALREADY, "the disk is being unmapped already"),
+];
+
+pub const RESIZE: Causes<'_> = &[(ENOENT, "the disk is closed; try `rnbdctl recover`")];
+
+pub const REVOKE: Causes<'_> = &[
+    (ENOENT, "there is no such rule; `rnbdctl allow` lists them"),
+    (EBUSY, "the rule is gone, but the client may still write: another rule covers it, or access control is off; see `rnbdctl allow`"),
+];

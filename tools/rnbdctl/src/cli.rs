@@ -1,0 +1,266 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The command line. The help texts are also the man page.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueHint};
+use clap_complete::Shell;
+use rnbd_proto::allow::Clients;
+
+use crate::{
+    access,
+    address::PathSpec,
+    error::{bail, Result},
+    map::{DiskOptions, SessionOptions},
+    name::Name,
+    values::{self, Access, DeviceName, SessionName, DEFAULT_PORT},
+};
+
+pub const CONFIG: &str = "/etc/rnbd/rnbd.toml";
+
+pub const TERMS: &str = "\
+A PATH is [SOURCE@]DESTINATION, each a host name, an IP address or gid:GID.
+A DISK is /dev/rnbdN or a link to it, DEVICE@SESSION, or DEVICE.";
+
+pub const STATUSES: [(&str, &str); 4] = [
+    ("0", "Success."),
+    ("1", "A failure."),
+    ("2", "The command line or the configuration file is wrong."),
+    (
+        "3",
+        "From apply and recover: nothing failed, except that a path does not connect.",
+    ),
+];
+
+fn epilogue() -> String {
+    let statuses = STATUSES.map(|(status, meaning)| format!("  {status}  {meaning}"));
+    format!("{TERMS}\n\nExit status:\n{}", statuses.join("\n"))
+}
+
+/// Map, export and watch RNBD block devices
+#[derive(Parser)]
+#[command(name = "rnbdctl", version, after_help = epilogue())]
+pub struct Cli {
+    /// Report in JSON
+    #[arg(long, global = true, display_order = 100)]
+    pub json: bool,
+    /// Where sysfs is mounted
+    #[arg(long, global = true, display_order = 101, value_name = "DIR", default_value = "/sys", value_hint = ValueHint::DirPath)]
+    pub sysfs: PathBuf,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Map a server's device, and print its node
+    Map(Map),
+    /// Remove disks
+    Unmap {
+        #[arg(value_name = "DISK", required = true, help = "The disks")]
+        disks: Vec<String>,
+        /// Also if they are in use: their I/O then fails
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Ask the server to open a closed disk again
+    Remap {
+        /// The disk
+        disk: String,
+    },
+    /// Give a disk the size of the server's device, or another
+    Resize(Resize),
+    /// Reconnect the paths that are down, and reopen closed disks
+    Recover {
+        /// A session or a DISK; all by default
+        target: Option<String>,
+        /// Let flushes succeed again although the server may have lost writes
+        #[arg(long, requires = "target")]
+        accept_lost_writes: bool,
+    },
+    /// Show sessions, with their devices and paths
+    #[command(visible_alias = "ls")]
+    List,
+    /// Change the paths of a session
+    #[command(subcommand)]
+    Path(PathCommand),
+    /// On the server: add a rule to the allow-list, or show the list
+    Allow(Allow),
+    /// On the server: remove a rule, and make sure that its clients stop writing
+    Revoke {
+        /// An address, a prefix or '*', as in the rule
+        #[arg(value_parser = access::clients)]
+        client: Clients,
+        /// A device's name or '*', as in the rule
+        device: DeviceName,
+    },
+    /// On the server: close a device behind its client's back, until that reconnects
+    Close {
+        /// The name that the client mapped, or the kernel's name for the device
+        device: Name,
+        /// The client's session, if several have the device open
+        #[arg(short, long, value_name = "NAME")]
+        session: Option<Name>,
+    },
+    /// Map the disks and load the allow-list of the configuration file
+    Apply(Apply),
+    /// Show IOPS, bandwidth, latency and state as they change
+    Top {
+        /// The time between samples
+        #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
+        interval: Duration,
+        /// Stop after this many samples
+        #[arg(short = 'n', long, value_name = "N")]
+        count: Option<u64>,
+    },
+    /// Check modules, RDMA links, routes and servers, and say how to fix what fails
+    Doctor {
+        /// Servers to try, in place of this host's sessions and configuration file
+        #[arg(value_name = "PATH", value_hint = ValueHint::Hostname)]
+        paths: Vec<PathSpec>,
+        /// The port of those servers
+        #[arg(long, default_value_t = DEFAULT_PORT)]
+        port: u16,
+        /// The configuration file
+        #[arg(short, long, value_name = "FILE", default_value = CONFIG)]
+        config: PathBuf,
+    },
+    /// Print metrics in the Prometheus text format
+    Metrics,
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
+    /// Print the man page, in roff
+    Man,
+    #[command(subcommand, hide = true)]
+    Internal(Internal),
+}
+
+#[derive(Args)]
+pub struct Map {
+    /// The first PATH to the server
+    #[arg(value_hint = ValueHint::Hostname)]
+    pub server: PathSpec,
+    /// The device's name beneath the server's dev_search_path
+    pub device: DeviceName,
+    /// A further path; all must connect
+    #[arg(short, long = "path", value_name = "PATH", value_hint = ValueHint::Hostname)]
+    pub paths: Vec<PathSpec>,
+    /// The session to open or join; THISHOST-SERVER by default
+    #[arg(short, long, value_name = "NAME")]
+    pub session: Option<SessionName>,
+    #[command(flatten)]
+    pub disk_options: DiskOptions,
+    #[command(flatten)]
+    pub session_options: SessionOptions,
+}
+
+#[derive(Args)]
+pub struct Resize {
+    /// The disk
+    pub disk: String,
+    /// Bytes, or a number with K, M, G, T or P; by default the server is asked
+    #[arg(value_parser = values::size)]
+    pub size: Option<u64>,
+    /// Allow the disk to become smaller
+    #[arg(long)]
+    pub shrink: bool,
+    /// The port on which to ask the server
+    #[arg(long, default_value_t = DEFAULT_PORT)]
+    pub port: u16,
+}
+
+#[derive(Subcommand)]
+pub enum PathCommand {
+    /// Connect one more path
+    Add {
+        /// The session
+        session: Name,
+        /// The new path
+        #[arg(value_hint = ValueHint::Hostname)]
+        path: PathSpec,
+    },
+    /// Remove a path
+    Remove(OnePath),
+    /// Drop a path's connection, if it has one, and connect it again
+    Reconnect(OnePath),
+    /// Take a path down until it is told to reconnect
+    Disconnect {
+        #[command(flatten)]
+        path: OnePath,
+        /// Act on the server's end; the client then reconnects by itself
+        #[arg(long)]
+        server: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct OnePath {
+    /// The session
+    pub session: Name,
+    /// The path, or one of its ends
+    pub path: PathSpec,
+    /// Also if it is the session's last connected path
+    #[arg(short, long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct Allow {
+    /// An address, a prefix such as 10.0.0.0/24, or '*'
+    #[arg(value_parser = access::clients, requires_all = ["device", "access"])]
+    pub client: Option<Clients>,
+    /// The name that the client maps, or '*'
+    pub device: Option<DeviceName>,
+    /// What the client may do
+    #[arg(ignore_case = true)]
+    pub access: Option<Access>,
+    /// Also if this switches the list on, and so cuts other clients off
+    #[arg(short, long, requires = "client")]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct Apply {
+    /// The configuration file
+    #[arg(short, long, value_name = "FILE", default_value = CONFIG)]
+    pub config: PathBuf,
+    /// Only say what would change
+    #[arg(short = 'n', long)]
+    pub dry_run: bool,
+    /// Keep trying the disks and paths that fail, until all are in place
+    #[arg(long, conflicts_with_all = ["dry_run", "undo"])]
+    pub retry: bool,
+    /// Unmap the file's disks instead, but for those in use
+    #[arg(long)]
+    pub undo: bool,
+}
+
+/// For the udev rules and the systemd units
+#[derive(Subcommand)]
+pub enum Internal {
+    /// Print the udev properties of a disk or partition
+    UdevId { kernel_name: String },
+    /// Lower every no_path_timeout to at most SECONDS
+    LimitWaits { seconds: u16 },
+}
+
+fn interval(text: &str) -> Result<Duration> {
+    match text.parse() {
+        Ok(seconds) if (0.1..=86400.0).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
+        _ => bail!("expected 0.1 to 86400 seconds"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,226 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The configuration file.
+
+use std::{fmt::Display, fs, ops::Range, path::Path};
+
+use rnbd_proto::allow::Rule;
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::{
+    access,
+    address::PathSpec,
+    error::{Error, Result},
+    map::{DiskOptions, SessionOptions},
+    name::{plain, Name},
+    values::{
+        components, Access, Attempts, DeviceName, HeartbeatTimeout, Mode, Policy, PollQueues,
+        RetryDelay, SessionName, Timeout, Tos,
+    },
+};
+
+pub struct Config {
+    pub sessions: Vec<Session>,
+    /// `None` leaves the server alone; an empty list admits nobody.
+    pub rules: Option<Vec<Rule>>,
+}
+
+pub struct Session {
+    pub name: Name,
+    pub paths: Vec<PathSpec>,
+    pub options: SessionOptions,
+    pub disks: Vec<Disk>,
+}
+
+pub struct Disk {
+    pub device: Name,
+    pub options: DiskOptions,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(default)]
+    session: Vec<SessionTable>,
+    server: Option<ServerTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[session]] table")]
+struct SessionTable {
+    name: Spanned<SessionName>,
+    paths: Spanned<Vec<Spanned<PathSpec>>>,
+    port: Option<u16>,
+    policy: Option<Policy>,
+    heartbeat_timeout_ms: Option<HeartbeatTimeout>,
+    retry_delay_ms: Option<RetryDelay>,
+    max_reconnect_attempts: Option<Attempts>,
+    tos: Option<Tos>,
+    #[serde(default)]
+    disk: Vec<DiskTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[session.disk]] table")]
+struct DiskTable {
+    device: Spanned<DeviceName>,
+    #[serde(default)]
+    mode: Mode,
+    no_path_timeout: Option<Timeout>,
+    poll_queues: Option<PollQueues>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [server] table")]
+struct ServerTable {
+    #[serde(default)]
+    allow: Vec<RuleTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[server.allow]] table")]
+struct RuleTable {
+    client: Spanned<String>,
+    device: DeviceName,
+    access: Access,
+}
+
+/// What is wrong, and at which byte.
+struct Mistake(usize, String);
+
+type Checked<T> = std::result::Result<T, Mistake>;
+
+fn mistake<T>(span: Range<usize>, message: impl Display) -> Checked<T> {
+    Err(Mistake(span.start, message.to_string()))
+}
+
+/// The first item that is the same as an earlier one.
+fn repeated<T>(items: &[T], same: impl Fn(&T, &T) -> bool) -> Option<&T> {
+    let mut indexed = items.iter().enumerate();
+    let found = indexed.find(|(index, item)| items[..*index].iter().any(|old| same(old, item)));
+    found.map(|(_, item)| item)
+}
+
+impl SessionTable {
+    fn check(self) -> Checked<Session> {
+        let paths = self.paths.get_ref();
+        if paths.is_empty() {
+            return mistake(self.paths.span(), "a session needs a path");
+        }
+        if let Some(path) = repeated(paths, |a, b| a.get_ref() == b.get_ref()) {
+            return mistake(
+                path.span(),
+                format!("the path {} is repeated", path.get_ref()),
+            );
+        }
+        if self.disk.is_empty() {
+            return mistake(self.name.span(), "a session needs a [[session.disk]]");
+        }
+        let same = |a: &DiskTable, b: &DiskTable| {
+            components(&a.device.get_ref().0) == components(&b.device.get_ref().0)
+        };
+        if let Some(DiskTable { device, .. }) = repeated(&self.disk, same) {
+            return mistake(
+                device.span(),
+                format!("the device {} is repeated", device.get_ref().0),
+            );
+        }
+        let polling = self
+            .disk
+            .iter()
+            .find(|disk| disk.poll_queues.is_some_and(|n| n.0 != 0));
+        if let Some(disk) = polling.filter(|_| self.disk.len() > 1) {
+            return mistake(
+                disk.device.span(),
+                "a disk with poll_queues needs a session to itself",
+            );
+        }
+        let disks = self.disk.into_iter().map(|disk| Disk {
+            device: disk.device.into_inner().0,
+            options: DiskOptions {
+                mode: disk.mode,
+                no_path_timeout: disk.no_path_timeout,
+                poll_queues: disk.poll_queues,
+            },
+        });
+        Ok(Session {
+            name: self.name.into_inner().0,
+            paths: self
+                .paths
+                .into_inner()
+                .into_iter()
+                .map(Spanned::into_inner)
+                .collect(),
+            options: SessionOptions {
+                port: self.port,
+                policy: self.policy,
+                heartbeat_timeout_ms: self.heartbeat_timeout_ms,
+                retry_delay_ms: self.retry_delay_ms,
+                max_reconnect_attempts: self.max_reconnect_attempts,
+                tos: self.tos,
+            },
+            disks: disks.collect(),
+        })
+    }
+}
+
+impl ServerTable {
+    fn check(self) -> Checked<Vec<Rule>> {
+        let mut rules: Vec<Rule> = Vec::new();
+        for RuleTable {
+            client,
+            device,
+            access,
+        } in self.allow
+        {
+            let clients =
+                access::clients(client.get_ref()).or_else(|why| mistake(client.span(), why))?;
+            let rule = access::rule(clients, &device, access);
+            if rules.iter().any(|old| old.subject == rule.subject) {
+                return mistake(
+                    client.span(),
+                    format!("a second rule for {clients} {}", device.0),
+                );
+            }
+            rules.push(rule);
+        }
+        Ok(rules)
+    }
+}
+
+fn parse(bytes: &[u8]) -> Checked<Config> {
+    let text = std::str::from_utf8(bytes).map_err(|error| {
+        Mistake(
+            error.valid_up_to(),
+            "this is not UTF-8; save the file so".into(),
+        )
+    })?;
+    let file: File = toml::from_str(text)
+        .or_else(|error| mistake(error.span().unwrap_or_default(), error.message()))?;
+    let same = |a: &SessionTable, b: &SessionTable| a.name.get_ref() == b.name.get_ref();
+    if let Some(SessionTable { name, .. }) = repeated(&file.session, same) {
+        return mistake(
+            name.span(),
+            format!("the session {} is repeated", name.get_ref().0),
+        );
+    }
+    let sessions = file.session.into_iter().map(SessionTable::check);
+    Ok(Config {
+        sessions: sessions.collect::<Checked<_>>()?,
+        rules: file.server.map(ServerTable::check).transpose()?,
+    })
+}
+
+pub fn read(path: &Path) -> Result<Config> {
+    let bytes = fs::read(path).map_err(|error| Error::usage(error).context(path.display()))?;
+    parse(&bytes).map_err(|Mistake(offset, message)| {
+        let line = 1 + bytes
+            .iter()
+            .take(offset)
+            .filter(|&&byte| byte == b'\n')
+            .count();
+        Error::usage(plain(message.as_bytes()))
+            .context(format_args!("{}, line {line}", path.display()))
+    })
+}

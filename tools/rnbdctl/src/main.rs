@@ -1,0 +1,83 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The admin command for RNBD. It speaks only sysfs, so it also drives the C modules.
+
+#![forbid(unsafe_code)]
+
+mod access;
+mod address;
+mod apply;
+mod boot;
+mod causes;
+mod cli;
+mod config;
+mod disk;
+mod doctor;
+mod error;
+mod list;
+mod manual;
+mod map;
+mod metrics;
+mod name;
+mod output;
+mod path;
+mod state;
+mod steps;
+mod sysfs;
+mod top;
+mod values;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use cli::{Cli, Command, Internal};
+use error::{Result, Status};
+use output::Format;
+
+fn run(cli: Cli) -> Result<Status> {
+    let host = &state::Host {
+        sysfs: sysfs::Dir::new(cli.sysfs),
+    };
+    let format = if cli.json { Format::Json } else { Format::Text };
+    match cli.command {
+        Command::Map(map) => map::run(host, map, format)?,
+        Command::Unmap { disks, force } => return disk::unmap_all(host, &disks, force, format),
+        Command::Remap { disk } => disk::remap(&host.find_disk(&disk)?)?,
+        Command::Resize(resize) => disk::resize(host, &resize, format)?,
+        Command::Recover {
+            target,
+            accept_lost_writes,
+        } => return disk::recover(host, target.as_deref(), accept_lost_writes)?.report(format),
+        Command::List => list::run(host, format)?,
+        Command::Path(command) => path::run(host, &command)?,
+        Command::Allow(allow) => access::allow(host, &allow, format)?,
+        Command::Revoke { client, device } => access::revoke(host, client, &device)?,
+        Command::Close { device, session } => access::close(host, &device, session.as_ref())?,
+        Command::Apply(apply) => return apply::run(host, &apply, format),
+        Command::Top { interval, count } => top::run(host, interval, count, format)?,
+        Command::Doctor {
+            paths,
+            port,
+            config,
+        } => return doctor::run(host, &paths, port, &config, format),
+        Command::Metrics => metrics::run(host, format)?,
+        Command::Completions { shell } => manual::completions(shell)?,
+        Command::Man => manual::man()?,
+        Command::Internal(Internal::UdevId { kernel_name }) => boot::udev_id(host, &kernel_name)?,
+        Command::Internal(Internal::LimitWaits { seconds }) => {
+            return boot::limit_waits(host, seconds).report(format)
+        }
+    }
+    Ok(Status::Success)
+}
+
+fn main() -> ExitCode {
+    let status = run(Cli::parse()).unwrap_or_else(|error| {
+        if error.status != Status::BrokenPipe {
+            output::complain(&error);
+        }
+        error.status
+    });
+    ExitCode::from(status as u8)
+}

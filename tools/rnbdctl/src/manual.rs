@@ -1,0 +1,146 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The man page and the completion scripts, both made from the command line's definition.
+
+use clap::{Arg, Command, CommandFactory};
+use clap_complete::Shell;
+use roff::{bold, roman, Roff};
+
+use crate::{
+    cli::{Cli, CONFIG, STATUSES, TERMS},
+    error::Result,
+    output,
+};
+
+const DESCRIPTION: &str = "rnbdctl drives the RNBD client and server, which carry block devices \
+    over RDMA. It speaks only sysfs, works with the Rust and the C modules, and loads neither. \
+    Changes need root. In a name, a space or a byte that is not printable ASCII is shown as \\xNN, \
+    and a backslash as \\\\; names can be typed in the same way.";
+
+const FILES: [(&str, &str); 2] = [
+    (
+        CONFIG,
+        "The disks and the allow-list that apply, and so rnbd.service, puts in place.",
+    ),
+    (
+        "/dev/disk/by-id/rnbd-SESSION:DEVICE",
+        "A disk's stable name. A slash in DEVICE becomes +.",
+    ),
+];
+
+const EXAMPLES: [(&str, &str); 3] = [
+    (
+        "rnbdctl map storage1 vm1",
+        "Map the device vm1 of the host storage1.",
+    ),
+    (
+        "rnbdctl map 10.0.0.1@10.0.0.2 vm1 --path 10.0.1.1@10.0.1.2 --no-path-timeout 120",
+        "Use two links, and let I/O wait for two minutes if both fail.",
+    ),
+    (
+        "rnbdctl allow 10.0.0.0/23 vm1 rw",
+        "On the server, admit that client.",
+    ),
+];
+
+/// A command without the subcommands that are hidden, which clap_complete would offer.
+fn public() -> Command {
+    let all = Cli::command();
+    Command::new("rnbdctl")
+        .version(env!("CARGO_PKG_VERSION"))
+        .args(all.get_arguments())
+        .subcommands(
+            all.get_subcommands()
+                .filter(|command| !command.is_hide_set()),
+        )
+}
+
+pub fn completions(shell: Shell) -> Result {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut public(), "rnbdctl", &mut script);
+    output::bytes(script)
+}
+
+fn item(page: &mut Roff, term: &str, meaning: &str) {
+    page.control("TP", [])
+        .text([bold(term)])
+        .text([roman(meaning)]);
+}
+
+fn argument(page: &mut Roff, argument: &Arg) {
+    let short = argument.get_short().map(|short| format!("-{short}, "));
+    let mut help = argument
+        .get_help()
+        .map(|help| format!("{help}."))
+        .unwrap_or_default();
+    if argument.get_action().takes_values() {
+        let values = argument.get_possible_values();
+        let values: Vec<_> = values.iter().map(|value| value.get_name()).collect();
+        if !values.is_empty() {
+            help += &format!(" One of {}.", values.join(", "));
+        }
+        if let [default] = argument.get_default_values() {
+            help += &format!(" The default is {}.", default.to_string_lossy());
+        }
+    }
+    item(
+        page,
+        &format!("{}{argument}", short.unwrap_or_default()),
+        &help,
+    );
+}
+
+fn subcommands(page: &mut Roff, parent: &mut Command) {
+    for command in parent
+        .get_subcommands_mut()
+        .filter(|command| command.get_name() != "help")
+    {
+        if command.has_subcommands() {
+            subcommands(page, command);
+            continue;
+        }
+        let usage = command.render_usage().to_string();
+        let about = command.get_about().map(|about| format!("{about}."));
+        page.control("SS", [usage.trim_start_matches("Usage: rnbdctl ")]);
+        page.text([roman(about.unwrap_or_default())]);
+        let own = |argument: &&Arg| !argument.is_global_set() && argument.get_id() != "help";
+        command
+            .get_arguments()
+            .filter(own)
+            .for_each(|own| argument(page, own));
+    }
+}
+
+pub fn man() -> Result {
+    let mut command = public();
+    command.build();
+    let mut page = Roff::new();
+    let source = concat!("rnbdctl ", env!("CARGO_PKG_VERSION"));
+    page.control("TH", ["RNBDCTL", "8", "\"\"", source]);
+    page.control("SH", ["NAME"])
+        .text([roman("rnbdctl - map, export and watch RNBD block devices")]);
+    page.control("SH", ["SYNOPSIS"])
+        .text([bold("rnbdctl"), roman(" [OPTIONS] COMMAND [ARGUMENTS]")]);
+    page.control("SH", ["DESCRIPTION"])
+        .text([roman(DESCRIPTION)]);
+    page.control("PP", []).text([roman(TERMS)]);
+    page.control("SH", ["OPTIONS"]);
+    command
+        .get_arguments()
+        .for_each(|own| argument(&mut page, own));
+    page.control("SH", ["COMMANDS"]);
+    subcommands(&mut page, &mut command);
+    for (title, items) in [
+        ("EXIT STATUS", &STATUSES[..]),
+        ("FILES", &FILES[..]),
+        ("EXAMPLES", &EXAMPLES[..]),
+    ] {
+        page.control("SH", [title]);
+        items
+            .iter()
+            .for_each(|(term, meaning)| item(&mut page, term, meaning));
+    }
+    page.control("SH", ["SEE ALSO"])
+        .text([roman("rdma(8), modprobe.d(5), systemd.mount(5)")]);
+    output::bytes(page.render())
+}

@@ -1,0 +1,340 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Mapping a device.
+
+use std::{
+    fs,
+    hash::{BuildHasher, RandomState},
+    path::Path,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use clap::Args;
+
+use crate::{
+    address::{PathSpec, Route},
+    causes, cli,
+    error::{bail, Error, Result},
+    name::Name,
+    output::{self, Format},
+    path,
+    state::{Disk, Host, Implementation, Session},
+    sysfs::Dir,
+    values::{
+        components, Attempts, HeartbeatTimeout, Mode, Policy, PollQueues, RetryDelay, SessionName,
+        Timeout, Tos, DEFAULT_PORT, PROBE_PREFIX,
+    },
+};
+
+/// How many paths one line to `map_device` can have.
+const MAX_PATHS: usize = 6;
+
+/// What the C client has no equivalent of. `map_device` takes all of them.
+const RUST_ONLY: [&str; 4] = [
+    "no_path_timeout",
+    "heartbeat_timeout_ms",
+    "retry_delay_ms",
+    "tos",
+];
+
+/// The server frees a session's name only a moment after its last unmap.
+const NAME_RETRIES_MS: [u64; 3] = [100, 400, 1000];
+
+const NODE_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Args, Clone, Default)]
+pub struct DiskOptions {
+    /// rw is the only writer; migration is one of at most two
+    #[arg(short, long, default_value_t, ignore_case = true)]
+    pub mode: Mode,
+    /// How long I/O waits when every path is lost, or 'forever'; 0 by default
+    #[arg(long, value_name = "SECONDS")]
+    pub no_path_timeout: Option<Timeout>,
+    /// Queues for polled I/O, or -1 for one per CPU; the disk needs a session to itself
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub poll_queues: Option<PollQueues>,
+}
+
+#[derive(Args, Clone, Default)]
+pub struct SessionOptions {
+    /// The server's port; 1234 by default
+    #[arg(long)]
+    pub port: Option<u16>,
+    /// How a request's path is chosen; min-inflight by default
+    #[arg(long, ignore_case = true)]
+    pub policy: Option<Policy>,
+    /// How long a path may be silent; 35000 by default
+    #[arg(long, value_name = "MS")]
+    pub heartbeat_timeout_ms: Option<HeartbeatTimeout>,
+    /// The longest pause between attempts to reconnect; 30000 by default
+    #[arg(long, value_name = "MS")]
+    pub retry_delay_ms: Option<RetryDelay>,
+    /// Failed attempts after which a path stays down; -1, no limit, by default
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub max_reconnect_attempts: Option<Attempts>,
+    /// The RoCE type of service
+    #[arg(long, value_name = "N")]
+    pub tos: Option<Tos>,
+}
+
+/// A sysfs file, and what it should read.
+pub struct Setting {
+    pub file: &'static str,
+    pub value: String,
+}
+
+impl Setting {
+    fn of(file: &'static str, value: Option<impl ToString>) -> Option<Self> {
+        let value = value?.to_string();
+        Some(Self { file, value })
+    }
+
+    pub fn check_support(&self, host: &Host) -> Result {
+        if RUST_ONLY.contains(&self.file) && host.implementation("rnbd_client") == Implementation::C
+        {
+            bail!("the C client has no {}", self.file);
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, dir: &Dir) -> Result {
+        dir.write(self.file, &self.value, &[])
+    }
+}
+
+impl DiskOptions {
+    pub fn settings(&self) -> Vec<Setting> {
+        Vec::from_iter(Setting::of("no_path_timeout", self.no_path_timeout))
+    }
+
+    fn polls(&self) -> bool {
+        self.poll_queues.is_some_and(|queues| queues.0 != 0)
+    }
+}
+
+impl SessionOptions {
+    pub fn settings(&self) -> Vec<Setting> {
+        let settings = [
+            Setting::of("mpath_policy", self.policy),
+            Setting::of(
+                "heartbeat_timeout_ms",
+                self.heartbeat_timeout_ms.map(|n| n.0),
+            ),
+            Setting::of("retry_delay_ms", self.retry_delay_ms.map(|n| n.0)),
+            Setting::of(
+                "max_reconnect_attempts",
+                self.max_reconnect_attempts.map(|n| n.0),
+            ),
+            Setting::of("tos", self.tos.map(|n| n.0)),
+        ];
+        settings.into_iter().flatten().collect()
+    }
+}
+
+/// One write to `map_device`.
+pub struct Request<'a> {
+    pub session: &'a Name,
+    pub device: &'a Name,
+    pub routes: &'a [Route],
+    pub session_options: &'a SessionOptions,
+    pub disk_options: &'a DiskOptions,
+}
+
+impl Request<'_> {
+    fn settings(&self) -> impl Iterator<Item = Setting> {
+        let settings = self.session_options.settings().into_iter();
+        settings.chain(self.disk_options.settings())
+    }
+
+    /// The line, without the options that the loaded client lacks.
+    fn line(&self, host: &Host) -> Vec<u8> {
+        // The C client applies a port only to the paths that follow it.
+        let port = self.session_options.port.unwrap_or(DEFAULT_PORT);
+        let mut words = vec![format!("dest_port={port}")];
+        words.extend(self.routes.iter().map(|route| format!("path={route}")));
+        words.push(format!("access_mode={}", self.disk_options.mode));
+        words.extend((self.disk_options.poll_queues).map(|n| format!("nr_poll_queues={}", n.0)));
+        words.extend(
+            self.settings()
+                .filter(|s| RUST_ONLY.contains(&s.file) && s.check_support(host).is_ok())
+                .map(|Setting { file, value }| format!("{file}={value}")),
+        );
+        [
+            words.join(" ").as_bytes(),
+            b" sessname=",
+            self.session.as_bytes(),
+            b" device_path=",
+            self.device.as_bytes(),
+        ]
+        .concat()
+    }
+
+    fn send_once(&self, host: &Host) -> Result<Disk> {
+        let causes = [causes::OPEN, causes::CONNECT].concat();
+        host.client_ctl()?
+            .write("map_device", self.line(host), &causes)?;
+        let is_new = |disk: &Disk| disk.session == *self.session && disk.device == *self.device;
+        let disk = host.disks().into_iter().find(is_new);
+        disk.ok_or_else(|| Error::new("somebody unmapped the disk at once"))
+    }
+
+    pub fn send(&self, host: &Host) -> Result<Disk> {
+        for pause in NAME_RETRIES_MS {
+            match self.send_once(host) {
+                Err(error) if error.is(libc::ECONNRESET) => sleep(Duration::from_millis(pause)),
+                result => return result,
+            }
+        }
+        self.send_once(host)
+    }
+}
+
+/// Whether a map failed before it reached the server, so that another path may do better.
+pub fn is_unreachable(error: &Error) -> bool {
+    causes::CONNECT.iter().any(|(errno, _)| error.is(*errno))
+}
+
+/// The session's disk for `device`, however its slashes were written.
+pub fn mapped<'a>(session: &'a Session, device: &Name) -> Option<&'a Disk> {
+    let wanted = components(device);
+    session
+        .disks
+        .iter()
+        .find(|disk| components(&disk.device) == wanted)
+}
+
+/// Maps `device` read-only in a session of its own, and returns its size.
+pub fn probe(host: &Host, route: &Route, port: u16, device: &Name) -> Result<u64> {
+    let unique = RandomState::new().hash_one(());
+    let request = Request {
+        session: &Name::new(format!("{PROBE_PREFIX}{unique:016x}")),
+        device,
+        routes: std::slice::from_ref(route),
+        session_options: &SessionOptions {
+            port: Some(port),
+            ..Default::default()
+        },
+        disk_options: &DiskOptions {
+            mode: Mode::Ro,
+            ..Default::default()
+        },
+    };
+    let disk = request.send_once(host)?;
+    disk.dir
+        .write("rnbd/unmap_device", "force", causes::UNMAP)?;
+    Ok(disk.size_bytes)
+}
+
+/// A name must differ for each server of a client, and for each client of a server.
+fn default_session(server: &PathSpec) -> Result<SessionName> {
+    let hostname = fs::read_to_string("/proc/sys/kernel/hostname")
+        .map_err(|error| Error::from(error).context("cannot read the host name"))?;
+    let name = format!("{}-{}", hostname.trim(), server.server());
+    name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_")
+        .parse()
+}
+
+/// The kernel ignores the paths of a map that joins a session, wherever they lead.
+fn join(session: &Session, request: &Request<'_>) -> Result {
+    if let Some(disk) = mapped(session, request.device) {
+        bail!("it is mapped already, as {}", disk.node);
+    }
+    let polls = |disk: &Disk| {
+        disk.dir
+            .number("rnbd/nr_poll_queues")
+            .is_some_and(|n| n != 0)
+    };
+    if request.disk_options.polls() || session.disks.iter().any(polls) {
+        bail!("a disk with poll queues needs a session to itself; give another --session");
+    }
+    let leads_to = |route: &Route| session.paths.iter().any(|p| route.leads_to(&p.destination));
+    if !request.routes.iter().any(leads_to) {
+        bail!("the session exists, with no path to this server; give another --session");
+    }
+    for route in request.routes.iter().filter(|route| !session.has(route)) {
+        path::add(session, route).map_err(|error| error.context(route))?;
+    }
+    Ok(())
+}
+
+fn map(host: &Host, request: &Request<'_>) -> Result<Disk> {
+    host.client_ctl()?;
+    request
+        .settings()
+        .try_for_each(|setting| setting.check_support(host))?;
+    // The C client keeps a session without disks until the last one has been closed.
+    if let Some(session) = host
+        .session(request.session)
+        .filter(|s| !s.disks.is_empty())
+    {
+        join(&session, request)?;
+    }
+    request.send(host).map_err(|error| {
+        if !is_unreachable(&error) {
+            return error;
+        }
+        let port = request
+            .session_options
+            .port
+            .map(|port| format!("--port {port}"));
+        let words: Vec<_> = request
+            .routes
+            .iter()
+            .map(Route::to_string)
+            .chain(port)
+            .collect();
+        error.hint(format_args!(
+            "`rnbdctl doctor {}` checks each step",
+            words.join(" ")
+        ))
+    })
+}
+
+fn wait_for_node(disk: &Disk) -> Result {
+    let start = Instant::now();
+    while !Path::new(&disk.node).exists() {
+        if start.elapsed() > NODE_TIMEOUT {
+            bail!("its node does not appear; is devtmpfs mounted on /dev?");
+        }
+        sleep(Duration::from_millis(20));
+    }
+    Ok(())
+}
+
+fn finish(host: &Host, disk: &Disk, options: &SessionOptions) -> Result {
+    let session = host.find_session(&disk.session)?;
+    for setting in options.settings() {
+        setting
+            .write(&session.dir)
+            .map_err(|error| error.context(setting.file))?;
+    }
+    wait_for_node(disk)
+}
+
+pub fn run(host: &Host, command: cli::Map, format: Format) -> Result {
+    if command.paths.len() >= MAX_PATHS {
+        let message = format!("a map takes {MAX_PATHS} paths; add more with `rnbdctl path add`");
+        return Err(Error::usage(message));
+    }
+    let SessionName(session) = match command.session {
+        Some(session) => session,
+        None => default_session(&command.server)?,
+    };
+    let specs = [&command.server].into_iter().chain(&command.paths);
+    let request = Request {
+        session: &session,
+        device: &command.device.0,
+        routes: &specs.map(PathSpec::resolve).collect::<Result<Vec<_>>>()?,
+        session_options: &command.session_options,
+        disk_options: &command.disk_options,
+    };
+    let disk = map(host, &request)
+        .map_err(|error| error.context(format_args!("cannot map {}@{session}", request.device)))?;
+    finish(host, &disk, request.session_options)
+        .map_err(|error| error.context(format_args!("{} is mapped, but", disk.node)))?;
+    match format {
+        Format::Text => output::line(&disk.node),
+        Format::Json => output::json(&disk),
+    }
+}

@@ -1,0 +1,277 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The `metrics` command.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::{
+    error::Result,
+    output::{self, Format},
+    state::{Client, Disk, Host, Implementation, Path, Server},
+};
+
+/// A name, a type and a help text.
+type Family = (&'static str, &'static str, &'static str);
+type Labels = BTreeMap<&'static str, String>;
+
+const MODULE: Family = (
+    "rnbd_module_info",
+    "gauge",
+    "An end whose module is loaded.",
+);
+const DISK: Family = (
+    "rnbd_disk_info",
+    "gauge",
+    "A mapped disk, with its node and mode.",
+);
+const OPEN: Family = (
+    "rnbd_disk_open",
+    "gauge",
+    "Whether the server has the device open.",
+);
+const SIZE: Family = ("rnbd_disk_size_bytes", "gauge", "The size of the disk.");
+const LOST: Family = (
+    "rnbd_disk_lost_writes",
+    "gauge",
+    "Whether flushes fail because writes may be lost.",
+);
+const LATENCY: Family = (
+    "rnbd_disk_request_duration_seconds",
+    "histogram",
+    "How long requests took.",
+);
+const EXPORT: Family = (
+    "rnbd_export_info",
+    "gauge",
+    "A device that a client has open.",
+);
+const ACCESS: Family = (
+    "rnbd_server_access_control",
+    "gauge",
+    "The state of the allow-list.",
+);
+const UP: Family = ("rnbd_path_up", "gauge", "Whether the path is connected.");
+const REQUESTS: Family = (
+    "rnbd_path_requests_total",
+    "counter",
+    "Requests, admin messages included.",
+);
+const BYTES: Family = (
+    "rnbd_path_bytes_total",
+    "counter",
+    "Bytes of data and of RNBD messages.",
+);
+const IN_FLIGHT: Family = (
+    "rnbd_path_requests_in_flight",
+    "gauge",
+    "Requests that have not ended.",
+);
+const FAILOVERS: Family = (
+    "rnbd_path_failovers_total",
+    "counter",
+    "Requests that moved to this path.",
+);
+const RECONNECTS: Family = (
+    "rnbd_path_reconnects_total",
+    "counter",
+    "Attempts to reconnect.",
+);
+const ROUND_TRIP: Family = (
+    "rnbd_path_round_trip_seconds",
+    "gauge",
+    "The last heartbeat's round trip.",
+);
+
+#[derive(Serialize)]
+struct Sample {
+    name: String,
+    labels: Labels,
+    value: f64,
+}
+
+#[derive(Default)]
+struct Metrics(BTreeMap<Family, Vec<Sample>>);
+
+fn with(labels: &Labels, key: &'static str, value: impl ToString) -> Labels {
+    let mut labels = labels.clone();
+    labels.insert(key, value.to_string());
+    labels
+}
+
+impl Metrics {
+    fn push(&mut self, family: Family, suffix: &str, labels: &Labels, value: f64) {
+        self.0.entry(family).or_default().push(Sample {
+            name: format!("{}{suffix}", family.0),
+            labels: labels.clone(),
+            value,
+        });
+    }
+
+    fn add(&mut self, family: Family, labels: &Labels, value: impl Into<Option<u64>>) {
+        if let Some(value) = value.into() {
+            self.push(family, "", labels, value as f64);
+        }
+    }
+
+    fn end(&mut self, end: &str, implementation: Implementation) -> Labels {
+        let labels = with(&Labels::new(), "end", end);
+        self.add(
+            MODULE,
+            &with(&labels, "implementation", implementation.as_str()),
+            1,
+        );
+        labels
+    }
+
+    fn path(&mut self, session: &Labels, path: &Path) {
+        let labels = &with(session, "path", path.label());
+        self.add(UP, labels, u64::from(path.is_up()));
+        for (op, requests, bytes) in [
+            ("read", path.reads, path.read_bytes),
+            ("write", path.writes, path.write_bytes),
+        ] {
+            self.add(REQUESTS, &with(labels, "op", op), requests);
+            self.add(BYTES, &with(labels, "op", op), bytes);
+        }
+        self.add(IN_FLIGHT, labels, path.in_flight);
+        self.add(FAILOVERS, labels, path.failovers);
+        self.add(
+            RECONNECTS,
+            &with(labels, "result", "success"),
+            path.reconnects,
+        );
+        self.add(
+            RECONNECTS,
+            &with(labels, "result", "failure"),
+            path.failed_reconnects,
+        );
+        if let Some(ns) = path.round_trip_ns.filter(|_| path.is_up()) {
+            self.push(ROUND_TRIP, "", labels, ns as f64 / 1e9);
+        }
+    }
+
+    /// The kernel keeps no total of the times, so there is no `_sum`.
+    fn latency(&mut self, labels: &Labels, disk: &Disk) {
+        let Some(lines) = disk.dir.lines("rnbd/latency") else {
+            return;
+        };
+        for (column, op) in ["read", "write", "other"].into_iter().enumerate() {
+            let labels = with(labels, "op", op);
+            let mut total = 0.0;
+            for line in lines.iter().skip(1) {
+                let numbers: Vec<f64> = line
+                    .split(' ')
+                    .map_while(|word| word.parse().ok())
+                    .collect();
+                let (Some(micros), Some(count)) = (numbers.first(), numbers.get(column + 1)) else {
+                    continue;
+                };
+                total += count;
+                let bound = match micros.is_finite() {
+                    true => (micros / 1e6).to_string(),
+                    false => "+Inf".into(),
+                };
+                self.push(LATENCY, "_bucket", &with(&labels, "le", bound), total);
+            }
+            self.push(LATENCY, "_count", &labels, total);
+        }
+    }
+
+    fn disk(&mut self, disk: &Disk) {
+        let labels = &with(
+            &with(&Labels::new(), "session", &disk.session),
+            "device",
+            &disk.device,
+        );
+        self.add(
+            DISK,
+            &with(&with(labels, "node", &disk.node), "mode", &disk.mode),
+            1,
+        );
+        self.add(OPEN, labels, u64::from(disk.is_open()));
+        self.add(SIZE, labels, disk.size_bytes);
+        self.add(LOST, labels, disk.lost_writes.map(u64::from));
+        self.latency(labels, disk);
+    }
+
+    fn client(&mut self, client: &Client) {
+        let end = self.end("client", client.implementation);
+        for session in &client.sessions {
+            let labels = with(&end, "session", &session.name);
+            session
+                .paths
+                .iter()
+                .for_each(|path| self.path(&labels, path));
+            session.disks.iter().for_each(|disk| self.disk(disk));
+        }
+    }
+
+    fn server(&mut self, server: &Server) {
+        let end = self.end("server", server.implementation);
+        for state in ["off", "pending", "on"] {
+            let is = server
+                .access_control
+                .as_ref()
+                .map(|own| u64::from(own == state));
+            self.add(ACCESS, &with(&Labels::new(), "state", state), is);
+        }
+        for session in &server.sessions {
+            let labels = with(&end, "session", &session.name);
+            session
+                .paths
+                .iter()
+                .for_each(|path| self.path(&labels, path));
+            for export in &session.exports {
+                let labels = Labels::from([
+                    ("session", session.name.to_string()),
+                    ("device", export.device.to_string()),
+                    ("backing", export.backing.to_string()),
+                    ("mode", export.mode.clone()),
+                ]);
+                self.add(EXPORT, &labels, 1);
+            }
+        }
+    }
+
+    fn text(&self) -> String {
+        let mut text = String::new();
+        for ((name, kind, help), samples) in &self.0 {
+            text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
+            for Sample {
+                name,
+                labels,
+                value,
+            } in samples
+            {
+                // Every value is printable ASCII already.
+                let labels = labels.iter().map(|(key, value)| {
+                    format!(
+                        "{key}=\"{}\"",
+                        value.replace('\\', r"\\").replace('"', "\\\"")
+                    )
+                });
+                text += &format!(
+                    "{name}{{{}}} {value}\n",
+                    labels.collect::<Vec<_>>().join(",")
+                );
+            }
+        }
+        text
+    }
+}
+
+pub fn run(host: &Host, format: Format) -> Result {
+    let mut metrics = Metrics::default();
+    host.client()
+        .iter()
+        .for_each(|client| metrics.client(client));
+    host.server()
+        .iter()
+        .for_each(|server| metrics.server(server));
+    match format {
+        Format::Text => output::bytes(metrics.text()),
+        Format::Json => output::json(&metrics.0.values().flatten().collect::<Vec<_>>()),
+    }
+}

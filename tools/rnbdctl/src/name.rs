@@ -1,0 +1,97 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Names that a peer may have chosen.
+
+use std::{convert::Infallible, fmt, str::FromStr};
+
+use serde::{Serialize, Serializer};
+
+/// Any bytes. They are shown as one word of printable ASCII, from which they can be read back.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name(Vec<u8>);
+
+impl Name {
+    pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
+        Self(bytes.into())
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Undoes our escapes, and those of the kernel's allow-list. Any other backslash stays.
+    pub fn unescape(text: &str) -> Self {
+        let digit = |byte: &u8| char::from(*byte).to_digit(16).map(|digit| digit as u8);
+        let mut bytes = Vec::new();
+        let mut rest = text.as_bytes();
+        while let [first, after @ ..] = rest {
+            let (byte, tail) = match (first, after) {
+                (b'\\', [own @ (b'\\' | b'\'' | b'"'), tail @ ..]) => (*own, tail),
+                (b'\\', [b'x', high, low, tail @ ..]) => match digit(high).zip(digit(low)) {
+                    Some((high, low)) => ((high << 4) | low, tail),
+                    None => (*first, after),
+                },
+                _ => (*first, after),
+            };
+            bytes.push(byte);
+            rest = tail;
+        }
+        Self(bytes)
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|&byte| match byte {
+            b'\\' => f.write_str(r"\\"),
+            _ if byte.is_ascii_graphic() => write!(f, "{}", char::from(byte)),
+            _ => write!(f, r"\x{byte:02x}"),
+        })
+    }
+}
+
+impl FromStr for Name {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(Self::unescape(text))
+    }
+}
+
+impl Serialize for Name {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// Makes a sentence safe to print.
+pub fn plain(text: &[u8]) -> String {
+    text.iter()
+        .map(|&byte| match byte {
+            b' '..=b'~' => char::from(byte).to_string(),
+            _ => format!(r"\x{byte:02x}"),
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_bytes_are_shown_as_one_word_and_read_back() {
+        for byte in 0..=u8::MAX {
+            let name = Name::new([b'\\', byte, b'4', b'1', byte]);
+            let shown = name.to_string();
+            assert!(shown.bytes().all(|byte| byte.is_ascii_graphic()), "{shown}");
+            assert_eq!(Name::unescape(&shown), name);
+        }
+    }
+
+    #[test]
+    fn a_stray_backslash_stays() {
+        for text in [r"a\", r"\x", r"\x4", r"\xzz", r"\q"] {
+            assert_eq!(Name::unescape(text), Name::new(text));
+        }
+    }
+}

@@ -1,0 +1,343 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the modules show, read into values. Whatever the C modules lack is optional.
+
+use std::{fs, path};
+
+use serde::Serialize;
+
+use crate::{
+    address::Route,
+    error::{bail, Result},
+    name::Name,
+    sysfs::Dir,
+};
+
+pub const SECTOR: u64 = 512;
+
+/// This machine.
+pub struct Host {
+    pub sysfs: Dir,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Implementation {
+    Rust,
+    C,
+}
+
+impl Implementation {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Rust => "rust",
+            Self::C => "c",
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Client {
+    pub implementation: Implementation,
+    pub sessions: Vec<Session>,
+}
+
+#[derive(Serialize)]
+pub struct Session {
+    pub name: Name,
+    pub policy: String,
+    pub disks: Vec<Disk>,
+    pub paths: Vec<Path>,
+    #[serde(skip)]
+    pub dir: Dir,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Disk {
+    pub node: String,
+    pub session: Name,
+    pub device: Name,
+    pub mode: String,
+    pub state: String,
+    pub size_bytes: u64,
+    pub no_path_timeout: Option<String>,
+    pub lost_writes: Option<bool>,
+    /// `/sys/block/rnbdN`.
+    #[serde(skip)]
+    pub dir: Dir,
+}
+
+#[derive(Serialize)]
+pub struct Path {
+    pub source: String,
+    pub destination: String,
+    pub state: String,
+    pub hca: String,
+    pub hca_port: u64,
+    pub extensions: Option<String>,
+    pub last_error: Option<String>,
+    pub round_trip_ns: Option<u64>,
+    pub reads: u64,
+    pub read_bytes: u64,
+    pub writes: u64,
+    pub write_bytes: u64,
+    pub in_flight: Option<u64>,
+    pub failovers: Option<u64>,
+    pub reconnects: Option<u64>,
+    pub failed_reconnects: Option<u64>,
+    #[serde(skip)]
+    pub dir: Dir,
+}
+
+#[derive(Serialize)]
+pub struct Server {
+    pub implementation: Implementation,
+    pub port: Option<u64>,
+    pub search_path: Option<Name>,
+    pub access_control: Option<String>,
+    pub sessions: Vec<ServerSession>,
+}
+
+#[derive(Serialize)]
+pub struct ServerSession {
+    pub name: Name,
+    pub exports: Vec<Export>,
+    pub paths: Vec<Path>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Export {
+    /// The name that the client sent.
+    pub device: Name,
+    /// The kernel's name for the device.
+    pub backing: Name,
+    pub mode: String,
+    #[serde(skip)]
+    pub session: Name,
+    #[serde(skip)]
+    pub dir: Dir,
+}
+
+impl Host {
+    /// The `ctl` directory of `client` or `server`.
+    fn ctl(&self, end: &str) -> Result<Dir> {
+        let dir = self.sysfs.join(format!("class/rnbd-{end}/ctl"));
+        if !dir.exists() {
+            bail!("rnbd_{end} is not loaded; run `modprobe rnbd_{end}`");
+        }
+        Ok(dir)
+    }
+
+    pub fn client_ctl(&self) -> Result<Dir> {
+        self.ctl("client")
+    }
+
+    pub fn server_ctl(&self) -> Result<Dir> {
+        self.ctl("server")
+    }
+
+    pub fn implementation(&self, module: &str) -> Implementation {
+        match self.sysfs.text(&format!("module/{module}/version")) {
+            Some(version) if version.contains("rust") => Implementation::Rust,
+            _ => Implementation::C,
+        }
+    }
+
+    pub fn disks(&self) -> Vec<Disk> {
+        let links = self.sysfs.join("block").entries().into_iter();
+        let mut names: Vec<_> = links.filter(|name| name.starts_with("rnbd")).collect();
+        names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
+        names.iter().filter_map(|name| self.disk(name)).collect()
+    }
+
+    /// The disk that the kernel calls `name`.
+    pub fn disk(&self, name: &str) -> Option<Disk> {
+        let dir = self.sysfs.join("block").join(name);
+        Some(Disk {
+            node: format!("/dev/{name}"),
+            session: dir.name("rnbd/session")?,
+            device: dir.name("rnbd/mapping_path")?,
+            mode: dir.text("rnbd/access_mode")?,
+            state: dir.text("rnbd/state")?,
+            size_bytes: dir.number("size")?.saturating_mul(SECTOR),
+            no_path_timeout: dir.text("rnbd/no_path_timeout"),
+            lost_writes: dir.number("rnbd/lost_writes").map(|lost| lost != 0),
+            dir,
+        })
+    }
+
+    /// Finds a disk by its node or a link to that, by `DEVICE@SESSION`, or by `DEVICE`.
+    pub fn find_disk(&self, wanted: &str) -> Result<Disk> {
+        self.client_ctl()?;
+        let given = path::Path::new("/dev").join(wanted);
+        let node = fs::canonicalize(&given).unwrap_or(given);
+        let mut disks = self.disks();
+        if let Some(disk) = disks.iter().find(|disk| node.as_os_str() == &*disk.node) {
+            return Ok(disk.clone());
+        }
+        let name = Name::unescape(wanted);
+        disks.retain(|disk| disk.device == name || disk.label() == name.to_string());
+        match disks.as_slice() {
+            [] => bail!("{name} is not a mapped disk; `rnbdctl list` shows them"),
+            [disk] => Ok(disk.clone()),
+            _ => {
+                let all: Vec<_> = disks.iter().map(Disk::label).collect();
+                bail!("{name} is ambiguous: {}", all.join(", "))
+            }
+        }
+    }
+
+    pub fn sessions(&self) -> Vec<Session> {
+        let disks = self.disks();
+        let sessions = self.sysfs.join("class/rtrs-client").children();
+        sessions
+            .into_iter()
+            .map(|(name, dir)| Session::read(name, dir, &disks))
+            .collect()
+    }
+
+    pub fn session(&self, name: &Name) -> Option<Session> {
+        let sessions = self.sysfs.join("class/rtrs-client").children();
+        let (name, dir) = sessions.into_iter().find(|(own, _)| own == name)?;
+        Some(Session::read(name, dir, &self.disks()))
+    }
+
+    pub fn find_session(&self, name: &Name) -> Result<Session> {
+        self.client_ctl()?;
+        match self.session(name) {
+            Some(session) => Ok(session),
+            None => bail!("this client has no session {name}; `rnbdctl list` shows them"),
+        }
+    }
+
+    pub fn client(&self) -> Option<Client> {
+        self.client_ctl().ok()?;
+        Some(Client {
+            implementation: self.implementation("rnbd_client"),
+            sessions: self.sessions(),
+        })
+    }
+
+    pub fn server(&self) -> Option<Server> {
+        let ctl = self.server_ctl().ok()?;
+        let parameters = self.sysfs.join("module/rnbd_server/parameters");
+        let exports = exports(&ctl);
+        let sessions = self.sysfs.join("class/rtrs-server").children().into_iter();
+        let sessions = sessions.map(|(name, dir)| ServerSession {
+            exports: exports
+                .iter()
+                .filter(|e| e.session == name)
+                .cloned()
+                .collect(),
+            paths: paths(&dir),
+            name,
+        });
+        Some(Server {
+            implementation: self.implementation("rnbd_server"),
+            port: parameters.number("port_nr"),
+            search_path: parameters.name("dev_search_path"),
+            access_control: ctl.text("access_control"),
+            sessions: sessions.collect(),
+        })
+    }
+}
+
+impl Session {
+    fn read(name: Name, dir: Dir, disks: &[Disk]) -> Self {
+        Self {
+            policy: setting(&dir, "mpath_policy").unwrap_or_default(),
+            disks: disks
+                .iter()
+                .filter(|d| d.session == name)
+                .cloned()
+                .collect(),
+            paths: paths(&dir),
+            name,
+            dir,
+        }
+    }
+
+    pub fn has(&self, route: &Route) -> bool {
+        self.paths.iter().any(|path| path.is(route))
+    }
+}
+
+/// A file's value, without the abbreviation that follows a policy.
+pub fn setting(dir: &Dir, file: &str) -> Option<String> {
+    Some(dir.text(file)?.split(' ').next()?.to_owned())
+}
+
+impl Disk {
+    pub fn label(&self) -> String {
+        format!("{}@{}", self.device, self.session)
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.state == "open"
+    }
+}
+
+impl Path {
+    fn read(dir: Dir) -> Option<Self> {
+        let [reads, read_bytes, writes, write_bytes] = dir.numbers("stats/rdma")?;
+        let client_only = dir.numbers::<6>("stats/rdma");
+        let attempts = dir.numbers::<2>("stats/reconnects");
+        Some(Self {
+            source: dir.text("src_addr")?,
+            destination: dir.text("dst_addr")?,
+            // The server shows a path only while it is connected.
+            state: match client_only {
+                Some(_) => dir.text("state")?,
+                None => "connected".into(),
+            },
+            hca: dir.text("hca_name").unwrap_or_default(),
+            hca_port: dir.number("hca_port").unwrap_or_default(),
+            extensions: dir.text("extensions"),
+            last_error: dir.text("last_error").filter(|error| error != "none"),
+            round_trip_ns: dir.number("cur_latency").filter(|&ns| ns != 0),
+            reads,
+            read_bytes,
+            writes,
+            write_bytes,
+            in_flight: client_only.map(|[.., in_flight, _]| in_flight),
+            failovers: client_only.map(|[.., failovers]| failovers),
+            reconnects: attempts.map(|[succeeded, _]| succeeded),
+            failed_reconnects: attempts.map(|[_, failed]| failed),
+            dir,
+        })
+    }
+
+    pub fn label(&self) -> String {
+        format!("{}@{}", self.source, self.destination)
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.state == "connected"
+    }
+
+    pub fn is(&self, route: &Route) -> bool {
+        route.matches(&self.source, &self.destination)
+    }
+}
+
+fn paths(session: &Dir) -> Vec<Path> {
+    let dirs = session.join("paths").children().into_iter();
+    dirs.filter_map(|(_, dir)| Path::read(dir)).collect()
+}
+
+fn exports(ctl: &Dir) -> Vec<Export> {
+    let mut exports = Vec::new();
+    for (backing, device) in ctl.join("devices").children() {
+        let sessions = device.join("sessions").children().into_iter();
+        exports.extend(sessions.filter_map(|(session, dir)| {
+            Some(Export {
+                device: dir.name("mapping_path")?,
+                backing: backing.clone(),
+                mode: dir.text("access_mode")?,
+                session,
+                dir,
+            })
+        }));
+    }
+    exports
+}

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Reading and writing the modules' files.
+
+use std::{
+    fs,
+    io::{self, Write},
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    error::{bail, Error, Result},
+    name::{plain, Name},
+};
+
+/// What the errnos of a file mean.
+pub type Causes<'a> = &'a [(i32, &'a str)];
+
+/// A directory. It can go at any moment, so a read that fails is no error.
+#[derive(Clone, Debug)]
+pub struct Dir(PathBuf);
+
+impl Dir {
+    pub fn new(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub fn join(&self, path: impl AsRef<Path>) -> Self {
+        Self(self.0.join(path))
+    }
+
+    pub fn exists(&self) -> bool {
+        self.0.exists()
+    }
+
+    /// The subdirectories, also those behind links, in the order of their names.
+    pub fn children(&self) -> Vec<(Name, Self)> {
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let mut children: Vec<_> = entries
+            .map(|entry| (Name::new(entry.file_name().as_bytes()), Self(entry.path())))
+            .filter(|(_, dir)| dir.0.is_dir())
+            .collect();
+        children.sort_by(|a, b| a.0.cmp(&b.0));
+        children
+    }
+
+    /// The names of all entries.
+    pub fn entries(&self) -> Vec<String> {
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        entries
+            .map(|entry| plain(entry.file_name().as_bytes()))
+            .collect()
+    }
+
+    fn bytes(&self, file: &str) -> Option<Vec<u8>> {
+        let mut bytes = fs::read(self.0.join(file)).ok()?;
+        if bytes.ends_with(b"\n") {
+            bytes.pop();
+        }
+        Some(bytes)
+    }
+
+    pub fn name(&self, file: &str) -> Option<Name> {
+        self.bytes(file).map(Name::new)
+    }
+
+    /// The content, safe to print.
+    pub fn text(&self, file: &str) -> Option<String> {
+        self.bytes(file).map(|bytes| plain(&bytes))
+    }
+
+    /// The lines that are not empty, safe to print.
+    pub fn lines(&self, file: &str) -> Option<Vec<String>> {
+        let bytes = self.bytes(file)?;
+        let lines = bytes.split(|&byte| byte == b'\n');
+        Some(lines.filter(|line| !line.is_empty()).map(plain).collect())
+    }
+
+    /// The first `N` words, if they are numbers.
+    pub fn numbers<const N: usize>(&self, file: &str) -> Option<[u64; N]> {
+        let text = self.text(file)?;
+        let words = text.split_whitespace().take(N);
+        let numbers: Option<Vec<_>> = words.map(|word| word.parse().ok()).collect();
+        numbers?.try_into().ok()
+    }
+
+    pub fn number(&self, file: &str) -> Option<u64> {
+        self.numbers(file).map(|[number]| number)
+    }
+
+    /// Writes one line, and blocks for as long as the kernel works on it.
+    pub fn write(&self, file: &str, line: impl AsRef<[u8]>, causes: Causes<'_>) -> Result {
+        let path = self.0.join(file);
+        let shown = plain(path.as_os_str().as_bytes());
+        let mut file = match fs::File::options().append(true).open(&path) {
+            Ok(file) => file,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                bail!("only root may write to {shown}")
+            }
+            Err(error) => bail!("{shown}: {error}"),
+        };
+        // Not `write_all`: the kernel would take a second write for another command.
+        let line = [line.as_ref(), b"\n"].concat();
+        match file.write(&line) {
+            Ok(written) if written == line.len() => Ok(()),
+            Ok(_) => bail!("{shown} took only part of the line"),
+            Err(error) => Err(refusal(&error, causes)),
+        }
+    }
+}
+
+fn refusal(error: &io::Error, causes: Causes<'_>) -> Error {
+    let errno = error.raw_os_error();
+    let mut refusal = match causes.iter().find(|(known, _)| Some(*known) == errno) {
+        Some((_, cause)) => Error::new(cause),
+        None => Error::new(error).hint("`dmesg` may say more"),
+    };
+    refusal.errno = errno;
+    refusal
+}

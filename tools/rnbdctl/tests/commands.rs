@@ -1,0 +1,386 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What rnbdctl prints and writes, given a tree of ordinary files. What depends on the kernel's
+//! answers is in selftests/guest/rnbdctl.
+
+use std::{
+    fs,
+    os::unix::net::UnixDatagram,
+    path::PathBuf,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use serde_json::{json, Value};
+
+const HOSTILE: &str = r#"e\x1b[2J"\x0a}\\\x20\xe2\x80\xae\xff"#;
+const MAP_DEVICE: &str = "class/rnbd-client/ctl/map_device";
+
+const CONFIG: &str = r#"[[session]]
+name = "one"
+paths = ["192.0.2.1@192.0.2.2", "203.0.113.2"]
+policy = "round-robin"
+heartbeat_timeout_ms = 35000
+
+[[session.disk]]
+device = "vg/vm1"
+no_path_timeout = 120
+
+[[session.disk]]
+device = "base"
+mode = "ro"
+
+[[server.allow]]
+client = "192.0.2.0/24"
+device = "/vm2"
+access = "rw"
+
+[[server.allow]]
+client = "*"
+device = "base"
+access = "ro"
+"#;
+
+const PLAN: &str = "\
+would allow * base ro
+would revoke * old
+would add path ip:203.0.113.2 to one
+would set no_path_timeout of vg/vm1@one to 120
+would map base@one
+would set mpath_policy of one to round-robin
+";
+
+struct Tree(PathBuf);
+
+impl Tree {
+    fn new() -> Self {
+        let name = format!(
+            "rnbdctl-{}-{:?}",
+            std::process::id(),
+            std::thread::current().id()
+        );
+        let tree = Self(std::env::temp_dir().join(name));
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fake-sysfs");
+        assert!(Command::new(script)
+            .arg(&tree.0)
+            .status()
+            .unwrap()
+            .success());
+        tree
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_rnbdctl"));
+        command.current_dir(&self.0).env_remove("NOTIFY_SOCKET");
+        command.args(["--sysfs", "."]).args(line.split(' '));
+        command
+    }
+
+    /// Returns the standard output and error of a command that must end with `status`.
+    #[track_caller]
+    fn run(&self, line: &str, status: i32) -> (String, String) {
+        let output = self.command(line).output().unwrap();
+        let [out, error] = [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
+        assert_eq!(output.status.code(), Some(status), "{line}: {out}{error}");
+        (out, error)
+    }
+
+    #[track_caller]
+    fn ok(&self, line: &str) -> String {
+        self.run(line, 0).0
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.ok(&format!("--json {line}"))).unwrap()
+    }
+
+    #[track_caller]
+    fn fails(&self, line: &str, status: i32, words: &str) {
+        let (_, error) = self.run(line, status);
+        assert!(error.contains(words), "{line}: {error}");
+    }
+
+    fn put(&self, file: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.0.join(file), content).unwrap();
+    }
+
+    /// A file's content, without the empty line that it starts with.
+    fn get(&self, file: &str) -> String {
+        fs::read_to_string(self.0.join(file))
+            .unwrap()
+            .trim()
+            .to_owned()
+    }
+}
+
+impl Drop for Tree {
+    fn drop(&mut self) {
+        fs::remove_dir_all(&self.0).unwrap();
+    }
+}
+
+#[test]
+fn list_shows_a_tree() {
+    let tree = Tree::new();
+    let client = "\
+client (rust)
+`- session one  min-inflight
+   |- disk /dev/rnbd0  /vg/vm1  1 GiB  rw  open
+   |- path ip:192.0.2.1@ip:192.0.2.2        rxe0/1  connected
+   `- path ip:198.51.100.1@ip:198.51.100.2  rxe0/1  disconnected  heartbeat timeout
+";
+    assert_eq!(tree.ok("list").split("server (").next(), Some(client));
+    let session = &tree.json("list")["client"]["sessions"][0];
+    assert_eq!(session["disks"][0]["size_bytes"], 1 << 30);
+    assert_eq!(session["paths"][0]["failovers"], 4);
+    assert_eq!(session["paths"][1]["failed_reconnects"], 6);
+}
+
+#[test]
+fn a_peers_names_stay_plain_text() {
+    let tree = Tree::new();
+    for command in ["list", "metrics", "top -n 1 -i 0.1"] {
+        for text in [tree.ok(command), tree.json(command).to_string()] {
+            assert!(text.contains("x1b[2J"), "{text}");
+            assert!(
+                text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')),
+                "{text}"
+            );
+            assert!(
+                !text.contains("\nrnbd_path_up 0") && !text.contains(r"\u00"),
+                "{text}"
+            );
+        }
+    }
+    assert_eq!(tree.json("list")["server"]["sessions"][1]["name"], HOSTILE);
+    tree.fails("close dm-0", 1, HOSTILE);
+    tree.ok(&format!("close dm-0 --session {HOSTILE}"));
+}
+
+#[test]
+fn metrics_are_in_base_units_and_buckets_add_up() {
+    let text = Tree::new().ok("metrics");
+    let path = r#"path="ip:192.0.2.1@ip:192.0.2.2",session="one"}"#;
+    let bucket = r#"rnbd_disk_request_duration_seconds_bucket{device="/vg/vm1""#;
+    for line in [
+        format!(r#"rnbd_path_round_trip_seconds{{end="client",{path} 0.0000015"#),
+        format!(r#"rnbd_path_bytes_total{{end="client",op="write",{path} 8256"#),
+        format!(r#"{bucket},le="0.000002",op="read",session="one"}} 3"#),
+        format!(r#"{bucket},le="+Inf",op="read",session="one"}} 7"#),
+    ] {
+        assert!(text.lines().any(|own| own == line), "{line}\n{text}");
+    }
+}
+
+#[test]
+fn doctor_gives_a_fix_for_each_failure() {
+    let tree = Tree::new();
+    tree.put("class/infiniband/rxe0/ports/1/state", "1: DOWN\n");
+    tree.put("block/rnbd0/rnbd/lost_writes", "1\n");
+    tree.put("class/rnbd-server/ctl/access_control", "pending\n");
+    tree.put("bad.toml", "\nsesion = 1\n");
+    let findings: Vec<Value> =
+        serde_json::from_str(&tree.run("doctor --json -c bad.toml", 1).0).unwrap();
+    let failures: Vec<_> = findings.iter().filter(|f| f["status"] == "fail").collect();
+    assert!(failures
+        .iter()
+        .all(|f| f["fix"].as_str().is_some_and(|fix| !fix.is_empty())));
+    let checks: Vec<_> = failures
+        .iter()
+        .map(|f| f["check"].as_str().unwrap())
+        .collect();
+    assert_eq!(checks, ["config", "link", "path", "disk", "access"]);
+}
+
+#[test]
+fn a_missing_module_is_named() {
+    let tree = Tree::new();
+    fs::remove_dir_all(tree.0.join("class")).unwrap();
+    tree.fails("map 192.0.2.2 vm1", 1, "modprobe rnbd_client");
+    tree.fails("allow", 1, "modprobe rnbd_server");
+    tree.fails("list", 1, "modprobe");
+    assert_eq!(tree.ok("metrics"), "");
+}
+
+#[test]
+fn map_writes_nothing_when_it_would_do_the_wrong_thing() {
+    let tree = Tree::new();
+    tree.fails("map 203.0.113.2 vm2 -s one", 1, "no path to this server");
+    tree.fails(
+        "map 192.0.2.2 vg//vm1 -s one",
+        1,
+        "mapped already, as /dev/rnbd0",
+    );
+    tree.fails(
+        "map 192.0.2.2 vm2 -s one --poll-queues -1",
+        1,
+        "session to itself",
+    );
+    tree.fails("map 192.0.2.2 vm2 -s a.b", 2, "'/' or a '.'");
+    tree.fails("map 192.0.2.2:1234 vm2", 2, "port separately");
+    tree.fails(r"map 192.0.2.2 vm2\x20access_mode=ro", 2, "white space");
+    fs::remove_file(tree.0.join("module/rnbd_client/version")).unwrap();
+    tree.fails(
+        "map 192.0.2.2 vm2 --no-path-timeout 5",
+        1,
+        "C client has no no_path_timeout",
+    );
+    assert_eq!(tree.get(MAP_DEVICE), "");
+}
+
+#[test]
+fn the_last_path_and_the_size_are_guarded() {
+    let tree = Tree::new();
+    let file = "class/rtrs-client/one/paths/ip:192.0.2.1@ip:192.0.2.2/remove_path";
+    tree.fails("path remove one 192.0.2.2", 1, "last connected path");
+    tree.ok("path remove one 198.51.100.1");
+    assert_eq!(tree.get(file), "");
+    tree.ok("path remove one 192.0.2.2 --force");
+    assert_eq!(tree.get(file), "1");
+
+    tree.fails("resize rnbd0 512M", 1, "--shrink");
+    tree.fails("resize rnbd0 2147484160", 1, "whole blocks of 4096");
+    assert_eq!(
+        tree.ok("resize /vg/vm1@one 2G"),
+        "/dev/rnbd0: 1 GiB -> 2 GiB\n"
+    );
+    assert_eq!(tree.get("block/rnbd0/rnbd/resize"), "4194304");
+
+    tree.fails("unmap rnbd0 rnbd1", 1, "rnbd1 is not a mapped disk");
+    assert_eq!(tree.get("block/rnbd0/rnbd/unmap_device"), "");
+}
+
+#[test]
+fn a_dry_run_plans_the_same_with_a_bom_or_crlf_and_writes_nothing() {
+    let tree = Tree::new();
+    let crlf = CONFIG.replace('\n', "\r\n");
+    for text in [CONFIG, &crlf, &format!("\u{feff}{crlf}")] {
+        tree.put("rnbd.toml", text);
+        assert_eq!(tree.ok("apply -n -c rnbd.toml"), PLAN);
+    }
+    let step = json!({"action": "allow * base ro", "outcome": "planned", "error": null});
+    assert_eq!(tree.json("apply -n -c rnbd.toml")[0], step);
+    for file in [
+        MAP_DEVICE,
+        "class/rtrs-client/one/add_path",
+        "class/rnbd-server/ctl/revoke",
+    ] {
+        assert_eq!(tree.get(file), "");
+    }
+}
+
+#[test]
+fn a_mistake_in_the_file_names_its_line() {
+    let tree = Tree::new();
+    for (right, wrong, line, words) in [
+        ("\"one\"", "one", 2, "quoted"),
+        ("\"one\"", "\"a.b\"", 2, "'a.b'"),
+        ("203.0.113.2", "203.0.113.256", 3, "203.0.113.256"),
+        ("203.0.113.2", "ip:192.0.2.1,192.0.2.2", 3, "repeated"),
+        ("policy", "polcy", 4, "polcy"),
+        ("round-robin", "random", 4, "min-latency"),
+        ("35000", "35", 5, "700 to"),
+        ("120", "-1", 9, "0 to"),
+        ("120", "1.5", 9, "forever"),
+        ("\"base\"\nmode", "\"/vg/vm1\"\nmode", 12, "repeated"),
+        ("mode = \"ro\"", "poll_queues = 1", 12, "session to itself"),
+        ("192.0.2.0/24", "192.0.2.1/24", 16, "host bits"),
+        ("access = \"ro\"", "", 20, "access"),
+    ] {
+        let text = CONFIG.replacen(right, wrong, 1);
+        for text in [
+            text.clone(),
+            format!("\u{feff}{}", text.replace('\n', "\r\n")),
+        ] {
+            tree.put("rnbd.toml", text);
+            let (_, error) = tree.run("apply -c rnbd.toml", 2);
+            let place = format!("rnbd.toml, line {line}: ");
+            assert!(
+                error.contains(&place) && error.contains(words),
+                "{wrong}: {error}"
+            );
+        }
+    }
+    tree.put("rnbd.toml", b"\n# caf\xe9\n");
+    tree.fails("apply -c rnbd.toml", 2, "line 2: this is not UTF-8");
+    assert_eq!(tree.get(MAP_DEVICE), "");
+}
+
+#[test]
+fn the_shipped_file_does_nothing_until_it_is_uncommented() {
+    let (tree, shipped) = (Tree::new(), include_str!("../../rnbd.toml"));
+    tree.put("rnbd.toml", shipped);
+    assert_eq!(tree.ok("apply -c rnbd.toml"), "");
+    let lines = shipped.lines().filter(|line| !line.starts_with("# "));
+    let lines: Vec<_> = lines.map(|line| line.trim_start_matches('#')).collect();
+    tree.put("rnbd.toml", lines.join("\n"));
+    let plan = tree.ok("apply -n -c rnbd.toml");
+    assert!(
+        plan.contains("would map images/base@host1-storage1\n"),
+        "{plan}"
+    );
+    assert!(
+        plan.contains("would allow ip:10.0.0.0/23 vm1 rw\n"),
+        "{plan}"
+    );
+}
+
+#[test]
+fn systemd_is_told_after_the_first_attempt_even_if_that_fails() {
+    let tree = Tree::new();
+    fs::remove_dir_all(tree.0.join("class")).unwrap();
+    tree.put("rnbd.toml", CONFIG);
+    let socket = UnixDatagram::bind(tree.0.join("notify")).unwrap();
+    socket
+        .set_read_timeout(Some(Duration::from_secs(120)))
+        .unwrap();
+    let mut command = tree.command("apply --retry -c rnbd.toml");
+    command.env("NOTIFY_SOCKET", "notify").stderr(Stdio::null());
+    let mut child = command.spawn().unwrap();
+    let mut message = [0; 7];
+    let received = socket.recv(&mut message);
+    child.kill().unwrap();
+    assert_eq!(child.wait().unwrap().code(), None, "it gave up");
+    assert_eq!((received.unwrap(), &message), (7, b"READY=1"));
+}
+
+#[test]
+fn a_shutdown_shortens_only_long_waits() {
+    let tree = Tree::new();
+    let file = "block/rnbd0/rnbd/no_path_timeout";
+    for (before, after) in [("forever", "forever\n20"), ("100", "100\n20"), ("5", "5")] {
+        tree.put(file, format!("{before}\n"));
+        tree.ok("internal limit-waits 20");
+        assert_eq!(tree.get(file), after);
+    }
+}
+
+#[test]
+fn different_devices_have_different_stable_names() {
+    let tree = Tree::new();
+    for (device, id) in [
+        ("/vg/vm1", "vg+vm1"),
+        ("vg+vm1", "vg=2bvm1"),
+        ("vm1-part2", "vm1=2dpart2"),
+        ("a\nB=1", "a=0aB=3d1"),
+    ] {
+        tree.put("block/rnbd0/rnbd/mapping_path", device);
+        let properties = format!("RNBD_ID=one:{id}\nRNBD_STATE=open\n");
+        assert_eq!(tree.ok("internal udev-id rnbd0p1"), properties);
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_it_quietly() {
+    let tree = Tree::new();
+    let mut command = tree.command("top -i 0.1");
+    let mut child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    drop(child.stdout.take());
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), output.stderr), (Some(141), vec![]));
+}
