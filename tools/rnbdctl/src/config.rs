@@ -16,7 +16,7 @@ use crate::{
     name::{plain, Name},
     values::{
         components, Access, Attempts, DeviceName, HeartbeatTimeout, Mode, Policy, PollQueues,
-        RetryDelay, SessionName, Timeout, Tos,
+        RetryDelay, SessionName, Timeout, Tos, Within,
     },
 };
 
@@ -51,7 +51,7 @@ struct File {
 struct SessionTable {
     name: Spanned<SessionName>,
     paths: Spanned<Vec<Spanned<PathSpec>>>,
-    port: Option<u16>,
+    port: Option<Within<0, 65535>>,
     policy: Option<Policy>,
     heartbeat_timeout_ms: Option<HeartbeatTimeout>,
     retry_delay_ms: Option<RetryDelay>,
@@ -153,7 +153,7 @@ impl SessionTable {
                 .map(Spanned::into_inner)
                 .collect(),
             options: SessionOptions {
-                port: self.port,
+                port: self.port.map(|port| port.0 as u16),
                 policy: self.policy,
                 heartbeat_timeout_ms: self.heartbeat_timeout_ms,
                 retry_delay_ms: self.retry_delay_ms,

@@ -263,10 +263,10 @@ fn map(host: &Host, request: &Request<'_>) -> Result<Disk> {
     request
         .settings()
         .try_for_each(|setting| setting.check_support(host))?;
-    // The C client keeps a session without disks until the last one has been closed.
+    // Without either, it is just beginning or ending, and the kernel waits for that.
     if let Some(session) = host
         .session(request.session)
-        .filter(|s| !s.disks.is_empty())
+        .filter(|s| !(s.disks.is_empty() && s.paths.is_empty()))
     {
         join(&session, request)?;
     }

@@ -132,8 +132,7 @@ pub enum Policy {
 }
 
 /// A whole number from `MIN` to `MAX`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "i64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Within<const MIN: i64, const MAX: i64>(pub i64);
 
 impl<const MIN: i64, const MAX: i64> TryFrom<i64> for Within<MIN, MAX> {
@@ -152,6 +151,14 @@ impl<const MIN: i64, const MAX: i64> FromStr for Within<MIN, MAX> {
 
     fn from_str(text: &str) -> Result<Self> {
         text.parse::<i64>().map_err(Error::new)?.try_into()
+    }
+}
+
+impl<'de, const MIN: i64, const MAX: i64> Deserialize<'de> for Within<MIN, MAX> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> std::result::Result<Self, D::Error> {
+        let number = i64::deserialize(from)
+            .map_err(|_| Error::new("expected a whole number, without quotes"));
+        number.and_then(Self::try_from).map_err(de::Error::custom)
     }
 }
 

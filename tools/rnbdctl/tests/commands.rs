@@ -281,6 +281,7 @@ fn a_mistake_in_the_file_names_its_line() {
         ("policy", "polcy", 4, "polcy"),
         ("round-robin", "random", 4, "min-latency"),
         ("35000", "35", 5, "700 to"),
+        ("35000", "\"35000\"", 5, "without quotes"),
         ("120", "-1", 9, "0 to"),
         ("120", "1.5", 9, "forever"),
         ("\"base\"\nmode", "\"/vg/vm1\"\nmode", 12, "repeated"),
