@@ -2,7 +2,7 @@
 
 //! Protection domains, and the device references, mappings and regions that they own.
 
-use crate::{sys, Direction};
+use crate::{params, sys, Direction};
 use base::pages::Pages;
 use kernel::{
     error::from_err_ptr,
@@ -116,11 +116,18 @@ impl Domain {
         if attributes.device_cap_flags & fast_registration as u64 == 0 {
             return Err(EOPNOTSUPP);
         }
+        let lowered = |limit: u32, to: u32| limit.min(to) as usize;
         let limits = Limits {
-            queue_entries: attributes.max_qp_wr as usize,
+            queue_entries: lowered(attributes.max_qp_wr as u32, params::max_queue_entries.get()),
             completion_entries: attributes.max_cqe as usize,
-            send_segments: attributes.max_send_sge as usize,
-            region_pages: attributes.max_fast_reg_page_list_len as usize,
+            send_segments: lowered(
+                attributes.max_send_sge as u32,
+                params::max_send_segments.get(),
+            ),
+            region_pages: lowered(
+                attributes.max_fast_reg_page_list_len,
+                params::max_region_pages.get(),
+            ),
             vectors: vectors.max(1) as usize,
         };
 

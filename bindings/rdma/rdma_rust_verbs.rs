@@ -48,6 +48,29 @@ base::module! {
     type: Verbs,
     name: "rdma_rust_verbs",
     description: "Safe Rust RDMA verbs and connection manager",
+    params: {
+        bounce: bool {
+            default: cfg!(debug_assertions),
+            mode: 0o644,
+            description: "For tests: give adapters a copy of each new buffer, which only syncs update",
+        },
+        max_queue_entries: u32 {
+            default: u32::MAX,
+            mode: 0o644,
+            description: "Lowers every adapter's limit on work requests in a queue",
+        },
+        max_send_segments: u32 {
+            default: u32::MAX,
+            mode: 0o644,
+            description: "Lowers every adapter's limit on pieces in a work request",
+            check: |segments| *segments != 0,
+        },
+        max_region_pages: u32 {
+            default: u32::MAX,
+            mode: 0o644,
+            description: "Lowers every adapter's limit on pages in a memory region",
+        },
+    },
 }
 
 struct Verbs;

@@ -392,6 +392,7 @@ impl<'a> SendQueue<'a> {
     /// Charges the queue one slot, which the caller has checked is free.
     #[inline]
     fn number(&mut self, request: &mut sys::ib_send_wr, tag: Option<Tag>) -> Position {
+        debug_assert!(self.room() != 0, "the send queue overflows");
         let (marks, number) = (&self.ledger.marks, self.chain.next);
         let mark = marks[number as usize & (marks.len() - 1)].get();
         // SAFETY: We hold the lock, and since there is room the mark's last user is retired.

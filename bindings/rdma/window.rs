@@ -2,7 +2,7 @@
 
 //! Memory that stays mapped for an adapter.
 
-use crate::{sys, Domain};
+use crate::{params, sys, Domain};
 use base::pages::Pages;
 use core::ops::Range;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
@@ -38,11 +38,15 @@ impl Direction {
 ///
 /// # Invariants
 ///
-/// `offset + len` is within `pages`, and the domain maps the byte at `offset` to `address`.
+/// `offset + len` is within `pages`, and the domain maps the byte at `offset` to `address`: that
+/// of `bounce`, which is as long, if there is one.
 #[derive(Clone)]
 pub struct Window {
     pub(crate) domain: u64,
     pages: Arc<Pages>,
+    /// What the adapter gets in place of `pages`. Software adapters need no syncs, and this makes
+    /// them miss one as a real adapter behind bounce buffers would.
+    bounce: Option<Arc<Pages>>,
     offset: usize,
     len: usize,
     address: u64,
@@ -68,10 +72,12 @@ impl Window {
             return Err(EINVAL);
         }
         let pages = Pages::new(len)?;
+        let bounce = params::bounce.get().then(|| Pages::new(len)).transpose()?;
         Ok(Self {
             domain: domain.serial,
-            address: domain.map(pages.clone(), direction)?,
+            address: domain.map(bounce.as_ref().unwrap_or(&pages).clone(), direction)?,
             pages,
+            bounce,
             offset: 0,
             len,
             direction,
@@ -191,13 +197,25 @@ impl<'a> Span<'a> {
         unsafe {
             sys::ib_dma_sync_single_for_cpu(domain.device(), self.address(), self.len, direction)
         };
-        Ok(())
+        match &self.window.bounce {
+            Some(bounce) if self.window.direction != Direction::Outgoing => {
+                let (pages, at) = self.pages();
+                pages.copy_from(at, bounce, at, self.len)
+            }
+            Some(_) | None => Ok(()),
+        }
     }
 
     /// Hands it back to the adapter after the CPU has used it. Any context.
     #[inline]
     pub fn sync_for_device(&self, domain: &Domain) -> Result {
         domain.check(self.window.domain)?;
+        if let Some(bounce) = &self.window.bounce {
+            if self.window.direction != Direction::Incoming {
+                let (pages, at) = self.pages();
+                bounce.copy_from(at, pages, at, self.len)?;
+            }
+        }
         let direction = self.window.direction.raw();
         // SAFETY: By the invariants the range is within a mapping of `domain`, made that way.
         unsafe {
