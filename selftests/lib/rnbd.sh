@@ -6,6 +6,9 @@
 #
 #   for_each_stack NAME COMMAND...   adds a case per pairing and always_invalidate
 #                                    value; COMMAND gets those two as well
+#   for_half_the_stacks 0|1 NAME COMMAND...
+#                                    the same for slow cases: each pairing with one
+#                                    of the two values, or with both if LAB_LONG=1
 #   use_stack PAIRING Y|N [MODULE.PARAMETER=VALUE...]
 #                                    loads both ends, unless they are so loaded
 #   use_client, use_server           the same arguments; one end, always afresh
@@ -27,6 +30,24 @@ for_each_stack() {
 	shift
 	for pairing in "${PAIRINGS[@]}"; do
 		for invalidate in Y N; do
+			add_case "$pairing $invalidate: $name" "$@" "$pairing" "$invalidate"
+		done
+	done
+}
+
+# in_half 0|1 PAIRING Y|N: true if that stack is among those of that half.
+in_half() {
+	local first=N
+	[[ $2 != rust-rust && $2 != c-rust ]] || first=Y
+	[[ ${LAB_LONG:-} || $1$3 == "0$first" || $1 == 1 && $3 != "$first" ]]
+}
+
+for_half_the_stacks() {
+	local half=$1 name=$2 pairing invalidate
+	shift 2
+	for pairing in "${PAIRINGS[@]}"; do
+		for invalidate in Y N; do
+			in_half "$half" "$pairing" "$invalidate" || continue
 			add_case "$pairing $invalidate: $name" "$@" "$pairing" "$invalidate"
 		done
 	done
