@@ -65,8 +65,12 @@ impl Attempt {
         }
     }
 
-    /// Connects and shakes hands.
-    pub(crate) fn connect(&mut self, plan: &Plan<'_>) -> Result<(Arc<Route>, Ends), Cause> {
+    /// Connects and, if the link is still `wanted` then, shakes hands.
+    pub(crate) fn connect(
+        &mut self,
+        plan: &Plan<'_>,
+        wanted: impl FnOnce() -> bool,
+    ) -> Result<Option<(Arc<Route>, Ends)>, Cause> {
         let count = plan.request.connections;
         self.connections.reserve(count.into(), GFP_KERNEL)?;
 
@@ -85,6 +89,9 @@ impl Attempt {
             self.open(plan, &domain, id, cid, limits.queue_depth)?;
         }
 
+        if !wanted() {
+            return Ok(None);
+        }
         self.shake_hands(plan, &domain, terms, &limits)?;
         let mut queue_pairs = KVec::with_capacity(count.into(), GFP_KERNEL)?;
         for connection in &self.connections {
@@ -94,7 +101,7 @@ impl Attempt {
         let fence = terms.features.fence.then(fence).transpose()?;
         let ends = Ends::new(client, server, &domain);
         let route = Route::new(self.link.clone(), domain, queue_pairs, plan.rank, fence)?;
-        Ok((route, ends))
+        Ok(Some((route, ends)))
     }
 
     fn step(&mut self, plan: &Plan<'_>, what: &'static str) -> Result<(), Cause> {

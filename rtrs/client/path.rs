@@ -203,15 +203,20 @@ impl Path {
         let may_create = memory.trusted && !roster.any_up();
         let plan = self.plan(memory.links, may_create);
         let mut attempt = Attempt::new(link.clone());
-        let joined = (attempt.connect(&plan))
-            .and_then(|(route, ends)| Ok((roster.join(&route, &plan)?, route, ends)));
+        // A handshake would open the session on a server that has restarted since another path
+        // came up, and further paths would then join it within the old epoch.
+        let wanted = || !(may_create && roster.any_up());
+        let joined = attempt.connect(&plan, wanted).and_then(|made| {
+            made.map(|(route, ends)| Ok((roster.join(&route, &plan)?, route, ends)))
+                .transpose()
+        });
         match joined {
-            Ok((Joined::Yes(epoch), route, ends)) => {
+            Ok(Some((Joined::Yes(epoch), route, ends))) => {
                 memory.trusted = true;
                 self.serve(&mut attempt, &route, ends, epoch, memory.links);
                 memory.closed_at = Some(now_ms());
             }
-            Ok((Joined::Doubtful, ..)) => memory.closed_at = Some(now_ms()),
+            Ok(None | Some((Joined::Doubtful, ..))) => memory.closed_at = Some(now_ms()),
             Err(cause)
                 if cause.error == ECONNRESET
                     && link.progress.lock().rejected
