@@ -75,6 +75,9 @@ impl<C> Slot<C> {
 }
 
 /// A fixed number of bios, each with one segment. Dropping it waits for those in flight.
+///
+/// It does not wait for [`Completion::done`] to return, so the exit of the module that has that
+/// code must call [`base::thread::wait_for_preempted`].
 pub struct Pool<C: Completion> {
     slots: KVVec<Slot<C>>,
 }

@@ -17,6 +17,7 @@ mod tag_set;
 pub use backlog::Backlog;
 pub use disk::{Disk, DiskConfig};
 pub use major::Major;
+pub(crate) use node::wait_for_nodes;
 pub use request::{Command, Request, Verdict};
 
 /// A hardware queue.

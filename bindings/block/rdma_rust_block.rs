@@ -30,3 +30,9 @@ impl kernel::Module for Block {
         Ok(Self)
     }
 }
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        mq::wait_for_nodes();
+    }
+}

@@ -2,15 +2,32 @@
 
 //! The side of a disk that its openers see. It outlives a disk that is removed while open.
 
-use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{
+    AtomicBool, AtomicU32, AtomicUsize,
+    Ordering::{Acquire, Relaxed, Release},
+};
 
-use kernel::prelude::*;
+use kernel::{
+    prelude::*,
+    time::{delay::fsleep, Delta},
+};
 
 use super::major::Index;
 use crate::sys;
 
 const HEADS: u8 = 4;
 const SECTORS_PER_TRACK: u8 = 16;
+
+static NODES: AtomicUsize = AtomicUsize::new(0);
+
+/// Sleeps until no gendisk can call this module. The last closer of a removed disk lets go of the
+/// driver's module first, and frees the disk afterwards.
+pub(crate) fn wait_for_nodes() {
+    while NODES.load(Acquire) != 0 {
+        fsleep(Delta::from_millis(1));
+    }
+    base::thread::wait_for_preempted();
+}
 
 /// A gendisk's `private_data`, boxed. Once the disk is added, the gendisk owns it.
 pub(super) struct Node {
@@ -25,6 +42,7 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn new(index: Index, read_only: bool, owner: &ThisModule) -> Result<KBox<Self>> {
+        NODES.fetch_add(1, Relaxed);
         let node = Self {
             operations: sys::block_device_operations {
                 open: Some(open),
@@ -49,6 +67,12 @@ impl Node {
     pub(super) unsafe fn of<'a>(disk: *mut sys::gendisk) -> &'a Self {
         // SAFETY: Such a gendisk has a node for as long as it lives.
         unsafe { &*(*disk).private_data.cast() }
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        NODES.fetch_sub(1, Release);
     }
 }
 
