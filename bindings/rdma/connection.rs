@@ -109,6 +109,8 @@ impl<H: Handler> Queues<H> {
         if unsafe { (*id).device } != domain.device() {
             return Err(EXDEV);
         }
+        // SAFETY: The id is a live one for a reliable connection.
+        to_result(unsafe { sys::rdma_set_min_rnr_timer(id, RNR_TIMER) })?;
         let (send_depth, receive_depth) = config.depths()?;
         let shared = QueuePair::new(id, domain, send_depth, handler, state)?;
         domain.activate()?;
@@ -176,8 +178,6 @@ impl<H: Handler> Queues<H> {
         }
         // SAFETY: The id is live, and only we change its queue pair.
         this.qp = unsafe { (*id).qp };
-        // SAFETY: The id is a live one for a reliable connection.
-        to_result(unsafe { sys::rdma_set_min_rnr_timer(id, RNR_TIMER) })?;
 
         let (segments, inline) = (capacity.max_send_sge, capacity.max_inline_data);
         // SAFETY: It was created with these limits, and `close` shuts it first.
