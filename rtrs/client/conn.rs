@@ -120,7 +120,7 @@ impl Conn {
             state.waiting.pop();
         }
         if let Some(mailbox) = &mut state.mailbox {
-            mailbox.flush(queue, state.mailed.saturating_sub(1))?;
+            mailbox.flush(queue, state.mailed.saturating_sub(1), Some(state.mailed))?;
         }
         Ok(())
     }

@@ -78,16 +78,24 @@ impl Mailbox {
     }
 
     /// Sends the next batch if its time has come, or the peer needs to hear of free room.
+    ///
+    /// A client knows how many records are `coming` before it next sends one itself.
     #[inline]
-    pub fn flush(&mut self, queue: &mut SendQueue<'_>, others: usize) -> Result {
-        if self.pacer.is_due(self.rings.open_len()) || self.rings.owes_room() {
+    pub fn flush(
+        &mut self,
+        queue: &mut SendQueue<'_>,
+        others: usize,
+        coming: Option<usize>,
+    ) -> Result {
+        let cramped = || !coming.is_some_and(|records| self.rings.has_room_for(records));
+        if self.pacer.is_due(self.rings.open_len()) || (self.rings.owes_room() && cramped()) {
             self.send(queue, others)?;
         }
         Ok(())
     }
 
     /// Sends the success of request `id` and its `data`, if any, by themselves. With no header
-    /// before it, a page of data fills a packet exactly.
+    /// before it, a page of data fills a packet exactly and needs no copy.
     ///
     /// Returns false if a batch is open or there is no room.
     #[inline]
@@ -100,14 +108,12 @@ impl Mailbox {
         if self.rings.open_len() != 0 || queue.room() == 0 {
             return Ok(false);
         }
-        if let Some(data) = data {
-            let Some(offset) = self.rings.reserve(data.size()) else {
-                return Ok(false);
-            };
-            self.staging.at(offset, data.size())?.copy_from(data)?;
+        if data.is_some_and(|data| self.rings.reserve(data.size()).is_none()) {
+            return Ok(false);
         }
         let (bytes, notice) = self.rings.seal_lone();
-        self.write(queue, bytes, Imm::LoneReply(id, notice), None)?;
+        let immediate = Imm::LoneReply(id, notice).encode();
+        queue.write(data, self.target(bytes.start), Some(immediate), None)?;
         Ok(true)
     }
 
@@ -117,28 +123,22 @@ impl Mailbox {
         }
         let (bytes, notice) = self.rings.seal();
         let tag = (!bytes.is_empty() && self.pacer.leaves(others)).then_some(MAIL_TAG);
-        self.write(queue, bytes, Imm::Mail(notice), tag)?;
+        let (target, immediate) = (self.target(bytes.start), Imm::Mail(notice).encode());
+        queue.write(
+            Some(self.staging.span(bytes)?),
+            target,
+            Some(immediate),
+            tag,
+        )?;
         Ok(true)
     }
 
     #[inline]
-    fn write(
-        &self,
-        queue: &mut SendQueue<'_>,
-        bytes: Range<usize>,
-        immediate: Imm,
-        tag: Option<Tag>,
-    ) -> Result {
-        let target = Remote {
-            address: self.peer.address.wrapping_add(bytes.start as u64),
+    fn target(&self, offset: usize) -> Remote {
+        Remote {
+            address: self.peer.address.wrapping_add(offset as u64),
             ..self.peer
-        };
-        queue.write(
-            Some(self.staging.span(bytes)?),
-            target,
-            Some(immediate.encode()),
-            tag,
-        )
+        }
     }
 
     /// Takes in the peer's notice, and returns where its batch lies in our ring.

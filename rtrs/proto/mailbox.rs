@@ -99,6 +99,8 @@ pub struct Rings {
     open_gap: usize,
     /// Sealed and not yet reported free.
     lent: usize,
+    /// The longest batch of late.
+    usual: usize,
 
     in_size: usize,
     /// Where the peer's next batch begins.
@@ -121,6 +123,7 @@ impl Rings {
             open_wrapped: false,
             open_gap: 0,
             lent: 0,
+            usual: 0,
             in_size: ours / UNIT,
             cursor: 0,
             reading: 0,
@@ -143,6 +146,9 @@ impl Rings {
             (self.head, self.open_gap, self.open_wrapped) = (0, tail, true);
         } else if units > free {
             return None;
+        } else if self.open == 0 && tail < self.usual && 2 * tail < free {
+            // The end of the ring would cut this batch in two, and there is more room at its start.
+            (self.head, self.open_gap, self.open_wrapped) = (0, tail, true);
         }
         let offset = self.head * UNIT;
         self.head += units;
@@ -160,9 +166,20 @@ impl Rings {
         self.owed >= self.in_size / 4
     }
 
+    /// Whether the peer can send that many `records` of any length, as things stand for it.
+    pub fn has_room_for(&self, records: usize) -> bool {
+        // A header takes one unit more, and a gap may come before or among the records. If the
+        // peer leaves a longer one, that is owed with its next batch.
+        let units = records
+            .saturating_add(2)
+            .saturating_mul(MAX_DATA / UNIT + 1);
+        units <= self.in_size.saturating_sub(self.owed)
+    }
+
     /// Ends the open batch, which may be empty. Returns its bytes and the notice to send with it.
     pub fn seal(&mut self) -> (Range<usize>, Notice) {
         let len = mem::take(&mut self.open);
+        self.usual = len.max(self.usual - self.usual.div_ceil(16));
         self.lent += len + mem::take(&mut self.open_gap);
         let notice = Notice {
             wrapped: mem::take(&mut self.open_wrapped),

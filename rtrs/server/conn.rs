@@ -121,7 +121,7 @@ impl Conn {
             state.waiting.pop();
         }
         if let Some(mailbox) = state.mailbox.as_mut().filter(|_| !delivering) {
-            mailbox.flush(queue, serving)?;
+            mailbox.flush(queue, serving, None)?;
         }
         Ok(())
     }

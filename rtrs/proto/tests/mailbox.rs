@@ -158,7 +158,38 @@ fn room_that_a_lone_reply_cannot_return_stays_owed() {
     assert_eq!(rings.seal().1.freed, 2049);
 }
 
+#[test]
+fn a_batch_starts_over_where_the_end_of_the_ring_would_cut_it() {
+    let (mut left, mut right) = (End::new(MAX_SIZE, MAX_SIZE), End::new(MAX_SIZE, MAX_SIZE));
+    for _ in 0..20 {
+        assert!((0..25).all(|_| left.append(4136)));
+        left.send(&mut right);
+        right.catch_up(&mut left);
+        left.catch_up(&mut right);
+    }
+    assert_eq!(right.read, left.written);
+}
+
 proptest! {
+    #[test]
+    fn a_client_that_puts_off_its_report_never_stalls_the_server(size in size(), replies in vec(1..=HEADER_LEN + MAX_DATA, 1..100), batch in 1..40usize) {
+        let (mut server, mut client) = (End::new(size, size), End::new(size, size));
+        let mut replies = VecDeque::from(replies);
+        while !replies.is_empty() {
+            let before = replies.len();
+            while before - replies.len() < batch && replies.front().is_some_and(|len| server.append(*len)) {
+                replies.pop_front();
+            }
+            prop_assert!(replies.len() < before);
+            server.send(&mut client);
+            client.receive();
+            client.consume();
+            if client.rings.owes_room() && !client.rings.has_room_for(replies.len()) {
+                client.send(&mut server);
+                server.receive();
+            }
+        }
+    }
     #[test]
     fn records_arrive_intact_and_room_comes_back(a in size(), b in size(), steps in vec((any::<bool>(), step()), 0..600)) {
         let (mut left, mut right) = (End::new(a, b), End::new(b, a));
