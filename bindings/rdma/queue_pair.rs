@@ -153,7 +153,7 @@ impl<H: Handler> QueuePair<H> {
     /// Runs `f` under the send queue's lock, with interrupts off, and posts what it added.
     ///
     /// Returns `None`, without running `f`, once the connection is closed. Any context.
-    #[inline]
+    #[inline(always)]
     pub fn with<R>(&self, f: impl FnOnce(&mut SendQueue<'_>, &mut H::State) -> R) -> Option<R> {
         let mut guard = self.locked.lock();
         let Locked { qp, chain, state } = &mut *guard;

@@ -190,6 +190,7 @@ impl<'a> SendQueue<'a> {
     }
 
     /// Sends `message`, with one work request.
+    #[inline]
     pub fn send(&mut self, message: Span<'_>, immediate: Option<u32>) -> Result {
         let opcode = match immediate {
             Some(_) => sys::ib_wr_opcode_IB_WR_SEND_WITH_IMM,
@@ -200,6 +201,7 @@ impl<'a> SendQueue<'a> {
 
     /// Writes `source` to `target`, with one work request. With an `immediate` the peer is told,
     /// and there may be nothing to write.
+    #[inline]
     pub fn write(
         &mut self,
         source: Option<Span<'_>>,
@@ -233,6 +235,7 @@ impl<'a> SendQueue<'a> {
     }
 
     /// Hands `span` to the adapter, and returns its address and length.
+    #[inline]
     pub(crate) fn source(&self, span: Span<'_>) -> Result<(u64, u32)> {
         if span.window.direction == Direction::Incoming {
             return Err(EACCES);
@@ -303,6 +306,7 @@ impl<'a> SendQueue<'a> {
         Ok(position)
     }
 
+    #[inline]
     fn transmit(
         &mut self,
         opcode: sys::ib_wr_opcode,

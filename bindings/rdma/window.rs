@@ -189,7 +189,7 @@ impl<'a> Span<'a> {
     }
 
     /// Makes what the adapter has written here visible to the CPU. Any context.
-    #[inline]
+    #[inline(always)]
     pub fn sync_for_cpu(&self, domain: &Domain) -> Result {
         domain.check(self.window.domain)?;
         let direction = self.window.direction.raw();
@@ -197,24 +197,18 @@ impl<'a> Span<'a> {
         unsafe {
             sys::ib_dma_sync_single_for_cpu(domain.device(), self.address(), self.len, direction)
         };
-        match &self.window.bounce {
-            Some(bounce) if self.window.direction != Direction::Outgoing => {
-                let (pages, at) = self.pages();
-                pages.copy_from(at, bounce, at, self.len)
-            }
-            Some(_) | None => Ok(()),
+        if self.window.bounce.is_some() {
+            self.bounce(Direction::Incoming);
         }
+        Ok(())
     }
 
     /// Hands it back to the adapter after the CPU has used it. Any context.
-    #[inline]
+    #[inline(always)]
     pub fn sync_for_device(&self, domain: &Domain) -> Result {
         domain.check(self.window.domain)?;
-        if let Some(bounce) = &self.window.bounce {
-            if self.window.direction != Direction::Incoming {
-                let (pages, at) = self.pages();
-                bounce.copy_from(at, pages, at, self.len)?;
-            }
+        if self.window.bounce.is_some() {
+            self.bounce(Direction::Outgoing);
         }
         let direction = self.window.direction.raw();
         // SAFETY: By the invariants the range is within a mapping of `domain`, made that way.
@@ -222,6 +216,23 @@ impl<'a> Span<'a> {
             sys::ib_dma_sync_single_for_device(domain.device(), self.address(), self.len, direction)
         };
         Ok(())
+    }
+
+    /// Copies to or from the adapter's copy, if the window moves data that `way`.
+    #[cold]
+    fn bounce(self, way: Direction) {
+        let (pages, at) = self.pages();
+        let (to, from) = match (&self.window.bounce, way, self.window.direction) {
+            (Some(copy), Direction::Incoming, Direction::Incoming | Direction::Both) => {
+                (pages, copy)
+            }
+            (Some(copy), Direction::Outgoing, Direction::Outgoing | Direction::Both) => {
+                (copy, pages)
+            }
+            _ => return,
+        };
+        // By the invariants, both have that range.
+        let _ = to.copy_from(at, from, at, self.len);
     }
 
     /// Where the adapter finds it.

@@ -265,7 +265,7 @@ impl Conn {
     }
 
     /// Ends a request that was answered by mail. Its data is at the start of `data`.
-    #[inline]
+    #[inline(always)]
     fn deliver(&self, reply: &ReplyRecord, data: Span<'_>) -> Result<(), Cause> {
         let slot = self.link.ready()?.slot(reply.id.into())?;
         let mut payload = slot.lock().answer_mail(self.cid, reply)?;

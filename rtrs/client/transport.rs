@@ -127,6 +127,7 @@ impl Transport {
     /// With `more`, it may stay behind until a submit without, or a [`Transport::commit`], on the
     /// same queue. The payload is completed in a soft interrupt or in process context, with the
     /// server's result, or with `ECONNABORTED` if and only if the epoch ended first.
+    #[inline]
     pub fn submit(
         &self,
         epoch: Epoch,
@@ -237,7 +238,7 @@ impl Transport {
         payload.complete(result);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn release(&self, id: u16) {
         if self.permits().is_some_and(|permits| permits.release(id)) {
             self.announce_room();

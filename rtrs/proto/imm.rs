@@ -42,6 +42,7 @@ pub enum Imm {
 
 impl Imm {
     /// The immediate's value.
+    #[inline]
     pub fn encode(self) -> u32 {
         let (kind, payload) = match self {
             Self::Request(place) => (0, place),
@@ -64,6 +65,7 @@ impl Imm {
     }
 
     /// Splits an immediate.
+    #[inline]
     pub fn decode(value: u32) -> Result<Self, Violation> {
         let payload = value & PAYLOAD;
         Ok(match value >> PAYLOAD_BITS {
@@ -129,11 +131,13 @@ impl Geometry {
     }
 
     /// Announces a request whose header lies at `offset` in chunk `id`.
+    #[inline]
     pub fn announce(self, id: u16, offset: u32) -> Imm {
         Imm::Request(u32::from(id) << self.offset_bits | offset)
     }
 
     /// The chunk and header offset in the payload of an [`Imm::Request`].
+    #[inline]
     pub fn locate(self, place: u32) -> Result<(u16, u32), Violation> {
         let id = place >> self.offset_bits;
         let offset = place & ((1 << self.offset_bits) - 1);

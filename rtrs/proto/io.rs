@@ -45,6 +45,7 @@ impl Default for Message {
 
 impl Message {
     /// Makes it `len` bytes long, for the caller to fill.
+    #[inline]
     pub fn resize(&mut self, len: usize) -> Result<&mut [u8], Violation> {
         let bytes = (self.bytes.get_mut(..len)).ok_or(Violation("user message is too long"))?;
         self.len = len;
@@ -52,12 +53,14 @@ impl Message {
     }
 
     /// Makes it a copy of `bytes`.
+    #[inline]
     pub fn set(&mut self, bytes: &[u8]) -> Result<(), Violation> {
         self.resize(bytes.len())?.copy_from_slice(bytes);
         Ok(())
     }
 
     /// Its bytes.
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         self.bytes.get(..self.len).unwrap_or_default()
     }
@@ -98,6 +101,7 @@ pub struct Layout {
 
 impl Header {
     /// The header's bytes, and how many of them count.
+    #[inline]
     pub fn encode(&self) -> ([u8; MAX_HEADER], usize) {
         let (kind, len) = match (self.direction, self.buffer) {
             (Direction::Write, _) => (WRITE, 4),
@@ -116,6 +120,7 @@ impl Header {
 
     /// Checks a copy of the header at `offset`. `bytes` must end where the chunk does, or later
     /// than the header.
+    #[inline]
     pub fn decode(bytes: &[u8], offset: u32) -> Result<(Self, Layout), Violation> {
         const SHORT: &str = "header runs past its chunk";
 
@@ -172,6 +177,7 @@ impl NewKey {
     pub const LEN: usize = 8;
 
     /// The message's bytes.
+    #[inline]
     pub fn encode(&self) -> [u8; Self::LEN] {
         transmute!(RawNewKey {
             kind: NEW_KEY.into(),
@@ -181,6 +187,7 @@ impl NewKey {
     }
 
     /// Checks the body of the reply to request `id`.
+    #[inline]
     pub fn decode(bytes: &[u8], id: u32) -> Result<Self, Violation> {
         let (raw, _) = take::<RawNewKey>(bytes, "reply lacks its key")?;
         ensure(raw.kind.get() == NEW_KEY, "unknown type of reply")?;
@@ -213,6 +220,7 @@ impl Fence {
     pub const LEN: usize = 18;
 
     /// The message's bytes.
+    #[inline]
     pub fn encode(&self) -> [u8; Self::LEN] {
         transmute!(RawFence {
             path: self.path,
@@ -221,6 +229,7 @@ impl Fence {
     }
 
     /// Checks the message.
+    #[inline]
     pub fn decode(bytes: &[u8]) -> Result<Self, Violation> {
         let (raw, _) = take::<RawFence>(bytes, "short fence")?;
         Ok(Self {

@@ -57,11 +57,13 @@ pub struct Notice {
 }
 
 impl Notice {
+    #[inline]
     pub(super) fn encode(self) -> u32 {
         let count = |n: u16| u32::from(n) & MAX_COUNT as u32;
         (u32::from(self.wrapped) << COUNT_BITS | count(self.len)) << COUNT_BITS | count(self.freed)
     }
 
+    #[inline]
     pub(super) fn decode(bits: u32) -> Self {
         let count = |bits: u32| (bits & MAX_COUNT as u32) as u16;
         Self {
@@ -71,11 +73,13 @@ impl Notice {
         }
     }
 
+    #[inline]
     pub(super) fn encode_lone(self, id: u16) -> u32 {
         (u32::from(self.wrapped) << u16::BITS | u32::from(id)) << LONE_COUNT_BITS
             | u32::from(self.freed & MAX_LONE_COUNT)
     }
 
+    #[inline]
     pub(super) fn decode_lone(bits: u32) -> (u16, Self) {
         let notice = Self {
             wrapped: bits >> (LONE_COUNT_BITS + u16::BITS) & 1 != 0,
@@ -135,6 +139,7 @@ impl Rings {
     ///
     /// `None` means that the open batch must be sealed first or, if there is none, that the peer
     /// must free some room.
+    #[inline]
     pub fn reserve(&mut self, len: usize) -> Option<usize> {
         let units = len.div_ceil(UNIT);
         let free = self.out_size - self.lent - self.open_gap - self.open;
@@ -157,16 +162,19 @@ impl Rings {
     }
 
     /// The bytes in the open batch.
+    #[inline]
     pub fn open_len(&self) -> usize {
         self.open * UNIT
     }
 
     /// Whether the peer must be told of free room even without a batch to carry the news.
+    #[inline]
     pub fn owes_room(&self) -> bool {
         self.owed >= self.in_size / 4
     }
 
     /// Whether the peer can send that many `records` of any length, as things stand for it.
+    #[inline]
     pub fn has_room_for(&self, records: usize) -> bool {
         // A header takes one unit more, and a gap may come before or among the records. If the
         // peer leaves a longer one, that is owed with its next batch.
@@ -177,6 +185,7 @@ impl Rings {
     }
 
     /// Ends the open batch, which may be empty. Returns its bytes and the notice to send with it.
+    #[inline]
     pub fn seal(&mut self) -> (Range<usize>, Notice) {
         let len = mem::take(&mut self.open);
         self.usual = len.max(self.usual - self.usual.div_ceil(16));
@@ -190,6 +199,7 @@ impl Rings {
     }
 
     /// Like [`Rings::seal`], for a lone reply, whose notice can return less room.
+    #[inline]
     pub fn seal_lone(&mut self) -> (Range<usize>, Notice) {
         let (bytes, mut notice) = self.seal();
         self.owed = notice.freed.saturating_sub(MAX_LONE_COUNT).into();
@@ -198,6 +208,7 @@ impl Rings {
     }
 
     /// Takes in the peer's notice and returns the bytes of its batch.
+    #[inline]
     pub fn arrived(&mut self, notice: Notice) -> Result<Range<usize>, Violation> {
         let lent = (self.lent.checked_sub(notice.freed.into()))
             .ok_or(Violation("mailbox room freed twice"))?;
@@ -217,6 +228,7 @@ impl Rings {
     }
 
     /// Every batch that has arrived has been copied out.
+    #[inline]
     pub fn consumed(&mut self) {
         self.owed += mem::take(&mut self.reading);
     }
@@ -241,12 +253,14 @@ impl Pacer {
     const FULL: usize = 128 << 10;
 
     /// Whether an open batch of `len` bytes should leave now.
+    #[inline]
     pub fn is_due(&self, len: usize) -> bool {
         len != 0 && (self.awaited == 0 || len >= Self::FULL)
     }
 
     /// A batch leaves beside that many `others` in progress. Returns whether its completion must
     /// be reported to [`Pacer::completed`].
+    #[inline]
     pub fn leaves(&mut self, others: usize) -> bool {
         self.load = others.max(self.load / 2);
         let busy = self.load >= Self::BUSY;
@@ -285,11 +299,13 @@ pub struct RequestRecord {
 
 impl RequestRecord {
     /// The offset of a write's data within the record.
+    #[inline]
     pub fn data_at(&self) -> usize {
         HEADER_LEN + usize::from(self.message_len).next_multiple_of(8)
     }
 
     /// The whole record's length.
+    #[inline]
     pub fn size(&self) -> usize {
         let carried = match self.direction {
             Direction::Read => 0,
@@ -299,6 +315,7 @@ impl RequestRecord {
     }
 
     /// The header's bytes.
+    #[inline]
     pub fn encode(&self) -> [u8; HEADER_LEN] {
         transmute!(RawRecord {
             id: self.id.into(),
@@ -309,6 +326,7 @@ impl RequestRecord {
     }
 
     /// Checks a header that lies `room` bytes before the end of its batch.
+    #[inline]
     pub fn decode(bytes: [u8; HEADER_LEN], room: usize) -> Result<Self, Violation> {
         let raw: RawRecord = transmute!(bytes);
         let record = Self {
@@ -341,11 +359,13 @@ pub struct ReplyRecord {
 
 impl ReplyRecord {
     /// The whole record's length.
+    #[inline]
     pub fn size(&self) -> usize {
         (HEADER_LEN + usize::from(self.data_len)).next_multiple_of(UNIT)
     }
 
     /// The header's bytes.
+    #[inline]
     pub fn encode(&self) -> [u8; HEADER_LEN] {
         transmute!(RawRecord {
             id: self.id.into(),
@@ -356,6 +376,7 @@ impl ReplyRecord {
     }
 
     /// Checks a header that lies `room` bytes before the end of its batch.
+    #[inline]
     pub fn decode(bytes: [u8; HEADER_LEN], room: usize) -> Result<Self, Violation> {
         let raw: RawRecord = transmute!(bytes);
         let record = Self {
@@ -368,6 +389,7 @@ impl ReplyRecord {
     }
 }
 
+#[inline]
 fn check_record(data_len: u16, size: usize, room: usize) -> Result<(), Violation> {
     ensure(usize::from(data_len) <= MAX_DATA, "record is too long")?;
     ensure(size <= room, "record runs past its batch")

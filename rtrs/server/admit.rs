@@ -20,16 +20,18 @@ use kernel::{
         ArcBorrow, SpinLockIrqGuard,
     },
 };
-use rdma::{Completion, Domain, QueuePair, Remote, Span, Window};
+use rdma::{Completion, QueuePair, Remote, Span, Window};
 use rtrs::{
     proto::{
         gate::Entry,
-        io::{Header, Message, MAX_HEADER},
+        io::{Header, MAX_HEADER, MAX_MESSAGE},
         mailbox::{RequestRecord, HEADER_LEN},
         Violation,
     },
     Cause,
 };
+
+const SHORT_MESSAGE: usize = 32;
 
 /// A request in a chunk; `place` is from its immediate.
 pub(crate) fn from_chunk(completion: &Completion<'_, Conn>, place: u32) -> Result<(), Cause> {
@@ -43,11 +45,12 @@ pub(crate) fn from_chunk(completion: &Completion<'_, Conn>, place: u32) -> Resul
     let bytes = bytes
         .get_mut(..end.saturating_sub(offset as usize))
         .ok_or(ERANGE)?;
-    copy_out(chunk.span(offset as usize..end)?, domain, bytes)?;
+    let span = chunk.span(offset as usize..end)?;
+    span.sync_for_cpu(domain)?;
+    span.read(bytes)?;
     let (header, layout) = Header::decode(bytes, offset)?;
-    let mut message = Message::default();
-    let span = chunk.span(layout.message_at as usize..offset as usize)?;
-    copy_out(span, domain, message.resize(header.message_len.into())?)?;
+    let message = chunk.span(layout.message_at as usize..offset as usize)?;
+    message.sync_for_cpu(domain)?;
 
     // For little data, a copy costs less than invalidating the key and registering a new one.
     let private = terms.new_keys && layout.data_len as usize <= terms.max_small_io_size();
@@ -73,14 +76,9 @@ pub(crate) fn from_chunk(completion: &Completion<'_, Conn>, place: u32) -> Resul
         completion,
         ready,
         &arrival,
-        &message,
+        message,
         (writes && private).then_some(data),
     )
-}
-
-fn copy_out(span: Span<'_>, domain: &Domain, bytes: &mut [u8]) -> Result {
-    span.sync_for_cpu(domain)?;
-    span.read(bytes)
 }
 
 /// The requests in the part `rest` of the `inbox`.
@@ -91,7 +89,6 @@ pub(crate) fn from_mail(
 ) -> Result<(), Cause> {
     let conn = completion.handler();
     let ready = conn.link.ready()?;
-    let mut message = Message::default();
     let next = |rest: &Range<usize>| -> Result<RequestRecord, Cause> {
         let mut header = [0; HEADER_LEN];
         inbox.span(rest.clone())?.read(&mut header)?;
@@ -104,7 +101,7 @@ pub(crate) fn from_mail(
     let several = record.size() < rest.len();
     let mut deliver = || loop {
         let (message_len, data_len) = (record.message_len.into(), record.data_len.into());
-        (inbox.at(rest.start + HEADER_LEN, message_len)?).read(message.resize(message_len)?)?;
+        let message = inbox.at(rest.start + HEADER_LEN, message_len)?;
         let arrival = Arrival {
             id: record.id,
             cid: conn.cid,
@@ -119,7 +116,7 @@ pub(crate) fn from_mail(
             Direction::Write => Some(inbox.at(rest.start + record.data_at(), data_len)?),
             Direction::Read => None,
         };
-        admit(completion, ready, &arrival, &message, data)?;
+        admit(completion, ready, &arrival, message, data)?;
         rest.start += record.size();
         if rest.is_empty() {
             return Ok(());
@@ -135,15 +132,25 @@ pub(crate) fn from_mail(
     result
 }
 
-/// Takes a request into its slot, with a private copy of `data`, and on as far as it can go.
-#[inline]
+/// Copies a request into its slot, and takes it on as far as it can go.
+#[inline(always)]
 fn admit(
     completion: &Completion<'_, Conn>,
     ready: &Ready,
     arrival: &Arrival,
-    message: &Message,
+    message: Span<'_>,
     data: Option<Span<'_>>,
 ) -> Result<(), Cause> {
+    // Most messages are short, and clearing room for the longest would show.
+    let (mut short, mut long) = ([0; SHORT_MESSAGE], None);
+    let copy = match short.get_mut(..message.size()) {
+        Some(copy) => copy,
+        None => (long.insert([0; MAX_MESSAGE]).get_mut(..message.size()))
+            .ok_or(Violation("user message is too long"))?,
+    };
+    message.read(copy)?;
+    let message = &*copy;
+
     let (link, slot) = (&completion.handler().link, ready.slot(arrival.id)?);
     let mut state = slot.state.lock();
     if state.request.is_some() {
@@ -153,7 +160,7 @@ fn admit(
     if let Some(data) = data {
         slot.buffer(true)?.whole().copy_from(data)?;
     }
-    (link.traffic).count(arrival.direction, len + message.as_bytes().len());
+    (link.traffic).count(arrival.direction, len + message.len());
 
     let phase = match (ready.session).knock(arrival.id, link.id, &link.health, &link.work, false) {
         None => return Ok(()),
@@ -161,9 +168,16 @@ fn admit(
         Some(Entry::Wait { .. } | Entry::Superseded) => Phase::Held,
     };
     if phase != Phase::Served {
-        state.message.set(message.as_bytes())?;
+        state.message.set(message)?;
     }
-    enter(completion.queue_pair(), state, phase, arrival, message)
+    enter(
+        completion.queue_pair(),
+        ready,
+        state,
+        phase,
+        arrival,
+        message,
+    )
 }
 
 /// The phase of a request that has just taken its gate.
@@ -188,7 +202,8 @@ fn out_of_reach(arrival: &Arrival) -> Phase {
 /// The chunk of request `id` is closed.
 pub(crate) fn invalidated(completion: &Completion<'_, Conn>, id: u16) -> Result<(), Cause> {
     let link = &completion.handler().link;
-    let slot: &Slot = link.ready()?.slot(id)?;
+    let ready = link.ready()?;
+    let slot: &Slot = ready.slot(id)?;
     let state = slot.state.lock();
     let Some((Phase::Invalidating, arrival)) = state.request.filter(|_| !link.health.has_failed())
     else {
@@ -201,32 +216,33 @@ pub(crate) fn invalidated(completion: &Completion<'_, Conn>, id: u16) -> Result<
     let message = state.message.clone();
     enter(
         completion.queue_pair(),
+        ready,
         state,
         out_of_reach(&arrival),
         &arrival,
-        &message,
+        message.as_bytes(),
     )
 }
 
 /// Puts a request into `phase`, and sets off what happens there. May sleep.
-#[inline]
+#[inline(always)]
 pub(crate) fn enter(
     queue_pair: ArcBorrow<'_, QueuePair<Conn>>,
+    ready: &Ready,
     mut state: SpinLockIrqGuard<'_, State>,
     phase: Phase,
     arrival: &Arrival,
-    message: &Message,
+    message: &[u8],
 ) -> Result<(), Cause> {
     state.request = Some((phase, *arrival));
     drop(state);
 
     let (conn, id) = (queue_pair.handler(), arrival.id);
-    let ready = conn.link.ready()?;
     match phase {
         Phase::Served => {
             conn.serving.add(1, Relaxed);
             let request = Request::new(queue_pair.into(), arrival);
-            ready.session.handler.request(request, message.as_bytes());
+            ready.session.handler.request(request, message);
         }
         Phase::Invalidating => Conn::enqueue(&queue_pair, Job { id, reply: None }),
         Phase::Queued => {

@@ -47,10 +47,11 @@ impl Worker {
                 let (queue_pair, message) = (self.queue_pair(arrival.cid)?, state.message.clone());
                 admit::enter(
                     queue_pair.as_arc_borrow(),
+                    ready,
                     state,
                     Phase::Served,
                     &arrival,
-                    &message,
+                    message.as_bytes(),
                 )?;
             }
         }
@@ -75,7 +76,14 @@ impl Worker {
                     admit::past_the_gate(&queue_pair, &arrival),
                     state.message.clone(),
                 );
-                admit::enter(queue_pair, state, phase, &arrival, &message)
+                admit::enter(
+                    queue_pair,
+                    ready,
+                    state,
+                    phase,
+                    &arrival,
+                    message.as_bytes(),
+                )
             }
             Some(Entry::Wait { abandoned }) => {
                 drop(state);
