@@ -50,7 +50,6 @@ pub(crate) fn from_chunk(completion: &Completion<'_, Conn>, place: u32) -> Resul
     span.read(bytes)?;
     let (header, layout) = Header::decode(bytes, offset)?;
     let message = chunk.span(layout.message_at as usize..offset as usize)?;
-    message.sync_for_cpu(domain)?;
 
     // For little data, a copy costs less than invalidating the key and registering a new one.
     let private = terms.new_keys && layout.data_len as usize <= terms.max_small_io_size();
@@ -69,8 +68,10 @@ pub(crate) fn from_chunk(completion: &Completion<'_, Conn>, place: u32) -> Resul
     };
     let data = chunk.at(0, layout.data_len as usize)?;
     let writes = header.direction == Direction::Write && layout.data_len != 0;
-    if writes && !arrival.closes_chunk(terms) {
-        data.sync_for_cpu(domain)?;
+    // The data lies just before the message. That of a chunk which will be closed is synced then.
+    match writes && !arrival.closes_chunk(terms) {
+        true => chunk.at(0, offset as usize)?.sync_for_cpu(domain)?,
+        false => message.sync_for_cpu(domain)?,
     }
     admit(
         completion,

@@ -78,13 +78,19 @@ impl Conn {
     #[inline]
     pub(crate) fn enqueue(queue_pair: &QueuePair<Self>, job: Job) {
         let conn = queue_pair.handler();
-        queue_pair.with(|queue, state| {
-            let queued = state.waiting.push(job).map_err(Cause::from);
-            (conn.link.health).require(queued.and_then(|()| conn.pump(queue, state)));
-            if state.waiting.waiting() != 0 && queue.room() < MAX_REPLY_COST {
-                conn.link.send_queue_waits.add(1, Relaxed);
+        queue_pair.with(|queue, state| conn.link.health.require(conn.begin(queue, state, job)));
+    }
+
+    #[inline]
+    fn begin(&self, queue: &mut SendQueue<'_>, state: &mut State, job: Job) -> Result<(), Cause> {
+        if state.waiting.waiting() != 0 || !self.attempt(queue, state, job, true)? {
+            // Whatever brings room back pumps.
+            state.waiting.push(job)?;
+            if queue.room() < MAX_REPLY_COST {
+                self.link.send_queue_waits.add(1, Relaxed);
             }
-        });
+        }
+        self.flush_mail(queue, state)
     }
 
     /// The session's handler has answered request `id`. Any context.
@@ -104,24 +110,40 @@ impl Conn {
 
     fn pump(&self, queue: &mut SendQueue<'_>, state: &mut State) -> Result<(), Cause> {
         state.signals.flush(queue)?;
-        let (serving, delivering) = (self.serving.load(Relaxed), self.delivering.load(Relaxed));
-        let alone = serving == 0 && !delivering && state.waiting.waiting() == 1;
         while let Some(job) = state.waiting.front() {
-            let slot = self.link.ready()?.slot(job.id)?;
-            let (mailbox, terms) = (state.mailbox.as_mut(), &self.link.terms);
-            let done = match job.reply {
-                Some(errno) => {
-                    slot.reply(queue, mailbox, Company { serving, alone }, terms, errno)?
-                }
-                None => slot.invalidate(queue, job.id)?,
-            };
-            if !done {
+            if !self.attempt(queue, state, job, false)? {
                 break;
             }
             state.waiting.pop();
         }
-        if let Some(mailbox) = state.mailbox.as_mut().filter(|_| !delivering) {
-            mailbox.flush(queue, serving, None)?;
+        self.flush_mail(queue, state)
+    }
+
+    /// Does a job that is `fresh` or has waited. Returns false if there is no room.
+    #[inline(always)]
+    fn attempt(
+        &self,
+        queue: &mut SendQueue<'_>,
+        state: &mut State,
+        job: Job,
+        fresh: bool,
+    ) -> Result<bool, Cause> {
+        let slot = self.link.ready()?.slot(job.id)?;
+        let Some(errno) = job.reply else {
+            return slot.invalidate(queue, job.id);
+        };
+        let serving = self.serving.load(Relaxed);
+        let alone = fresh && serving == 0 && !self.delivering.load(Relaxed);
+        let (mailbox, terms) = (state.mailbox.as_mut(), &self.link.terms);
+        slot.reply(queue, mailbox, Company { serving, alone }, terms, errno)
+    }
+
+    #[inline]
+    fn flush_mail(&self, queue: &mut SendQueue<'_>, state: &mut State) -> Result<(), Cause> {
+        if let Some(mailbox) = &mut state.mailbox {
+            if !self.delivering.load(Relaxed) {
+                mailbox.flush(queue, self.serving.load(Relaxed), None)?;
+            }
         }
         Ok(())
     }
