@@ -306,7 +306,7 @@ impl<'a> SendQueue<'a> {
         Ok(position)
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(
         &mut self,
         opcode: sys::ib_wr_opcode,

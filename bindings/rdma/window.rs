@@ -159,7 +159,7 @@ impl<'a> Span<'a> {
     }
 
     /// Copies from its start. What an adapter wrote shows only after [`Span::sync_for_cpu`].
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, bytes: &mut [u8]) -> Result {
         let (pages, offset) = self.pages();
         match bytes.len() <= self.len {
@@ -169,7 +169,7 @@ impl<'a> Span<'a> {
     }
 
     /// Copies to its start. Posting a span makes it visible to the adapter.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, bytes: &[u8]) -> Result {
         let (pages, offset) = self.pages();
         match bytes.len() <= self.len {

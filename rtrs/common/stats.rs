@@ -20,7 +20,7 @@ impl Traffic {
     }
 
     /// Counts a request.
-    #[inline]
+    #[inline(always)]
     pub fn count(&self, direction: Direction, len: usize) {
         let [reads, writes] = self.0.local();
         let [requests, bytes] = match direction {

@@ -81,7 +81,7 @@ impl Conn {
         queue_pair.with(|queue, state| conn.link.health.require(conn.begin(queue, state, job)));
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin(&self, queue: &mut SendQueue<'_>, state: &mut State, job: Job) -> Result<(), Cause> {
         if state.waiting.waiting() != 0 || !self.attempt(queue, state, job, true)? {
             // Whatever brings room back pumps.

@@ -159,7 +159,7 @@ impl Slot {
     }
 
     /// Sends the reply and frees the slot. Returns false if there is no room for all of it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reply(
         &self,
         queue: &mut SendQueue<'_>,
@@ -212,6 +212,7 @@ impl Slot {
         Ok(true)
     }
 
+    #[inline(always)]
     fn post(
         &self,
         queue: &mut SendQueue<'_>,
