@@ -6,7 +6,7 @@ use crate::{
     proto::{
         imm::Imm,
         info::Descriptor,
-        mailbox::{Notice, Pacer, Rings},
+        mailbox::{Notice, Pacer, Rings, MIN_SIZE},
     },
     Cause,
 };
@@ -25,8 +25,10 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    /// Allocates a ring of `size` bytes. Sleeps.
+    /// Allocates a ring of `size` bytes, or of as many as the adapter's regions hold. Sleeps.
     pub fn new(domain: &Domain, size: usize) -> Result<Self> {
+        let most = domain.limits().region_pages.saturating_mul(4096);
+        let size = size.min(most.max(MIN_SIZE));
         let window = Window::new(domain, size, Direction::Incoming)?;
         let exposure = Exposure::new(domain, &window)?;
         Ok(Self { window, exposure })
