@@ -1,0 +1,80 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+#
+# Two Debian guests, "client" (10.0.0.1) and "server" (10.0.0.2), joined by a
+# Unix socket and with no route out.
+#
+#   guests_create SYSTEM      from that directory of `system`
+#   guest_start NAME          powers it on, unless it is
+#   on NAME SHELL-COMMAND     as root, under `set -e`; waits for the guest to boot
+#   on_both SHELL-COMMAND     at the same time
+#
+# $GUESTS/NAME/console is its console, and $GUESTS/NAME/share its /run/lab.
+
+GUESTS=$WORK/guests
+GUEST_TIMEOUT=600
+GUEST_OPTIONS=(
+	root=/dev/vda rw console=ttyS0 loglevel=5 oops=panic systemd.firstboot=off systemd.log_color=off
+	# These save time under emulation.
+	fsck.mode=skip mitigations=off norandmaps tsc=reliable cryptomgr.notests systemd.condition_needs_update=0
+)
+
+guests_create() {
+	local name
+	GUEST_SYSTEM=$1
+	# A socket's path must be short.
+	GUEST_SOCKETS=$(mktemp -d /tmp/lab-install.XXXXXX)
+	trap guests_destroy EXIT
+	rm -rf "$GUESTS"
+	for name in client server; do
+		mkdir -p "$GUESTS/$name/share/jobs"
+		cp "$LAB_DIR/peer" "$GUESTS/$name/share"
+		qemu-img create -q -f qcow2 -F raw -b "$1/disk.img" "$GUESTS/$name/root.qcow2"
+		truncate -s 256M "$GUESTS/$name/data.img"
+	done
+}
+
+guests_destroy() {
+	local file
+	for file in "$GUESTS"/*/pid; do
+		[[ ! -s $file ]] || kill "$(<"$file")" || true
+	done
+	wait
+	rm -rf "$GUEST_SOCKETS"
+}
+
+guest_start() {
+	local guest=$GUESTS/$1 id=1 other=server cpu=(-cpu Westmere) verdict
+	[[ $1 == client ]] || id=2 other=client
+	# `vm` has tried KVM, if it has run since the host booted.
+	verdict=$LAB_CACHE/kvm-$(</proc/sys/kernel/random/boot_id)
+	if [[ ${LAB_KVM:-1} != 0 ]] && grep -qsx yes "$verdict"; then
+		cpu=(-accel kvm -cpu host)
+	fi
+	[[ ! -e $guest/share/powered ]] || return 0
+	touch "$guest/share/powered"
+	{
+		qemu-system-x86_64 "${cpu[@]}" -smp 2 -m 2G -nodefaults -display none -pidfile "$guest/pid" \
+			-kernel "$GUEST_SYSTEM"/root/boot/vmlinuz-* -initrd "$GUEST_SYSTEM"/root/boot/initrd.img-* \
+			-append "${GUEST_OPTIONS[*]} systemd.hostname=$1" \
+			-action panic=shutdown -chardev "file,id=console,path=$guest/console,append=on" -serial chardev:console \
+			-drive "if=virtio,cache=unsafe,file=$guest/root.qcow2" \
+			-drive "if=virtio,cache=unsafe,format=raw,file=$guest/data.img" \
+			-virtfs "local,path=$guest/share,mount_tag=lab,security_model=none" \
+			-netdev "dgram,id=link,local.type=unix,local.path=$GUEST_SOCKETS/$1,remote.type=unix,remote.path=$GUEST_SOCKETS/$other" \
+			-device "virtio-net-pci,netdev=link,mac=52:54:00:00:00:0$id,romfile=" || true
+		rm -f "$guest/share/powered"
+	} &>>"$guest/qemu.log" &
+}
+
+on() {
+	LAB_PAIR=$GUESTS/$1/share timeout --foreground "$GUEST_TIMEOUT" "$LAB_DIR/peer" run \
+		"export DEBIAN_FRONTEND=noninteractive; cd ~/rnbd-rust 2>/dev/null; PS4='$1+ '; set -ex -o pipefail; $2"
+}
+
+on_both() {
+	local status=0
+	on server "$1" &
+	on client "$1" || status=$?
+	wait $! && return "$status"
+}

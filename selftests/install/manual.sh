@@ -1,0 +1,14 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+#
+#   manual PAGE HEADING [N]   prints the Nth sh block under that heading of
+#                             Documentation/PAGE.md, or a command that fails
+
+manual() {
+	awk -v heading="$2" -v wanted="${3:-1}" '
+		/^```/ { taken = !fenced && here && $0 == "```sh" && ++blocks == wanted; fenced = !fenced; next }
+		!fenced && sub(/^#+ /, "") { here = $0 == heading }
+		taken { print; found = 1 }
+		END { if (!found) print "echo \"the manual has no block " wanted " under " heading "\"; false" }
+	' "$LAB_TOP/Documentation/$1.md"
+}
