@@ -63,7 +63,7 @@ endif
 # and offsets. sed takes the prefix off the helpers' Rust names.
 quiet_cmd_sys_bindgen = BINDGEN $@
       cmd_sys_bindgen = \
-	$(BINDGEN) $< $(shell grep -Ev '^($(pound)|$$)' $(<:.c=.params)) \
+	$(BINDGEN) $< $(shell grep -Ev '^($(pound)|$$)' $(basename $<).params) \
 		--allowlist-function 'rdma_rust_.*' --no-recursive-allowlist \
 		--rust-target 1.85 --use-core --ctypes-prefix ffi --with-derive-default \
 		--no-debug '.*' --no-doc-comments --formatter prettyplease -o $@ \
@@ -82,16 +82,39 @@ $(obj)/$(call crate-stem,$1).o: $(obj)/$2_generated.rs
 endef
 
 # ---------------------------------------------------------------------------
+# Tracepoints
+
+# The system in bindings/trace that a module defines.
+trace-rtrs_client := rtrs_clt
+trace-rtrs_server := rtrs_srv
+trace-rnbd_server := rnbd_srv
+
+trace-generated := bindings/sys/trace_generated.rs \
+	$(if $(CONFIG_JUMP_LABEL),bindings/trace/branch_generated.rs)
+targets += $(trace-generated)
+
+$(obj)/bindings/sys/trace_generated.rs: $(addprefix $(src)/bindings/trace/all.,h params) FORCE
+	$(call if_changed_dep,sys_bindgen)
+
+# $1: module, $2: its system's stem
+define trace-rules
+$1-y += $2.o
+CFLAGS_$2.o := -I$(src)/bindings/trace
+$(obj)/$(call crate-stem,$1).o: $(addprefix $(obj)/,$(trace-generated))
+endef
+
+# ---------------------------------------------------------------------------
 # Exports
 
 # Inline and generic code is compiled into its user, where it can refer to any
-# symbol of its own crate, C helpers included. Only what describes the module
-# to the loader is left out: that is discarded after loading.
+# symbol of its own crate, C helpers and tracepoints included. Only what
+# describes the module to the loader is left out: that is discarded after loading.
 quiet_cmd_crate_exports = EXPORTS $@
       cmd_crate_exports = \
 	{ echo '$(pound)include <linux/export.h>'; \
 	  $(NM) -p --defined-only $(real-prereqs) | $(AWK) \
-		'$$2 ~ /^[TRDB]$$/ && $$3 ~ /^(_R|rdma_rust_)/ && $$3 !~ /__module_(init|info)/ \
+		'$$2 ~ /^[TRDB]$$/ && $$3 ~ /^(_R|rdma_rust_|__tracepoint_|rust_do_trace_)/ && \
+		$$3 !~ /__module_(init|info)/ \
 		{ printf "extern int %s; EXPORT_SYMBOL_GPL(%s);\n", $$3, $$3 }'; } > $@
 
 # The generated file declares every symbol as an int, so symbol versions must
@@ -128,5 +151,6 @@ endef
 $(foreach m,$(wanted), \
 	$(eval $(call crate-rules,$m,$(call crate-stem,$m))) \
 	$(if $(call crate-sys,$m),$(eval $(call sys-rules,$m,$(call crate-sys,$m)))) \
+	$(if $(trace-$m),$(eval $(call trace-rules,$m,bindings/trace/$(trace-$m)))) \
 	$(if $(call crate-import,$m), \
 		$(eval $(call export-rules,$m,$(call crate-stem,$m),$(addprefix $(obj)/,$($m-y))))))

@@ -18,6 +18,7 @@ mod session;
 mod shares;
 mod sysfs;
 mod table;
+mod trace;
 
 use server::{Server, Service};
 

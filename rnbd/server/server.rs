@@ -205,7 +205,8 @@ impl rtrs_server::Service for Service {
         let handler = Arc::new(Handler(session.clone()), GFP_KERNEL)?;
         let key = Arc::as_ptr(&session).addr();
         let mut sessions = self.0.sessions.lock();
-        sessions.try_create_and_insert(key, session, GFP_KERNEL)?;
+        sessions.try_create_and_insert(key, session.clone(), GFP_KERNEL)?;
+        session.tracer.created(&session.name);
         Ok(handler)
     }
 }

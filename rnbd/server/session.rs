@@ -22,6 +22,7 @@ use crate::{
         name::Name,
     },
     server::{Refused, Server},
+    trace::Tracer,
 };
 
 enum Slot {
@@ -78,6 +79,7 @@ pub(crate) struct Session {
     pub(crate) name: Name,
     server: Arc<Server>,
     dispatcher: Dispatcher,
+    pub(crate) tracer: Tracer,
     /// Whether the latest session info reply announced marks.
     gives_marks: AtomicBool,
     /// Never taken for I/O.
@@ -92,6 +94,7 @@ impl Session {
                 name,
                 server,
                 dispatcher: Dispatcher::new(queue_depth)?,
+                tracer: Tracer::new(queue_depth),
                 gives_marks: AtomicBool::new(false),
                 exports <- new_mutex!(Exports::default()),
             }),
@@ -113,6 +116,7 @@ impl Session {
             }
             Kind::Open => {
                 let open = Open::decode(message).map_err(malformed)?;
+                self.tracer.open(&self.name, &open);
                 check_room(request, message::OPEN_REPLY_LEN).map_err(malformed)?;
                 let client = client_of(request.peer());
                 let reply = self.open(&open, client).map_err(|Refused(error, why)| {
@@ -126,6 +130,7 @@ impl Session {
             }
             Kind::Close => {
                 let Close { device } = Close::decode(message).map_err(malformed)?;
+                self.tracer.close(&self.name, device);
                 if !matches!(request.direction(), Direction::Write) {
                     return Err(malformed(Malformed::Direction));
                 }
@@ -138,6 +143,7 @@ impl Session {
 
     fn greet(&self, info: SessionInfo) -> SessionInfoReply {
         let version = info.version.min(message::VERSION);
+        self.tracer.greeted(&self.name, info.version, version);
         let has_priorities = version >= message::VERSION_WITH_PRIORITY;
         self.dispatcher
             .has_priorities
@@ -252,6 +258,7 @@ impl SessionHandler for Handler {
     fn request(&self, request: Request, message: &[u8]) {
         let session = &self.0;
         if Kind::of(message) == Ok(Kind::Io) {
+            session.tracer.io(&session.name, &request, message);
             return session.dispatcher.start(&session.name, request, message);
         }
         let result = session.admin(&request, message);
@@ -264,6 +271,7 @@ impl SessionHandler for Handler {
 
     fn closed(&self) {
         let session = &self.0;
+        session.tracer.destroyed(&session.name);
         let mut exports = session.exports.lock();
         for id in (0..).take(exports.slots.len()) {
             session.close(&mut exports, id, Slot::Free);

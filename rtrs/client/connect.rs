@@ -6,6 +6,7 @@ use crate::{
     conn::Conn,
     link::{Link, Ready, Route},
     slot::{Slot, TRAILER_LEN},
+    trace::Label,
     Limits, PathAddress,
 };
 use base::time::now_ms;
@@ -100,6 +101,7 @@ impl Attempt {
         let fence = || Window::new(&domain, Fence::LEN, Direction::Outgoing);
         let fence = terms.features.fence.then(fence).transpose()?;
         let ends = Ends::new(client, server, &domain);
+        self.link.label.populate(Label::new(plan.name, ends)?);
         let route = Route::new(self.link.clone(), domain, queue_pairs, plan.rank, fence)?;
         Ok(Some((route, ends)))
     }

@@ -6,6 +6,7 @@ use crate::{
     conn::Conn,
     slot::Slot,
     stats::Stats,
+    trace::{self, Label},
     transport::{Order, Transport},
     Refusal,
 };
@@ -59,6 +60,7 @@ pub(crate) struct Link {
     #[pin]
     pub(crate) progress: SpinLockIrq<Progress>,
     ready: SetOnce<Ready>,
+    pub(crate) label: SetOnce<Label>,
     pub(crate) inflight: Atomic<usize>,
     /// When the heartbeat that is still unanswered left, or zero.
     pub(crate) probed_at: Atomic<u64>,
@@ -84,6 +86,7 @@ impl Link {
             stats,
             progress <- new_spinlock_irq!(Progress::default()),
             ready: SetOnce::new(),
+            label: SetOnce::new(),
             inflight: Atomic::new(0),
             probed_at: Atomic::new(0),
             chunks_wanted: Atomic::new(0),
@@ -113,6 +116,7 @@ impl Link {
             _ => Err(base::errno(errno.into())),
         };
         self.inflight.fetch_sub(1, Relaxed);
+        trace::complete(self, id, result);
         self.transport.finish(id, payload, result);
     }
 }
@@ -220,6 +224,7 @@ impl Route {
 
         link.inflight.add(1, Relaxed);
         link.stats.count(order, len);
+        trace::submit(link, order, len);
         Conn::enqueue(queue_pair, order.id, more);
         Ok(())
     }

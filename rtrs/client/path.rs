@@ -14,7 +14,7 @@ use crate::{
     roster::Joined,
     session::Shared,
     stats::Stats,
-    transport, Epoch, PathAddress, Refusal,
+    trace, transport, Epoch, PathAddress, Refusal,
 };
 use base::{
     sync::Bell,
@@ -108,6 +108,7 @@ impl Path {
     pub(crate) fn order(&self, order: Order) -> Result<u64> {
         let mut control = self.control.lock();
         let next = control.machine.attempt().wrapping_add(1);
+        trace::order(self, &control, order);
         control.machine.order(order).map_err(|_| EBUSY)?;
         if let Some(link) = &control.link {
             link.health.fail(Cause::new(ECANCELED, "closed by request"));
@@ -164,6 +165,7 @@ impl Path {
             control.machine.tick(now);
             let state = control.machine.state();
             if (before, state) == (State::Closing(path::Then::Retry), State::Closed) {
+                trace::close(self, &control);
                 self.record(&mut control, Event::GaveUp);
             }
             drop(control);
@@ -196,6 +198,7 @@ impl Path {
                 return;
             }
             control.link = Some(link.clone());
+            trace::attempt(self, &control);
         }
 
         memory.links = memory.links.wrapping_add(1);
@@ -341,6 +344,7 @@ impl Path {
                 Ok(()) => moved += 1,
                 Err((refusal, payload)) => {
                     self.session.roster.settle();
+                    trace::complete(link, id, Err(refusal.into()));
                     transport.finish(id, payload, Err(refusal.into()));
                     failed += 1;
                 }
@@ -354,6 +358,7 @@ impl Path {
         if control.machine.state() == State::Connecting && control.ends.is_some() {
             self.stats.failed_reconnects.add(1, Relaxed);
         }
+        trace::failure(self, &control, event);
         control.machine.failed(now_ms());
         self.record(&mut control, event);
     }

@@ -21,6 +21,7 @@ mod settings;
 mod slot;
 mod stats;
 mod sysfs;
+mod trace;
 mod transport;
 
 pub use address::PathAddress;

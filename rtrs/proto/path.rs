@@ -124,6 +124,11 @@ impl Path {
         self.attempt
     }
 
+    /// How many attempts have failed since the last success or order.
+    pub const fn failures(&self) -> u32 {
+        self.failures
+    }
+
     /// Whether attempt number `attempt` connected, or `None` while that is still open.
     pub fn outcome(&self, attempt: u64) -> Option<bool> {
         if self.succeeded >= attempt {

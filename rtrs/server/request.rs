@@ -2,7 +2,7 @@
 
 //! A request, from its delivery to its answer.
 
-use crate::{conn::Conn, slot::Arrival, Address, Direction};
+use crate::{conn::Conn, slot::Arrival, trace, Address, Direction};
 use base::pages::Pages;
 use kernel::{
     prelude::*,
@@ -87,6 +87,7 @@ impl Request {
         let _grace = rcu::read_lock();
         if let Some(queue_pair) = self.queue_pair.take() {
             let errno = result.map_or_else(|error| -error.to_errno() as u16, |()| 0);
+            trace::reply(&queue_pair.handler().link, self.id, self.direction, errno);
             Conn::respond(&queue_pair, self.id, errno);
         }
     }

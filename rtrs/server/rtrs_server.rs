@@ -15,6 +15,7 @@ mod request;
 mod session;
 mod slot;
 mod sysfs;
+mod trace;
 mod worker;
 
 pub use accept::Server;
