@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # Each module is one crate. ONLY="a b" builds just those and what they use.
-# SELFTESTS=1 adds the modules that only tests load.
+# SAMPLES=1 adds the sample, and SELFTESTS=1 every module that tests load.
 
 # module,root directory,name that users import,modules it uses (joined by +)
 #
@@ -16,6 +16,10 @@ crates := \
 	rtrs_server,rtrs/server,rtrs_server,rdma_rust_base+rdma_rust_verbs+rtrs_rust \
 	rnbd_client,rnbd/client,-,rdma_rust_base+rdma_rust_block+rtrs_client \
 	rnbd_server,rnbd/server,-,rdma_rust_base+rdma_rust_block+rtrs_server
+
+ifneq ($(SAMPLES)$(SELFTESTS),)
+crates += rtrs_echo,samples,-,rdma_rust_base+rtrs_client+rtrs_server
+endif
 
 ifdef SELFTESTS
 crates += rtrs_tamper,selftests/modules,-,rdma_rust_base+rdma_rust_verbs+rtrs_rust
