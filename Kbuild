@@ -140,6 +140,31 @@ $(obj)/$2_exports.o: private cmd_gensymtypes_c = $$(call crate-symtypes,$3)
 endef
 
 # ---------------------------------------------------------------------------
+# Documentation, for scripts/rustdoc
+
+# The target's name makes Kbuild give it the flags of the crate's object. As in
+# the kernel's rust/Makefile, rustdoc takes all but a few of them.
+quiet_cmd_crate_doc = RUSTDOC $<
+      cmd_crate_doc = \
+	OBJTREE=$(abspath $(objtree)) RUST_MODFILE=$(modfile) $(RUSTDOC) \
+		$(filter-out --emit=% --remap-path-%,$(rust_flags)) \
+		$(if $(call rustc-min-version,108800),-Cunsafe-allow-abi-mismatch=fixed-x18) \
+		-Zcrate-attr=no_std -Zcrate-attr='feature($(rust_allowed_features))' \
+		-Zunstable-options --enable-index-page --sysroot=/dev/null -L $(objtree)/rust \
+		$(addprefix --extern ,kernel pin_init zerocopy zerocopy_derive) \
+		--output '$(RUSTDOC_OUTPUT)' $<
+
+# rustdoc links only to crates that it has documented already.
+#
+# $1: module, $2: its crate's stem
+define doc-rules
+always-y += $2.doc
+$(obj)/$2.doc: $(src)/$2.rs $(obj)/$2.o \
+		$(foreach m,$(call crate-uses,$1),$(obj)/$(call crate-stem,$m).doc) FORCE
+	+$$(call cmd,crate_doc)
+endef
+
+# ---------------------------------------------------------------------------
 # Crates
 
 # $1: module, $2: its crate's stem
@@ -156,5 +181,7 @@ $(foreach m,$(wanted), \
 	$(eval $(call crate-rules,$m,$(call crate-stem,$m))) \
 	$(if $(call crate-sys,$m),$(eval $(call sys-rules,$m,$(call crate-sys,$m)))) \
 	$(if $(trace-$m),$(eval $(call trace-rules,$m,bindings/trace/$(trace-$m)))) \
+	$(if $(and $(RUSTDOC_OUTPUT),$(call crate-import,$m)), \
+		$(eval $(call doc-rules,$m,$(call crate-stem,$m)))) \
 	$(if $(call crate-import,$m), \
 		$(eval $(call export-rules,$m,$(call crate-stem,$m),$(addprefix $(obj)/,$($m-y))))))
