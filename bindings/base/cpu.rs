@@ -56,7 +56,7 @@ impl<T> PerCpu<T> {
         Ok(Self(values))
     }
 
-    /// Returns the value of the [`current`] CPU.
+    /// Returns the value of the [`current()`] CPU.
     #[inline]
     pub fn local(&self) -> &T {
         // SAFETY: `current()` is below `ids()`, which is the length by the type invariant.
