@@ -8,6 +8,14 @@ use kernel::{prelude::*, sync::Arc};
 
 use crate::sys;
 
+/// Returns the size of the memory that the kernel manages.
+pub fn total_bytes() -> u64 {
+    let mut info = sys::sysinfo::default();
+    // SAFETY: The call only fills in `info`.
+    unsafe { sys::si_meminfo(&mut info) };
+    (info.totalram as u64).saturating_mul(info.mem_unit.into())
+}
+
 /// Physically contiguous, page-aligned memory in the linear map.
 ///
 /// The contents can change at any time, so they are only ever copied, never lent. It can be

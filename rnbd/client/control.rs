@@ -151,6 +151,7 @@ pub(crate) fn explain(error: Error) -> &'static str {
             "the server's allow-list or the device forbids this access",
         ),
         (EAGAIN, "the server's allow-list is not loaded yet"),
+        (ENFILE, "the server has reached max_devices"),
         (
             EPERM,
             "the server has another writer, perhaps a dead session that it has not dropped yet",

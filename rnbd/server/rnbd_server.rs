@@ -13,6 +13,7 @@ mod policy;
 #[allow(dead_code, unreachable_pub, reason = "shared with the client")]
 #[path = "../proto/mod.rs"]
 mod proto;
+mod quota;
 mod server;
 mod session;
 mod shares;
@@ -45,6 +46,11 @@ base::module! {
             default: false,
             mode: 0o444,
             description: "Admit no client until the allow-list has a rule for it",
+        },
+        max_devices: u32 {
+            default: 64 << 10,
+            mode: 0o644,
+            description: "Devices that all sessions together may have open",
         },
         extensions: bool {
             default: true,

@@ -21,13 +21,22 @@ use crate::{
         message::{self, Close, Kind, Malformed, Open, OpenReply, SessionInfo, SessionInfoReply},
         name::Name,
     },
+    quota::Ticket,
     server::{Refused, Server},
+    table,
     trace::Tracer,
 };
 
-enum Slot {
+/// A device id that the client holds.
+struct Slot {
+    export: Option<Export>,
+    _ticket: Ticket,
+}
+
+/// What becomes of the id of a device that is closed.
+#[derive(Clone, Copy)]
+enum Leave {
     Free,
-    Open(Export),
     /// Closed behind the client's back. Its I/O must fail, not reach the id's next device.
     Reserved,
 }
@@ -35,7 +44,7 @@ enum Slot {
 #[derive(Default)]
 struct Exports {
     /// By device id.
-    slots: KVVec<Slot>,
+    slots: KVVec<Option<Slot>>,
     /// No slot before this one is free.
     first_free: usize,
     ids: RBTree<Name, u32>,
@@ -43,32 +52,42 @@ struct Exports {
 
 impl Exports {
     fn get_mut(&mut self, id: u32) -> Option<&mut Export> {
-        match self.slots.get_mut(id as usize)? {
-            Slot::Open(export) => Some(export),
-            Slot::Free | Slot::Reserved => None,
-        }
+        self.slots.get_mut(id as usize)?.as_mut()?.export.as_mut()
     }
 
     /// Returns the lowest free id, which has a slot.
-    fn free_id(&mut self) -> Result<u32> {
-        while let Some(Slot::Open(_) | Slot::Reserved) = self.slots.get(self.first_free) {
+    fn free_id(&mut self) -> Result<u32, Refused> {
+        while let Some(Some(_)) = self.slots.get(self.first_free) {
             self.first_free += 1;
         }
-        if self.first_free == self.slots.len() {
-            self.slots.push(Slot::Free, GFP_KERNEL)?;
+        if self.first_free >= table::IDS {
+            return Err(Refused(EMFILE, "the session has no device id left"));
         }
-        Ok(self.first_free.try_into()?)
+        if self.first_free == self.slots.len() {
+            self.slots.push(None, GFP_KERNEL)?;
+        }
+        Ok(self.first_free as u32)
     }
 
-    /// Puts `with` in the slot of `id`, and returns the export that was there.
-    fn replace(&mut self, id: u32, with: Slot) -> Option<Export> {
+    /// Fills the slot that [`Self::free_id`] has found.
+    fn insert(&mut self, export: Export, ticket: Ticket) {
+        if let Some(slot) = self.slots.get_mut(export.info.id as usize) {
+            *slot = Some(Slot {
+                export: Some(export),
+                _ticket: ticket,
+            });
+        }
+    }
+
+    /// Takes the export out of the slot of `id`.
+    fn remove(&mut self, id: u32, leave: Leave) -> Option<Export> {
         let slot = self.slots.get_mut(id as usize)?;
-        if let Slot::Free = with {
+        let export = slot.as_mut()?.export.take();
+        if let Leave::Free = leave {
+            *slot = None;
             self.first_free = self.first_free.min(id as usize);
         }
-        let Slot::Open(export) = core::mem::replace(slot, with) else {
-            return None;
-        };
+        let export = export?;
         self.ids.remove(&export.info.name);
         Some(export)
     }
@@ -134,7 +153,7 @@ impl Session {
                 if !matches!(request.direction(), Direction::Write) {
                     return Err(malformed(Malformed::Direction));
                 }
-                self.close(&mut self.exports.lock(), device, Slot::Free);
+                self.close(&mut self.exports.lock(), device, Leave::Free);
                 Ok(())
             }
             Kind::Io | Kind::SessionInfoReply | Kind::OpenReply => Err(malformed(Malformed::Kind)),
@@ -163,7 +182,8 @@ impl Session {
                 .map_err(|error| Refused(error, "its limits cannot be sent"))
         };
 
-        if let Some(&id) = exports.ids.get(&open.name) {
+        let earlier = exports.ids.get(&open.name).copied();
+        if let Some(id) = earlier {
             if let Some(export) = exports.get_mut(id).filter(|e| e.info.mode() == open.mode) {
                 // The client lost every path and gave up on its I/O. None of that may land after
                 // what it sends next.
@@ -171,7 +191,10 @@ impl Session {
                 export.opener = client;
                 return describe(&export.device, id);
             }
-            self.close(&mut exports, id, Slot::Reserved);
+        }
+        let ticket = Ticket::take()?;
+        if let Some(id) = earlier {
+            self.close(&mut exports, id, Leave::Reserved);
         }
 
         let device = self.server.open_device(&self.name, open)?;
@@ -194,16 +217,16 @@ impl Session {
             .ids
             .try_create_and_insert(open.name.clone(), id, GFP_KERNEL)
             .and_then(|_| export.publish(&self.dispatcher));
-        exports.replace(id, Slot::Open(export));
-        published.inspect_err(|_| self.close(&mut exports, id, Slot::Free))?;
+        exports.insert(export, ticket);
+        published.inspect_err(|_| self.close(&mut exports, id, Leave::Free))?;
         let mode = open.mode.keyword();
         base::info_limited!("{}: {client} opened {} {mode}\n", self.name, open.name);
         Ok(reply)
     }
 
     /// Closes `id` once its I/O has ended. Only then can another session become its writer.
-    fn close(&self, exports: &mut Exports, id: u32, leave: Slot) {
-        if let Some(export) = exports.replace(id, leave) {
+    fn close(&self, exports: &mut Exports, id: u32, leave: Leave) {
+        if let Some(export) = exports.remove(id, leave) {
             self.dispatcher.clear(id);
             self.dispatcher.drain(&export.device);
             base::info_limited!("{}: closed {}\n", self.name, export.info.name);
@@ -215,7 +238,7 @@ impl Session {
         let mut exports = self.exports.lock();
         let export = exports.get_mut(info.id);
         if export.is_some_and(|export| core::ptr::eq(&*export.info, info)) {
-            self.close(&mut exports, info.id, Slot::Reserved);
+            self.close(&mut exports, info.id, Leave::Reserved);
         }
     }
 
@@ -231,7 +254,7 @@ impl Session {
             if let Err(error) = rights.and_then(|new| export.restrict(new, &self.dispatcher)) {
                 let (session, name) = (&self.name, &export.info.name);
                 pr_warn!("{session}: the allow-list takes {name} away ({error:?})\n");
-                self.close(&mut exports, id, Slot::Reserved);
+                self.close(&mut exports, id, Leave::Reserved);
             }
         }
     }
@@ -274,7 +297,7 @@ impl SessionHandler for Handler {
         session.tracer.destroyed(&session.name);
         let mut exports = session.exports.lock();
         for id in (0..).take(exports.slots.len()) {
-            session.close(&mut exports, id, Slot::Free);
+            session.close(&mut exports, id, Leave::Free);
         }
         drop(exports);
         session.server.forget(session);

@@ -7,6 +7,8 @@ use kernel::{prelude::*, sync::SetOnce};
 
 const CHUNK_LEN: usize = 256;
 const CHUNKS: usize = 128;
+/// Every id is below this.
+pub(crate) const IDS: usize = CHUNKS * CHUNK_LEN;
 
 /// A sparse array whose entries are each replaced on their own, so no change copies the others.
 pub(crate) struct Table<T> {

@@ -157,11 +157,21 @@ impl Watcher for Link {
 
 fn rejection(error: Error) -> Cause {
     const REFUSED: &str = "the server refused the connection";
-    if error == ENXIO {
-        let text = "it does not know the session, so it is another server or has restarted";
-        Cause::with_text(error, REFUSED, text)
-    } else if error == EEXIST {
-        let text = "the session already has a path between these addresses";
+    const REASONS: [(Error, &str); 6] = [
+        (
+            ENXIO,
+            "it does not know the session, so it is another server or has restarted",
+        ),
+        (
+            EEXIST,
+            "the session already has a path between these addresses",
+        ),
+        (EDQUOT, "it has reached max_sessions"),
+        (EUSERS, "it has reached max_paths"),
+        (EMLINK, "it has reached max_connections"),
+        (ENOBUFS, "it has reached max_memory_mb"),
+    ];
+    if let Some((_, text)) = REASONS.iter().find(|(errno, _)| *errno == error) {
         Cause::with_text(error, REFUSED, text)
     } else if error == EINTR || error == ECANCELED {
         // To an admin these mean that the command was called off.

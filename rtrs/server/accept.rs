@@ -69,13 +69,13 @@ fn answer(
 ) -> Result<(), Cause> {
     let request = Request::decode(incoming.private_data())?;
     let addresses = (Ends::address(client), Ends::address(server));
-    let link = Directory::link_for(directory, &request, addresses, || {
-        let terms = Accept {
-            geometry: crate::geometry()?,
-            max_header_size: PAGE_SIZE as u32,
-            new_keys: params::always_invalidate.get(),
-            features: (request.features).shared_with(Features::all(params::extensions.get())),
-        };
+    let terms = Accept {
+        geometry: crate::geometry()?,
+        max_header_size: PAGE_SIZE as u32,
+        new_keys: params::always_invalidate.get(),
+        features: (request.features).shared_with(Features::all(params::extensions.get())),
+    };
+    let link = Directory::link_for(directory, &request, &terms, addresses, || {
         let domain = incoming.new_domain()?;
         Link::new(request, terms, Ends::new(client, server, &domain), domain)
     })?;

@@ -2,7 +2,14 @@
 
 //! Every link and session of a server. The I/O path never comes here.
 
-use crate::{link::Link, owner, params, session::Session, sysfs::SessionDirs, Service};
+use crate::{
+    limits::{self, Usage},
+    link::Link,
+    owner,
+    session::Session,
+    sysfs::SessionDirs,
+    Service,
+};
 use base::thread::Thread;
 use kernel::{
     prelude::*,
@@ -10,7 +17,8 @@ use kernel::{
 };
 use rtrs::{
     proto::{
-        connect::{is_later, Request, MAX_PATHS},
+        connect::{is_later, Accept, Request, MAX_PATHS},
+        gate::LinkId,
         Uuid,
     },
     Cause, Ends,
@@ -19,6 +27,8 @@ use rtrs::{
 struct Member {
     link: Arc<Link>,
     owner: Thread,
+    /// What it holds, or is going to once its client has finished connecting.
+    usage: Usage,
 }
 
 /// A session, from its first connection until its handler has been told of its end.
@@ -64,6 +74,36 @@ impl Inner {
     fn links(&self) -> impl Iterator<Item = &Arc<Link>> {
         self.entries.iter().flat_map(Entry::links)
     }
+
+    /// What all links hold, with `usage` in place of that of the link `replaced`.
+    fn usage_with(&self, usage: Usage, replaced: Option<LinkId>) -> Usage {
+        (self.entries.iter().flat_map(|entry| &entry.members))
+            .filter(|member| Some(member.link.id) != replaced)
+            .fold(usage, |sum, member| sum.plus(member.usage))
+    }
+
+    /// Checks that the limits leave room for the link that `request` begins.
+    fn check_room(&self, request: &Request, terms: &Accept) -> Result<(), Cause> {
+        let open = || {
+            self.entries
+                .iter()
+                .filter(|entry| !entry.members.is_empty())
+        };
+        let replaced = match open().find(|entry| entry.uuid == request.session) {
+            // A full server must still let its clients reconnect.
+            Some(entry) => (entry.links().filter(|old| old.request.path == request.path))
+                .map(|old| old.id)
+                .max(),
+            None => limits::check_sessions(open().count()).map(|()| None)?,
+        };
+        // A path that could not grow would be closed for that, come back, and be closed again.
+        let grown = Usage::of_link(
+            terms,
+            request.connections,
+            terms.geometry.queue_depth().into(),
+        );
+        self.usage_with(grown, replaced).check()
+    }
 }
 
 impl Directory {
@@ -80,18 +120,18 @@ impl Directory {
     pub(crate) fn link_for(
         this: &Arc<Self>,
         request: &Request,
+        terms: &Accept,
         ends: (crate::Address, crate::Address),
         create: impl FnOnce() -> Result<Arc<Link>>,
     ) -> Result<Arc<Link>, Cause> {
+        const UNKNOWN: Cause = Cause::new(ENXIO, "unknown session");
+
         let mut inner = this.inner.lock();
-        let full = inner.links().count() >= params::max_paths.get() as usize;
-        let create = || match full {
-            true => Err(Cause::new(EUSERS, "the server has reached max_paths")),
-            false => Ok(create()?),
-        };
+        let room = inner.check_room(request, terms);
+        let create = || room.and_then(|()| Ok(create()?));
         let Some(entry) = inner.open_entry(&request.session) else {
             if !request.may_create {
-                return Err(Cause::new(ENXIO, "unknown session"));
+                return Err(UNKNOWN);
             }
             inner.entries.reserve(1, GFP_KERNEL)?;
             let mut entry = Entry {
@@ -124,6 +164,11 @@ impl Directory {
                 ));
             }
         }
+        // Only a handshake makes a session known. The entry may stem from a stale request to a
+        // server that has restarted, and the client would take it for the session that it had.
+        if !request.may_create && entry.session.is_none() {
+            return Err(UNKNOWN);
+        }
         let link = Self::add(this, entry, request, create)?;
         let earlier = |old: &&Arc<Link>| old.request.path == request.path && old.id != link.id;
         for old in entry.links().filter(earlier) {
@@ -151,6 +196,11 @@ impl Directory {
         let link = create()?;
         let (directory, owned) = (this.clone(), link.clone());
         let member = Member {
+            usage: Usage::of_link(
+                &link.terms,
+                request.connections,
+                limits::first_chunks(&link.terms),
+            ),
             link: link.clone(),
             owner: Thread::spawn(fmt!("rtrs_link"), move || owner::run(&directory, &owned))?,
         };
@@ -208,6 +258,20 @@ impl Directory {
             None => entry.dirs.insert(SessionDirs::new(name)?),
         };
         Ok(Some((session, make_dir(dirs)?)))
+    }
+
+    /// Counts `link` as having that many `chunks`, unless that takes too much memory.
+    pub(crate) fn grow(&self, link: &Link, chunks: usize) -> Result<(), Cause> {
+        let usage = Usage::of_link(&link.terms, link.request.connections, chunks);
+        let mut inner = self.inner.lock();
+        inner.usage_with(usage, Some(link.id)).check_memory()?;
+        let entry = inner.open_entry(&link.request.session).ok_or(ENOENT)?;
+        let member = entry
+            .members
+            .iter_mut()
+            .find(|member| member.link.id == link.id);
+        member.ok_or(ENOENT)?.usage = usage;
+        Ok(())
     }
 
     /// Fails the links that `chosen` picks. Returns whether all of them are quiet.

@@ -5,7 +5,9 @@
 use crate::{
     conn::Conn,
     directory::Directory,
+    limits,
     link::{Link, Ready},
+    params,
     session::Session,
     slot::Slot,
     sysfs::PathDirs,
@@ -21,9 +23,9 @@ use rtrs::{
 };
 
 /// How long the client may take to get to the handshake, and each step of it.
-pub(crate) const TIMEOUT: Millis = 30_000;
-/// The chunks that a client gets at first if it can ask for more.
-const FIRST_CHUNKS: usize = 16;
+pub(crate) fn timeout() -> Millis {
+    params::handshake_timeout_ms.get().into()
+}
 
 /// A link's memory and the means to open it to the client.
 pub(crate) struct Stock<'a> {
@@ -44,18 +46,15 @@ impl Stock<'_> {
     ) -> Result<(), Cause> {
         let link = self.link;
         let request = info::Request::decode(bytes, link.mailboxes())?;
-        let (session, made) = link
-            .health
-            .wait_for(TIMEOUT, "an earlier path to close", || {
-                directory.enrol(link, request.name, |parent| PathDirs::new(parent, link))
-            })?;
+        let (session, made) =
+            link.health
+                .wait_for(timeout(), "an earlier path to close", || {
+                    directory.enrol(link, request.name, |parent| PathDirs::new(parent, link))
+                })?;
         *dirs = Some(made);
         self.make_ready(session)?;
 
-        let chunks = match link.terms.features.mailbox {
-            true => FIRST_CHUNKS.min(link.depth()),
-            false => link.depth(),
-        };
+        let chunks = limits::first_chunks(&link.terms);
         let len = info::REPLY_LEN + (chunks + link.mailboxes()) * Descriptor::LEN;
         let reply = Window::new(self.domain, len, Direction::Outgoing)?;
         reply.whole().write(&info::Reply::encode(chunks as u16))?;
@@ -123,6 +122,6 @@ impl Stock<'_> {
         post: impl FnMut(&mut SendQueue<'_>) -> Result<T>,
     ) -> Result<T, Cause> {
         let admin = self.queue_pairs.first().ok_or(EINVAL)?;
-        self.link.health.post(admin, room, TIMEOUT, post)
+        self.link.health.post(admin, room, timeout(), post)
     }
 }

@@ -5,7 +5,7 @@
 use crate::{
     conn::Conn,
     directory::Directory,
-    handshake::{Stock, TIMEOUT},
+    handshake::{self, Stock},
     link::{Link, Parts},
     params,
     slot::Phase,
@@ -46,6 +46,10 @@ pub(crate) fn run(directory: &Arc<Directory>, link: &Arc<Link>) {
     if cause.error != ECANCELED {
         let name = Escaped(link.ready().map_or(&b"-"[..], |ready| &ready.session.name));
         match link.ready() {
+            // Ordinary closes must not drown this one.
+            Ok(_) if cause.error == ENOBUFS => {
+                base::warn_limited!("{}: path {} closed: {}\n", name, link.ends, cause)
+            }
             Ok(_) => base::info_limited!("{}: path {} closed: {}\n", name, link.ends, cause),
             Err(_) => base::warn_limited!("path {} refused: {}\n", link.ends, cause),
         }
@@ -57,7 +61,7 @@ pub(crate) fn run(directory: &Arc<Directory>, link: &Arc<Link>) {
 /// Returns why the link ended, either way.
 fn serve(directory: &Arc<Directory>, link: &Arc<Link>, owned: &mut Owned) -> Result<Cause, Cause> {
     let health = &link.health;
-    let request = health.wait_for(TIMEOUT, "the handshake", || {
+    let request = health.wait_for(handshake::timeout(), "the handshake", || {
         Ok(link.wishes.lock().handshake.take())
     })?;
     owned.parts = link.parts.lock().take();
@@ -99,6 +103,7 @@ fn serve(directory: &Arc<Directory>, link: &Arc<Link>, owned: &mut Owned) -> Res
             }
         }
         if stock.chunks < wanted {
+            directory.grow(link, stock.chunks + 1)?;
             stock.add_chunk(true)?;
             // One at a time, with the heartbeat in between.
             health.bell.ring();

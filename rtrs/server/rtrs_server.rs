@@ -9,6 +9,7 @@ mod admit;
 mod conn;
 mod directory;
 mod handshake;
+mod limits;
 mod link;
 mod owner;
 mod request;
@@ -53,10 +54,31 @@ base::module! {
             description: "How long a path may be silent (default: 35000)",
             check: |timeout| heartbeat::TIMEOUTS.contains(timeout),
         },
+        handshake_timeout_ms: u32 {
+            default: 30_000,
+            mode: 0o644,
+            description: "How long a path may take to connect (default: 30000)",
+            check: |timeout| heartbeat::TIMEOUTS.contains(timeout),
+        },
+        max_sessions: u32 {
+            default: 1024,
+            mode: 0o644,
+            description: "Sessions that all clients together may have (default: 1024)",
+        },
         max_paths: u32 {
             default: 1024,
             mode: 0o644,
             description: "Paths that all clients together may have (default: 1024)",
+        },
+        max_connections: u32 {
+            default: 256 << 10,
+            mode: 0o644,
+            description: "Connections that all paths together may have (default: 262144)",
+        },
+        max_memory_mb: u32 {
+            default: 0,
+            mode: 0o644,
+            description: "MiB that all paths together may take (default: 0, half of the memory)",
         },
         extensions: bool {
             default: true,
