@@ -118,12 +118,9 @@ impl Domain {
         }
         let lowered = |limit: u32, to: u32| limit.min(to) as usize;
         let limits = Limits {
-            queue_entries: lowered(attributes.max_qp_wr as u32, params::max_queue_entries.get()),
+            queue_entries: lowered(attributes.max_qp_wr, params::max_queue_entries.get()),
             completion_entries: attributes.max_cqe as usize,
-            send_segments: lowered(
-                attributes.max_send_sge as u32,
-                params::max_send_segments.get(),
-            ),
+            send_segments: lowered(attributes.max_send_sge, params::max_send_segments.get()),
             region_pages: lowered(
                 attributes.max_fast_reg_page_list_len,
                 params::max_region_pages.get(),

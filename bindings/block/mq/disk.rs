@@ -107,7 +107,7 @@ impl<D: Driver> QueueData<D> {
 ///
 /// # Invariants
 ///
-/// `raw` is an owned reference to a gendisk, whose `private_data` is a boxed [`Node`] and whose
+/// `raw` is an owned reference to a gendisk, whose `private_data` is a boxed `Node` and whose
 /// queue has `data`. Outside [`Self::add`] it has been added. `paused` says whether we have
 /// quiesced the queue.
 pub struct Disk<D: Driver> {
