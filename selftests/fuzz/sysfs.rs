@@ -1,0 +1,157 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What an admin writes to sysfs, and the one line that the server reads from the kernel.
+
+use crate::Parser;
+use rnbd_proto::{
+    allow::{Clients, Rule, Subject},
+    identity::BootId,
+    options::{MapOptions, MAX_PATHS},
+    outage::NoPathTimeout,
+    text,
+};
+use rtrs_proto::{
+    address::{parse_path, Address},
+    info,
+    policy::Policy,
+};
+
+const CPUS: u32 = 4;
+
+/// The parsers.
+pub const PARSERS: &[Parser] = &[
+    Parser {
+        name: "map_device",
+        check: map_device,
+        sample: || {
+            b"sessname=a path=IP:10.0.0.1,ip:10.0.0.2 dest_port=0x4d2 path=gid:fe80::1 \
+              device_path=/vm1 access_mode=migration nr_poll_queues=-1 no_path_timeout=forever \
+              heartbeat_timeout_ms=2000 retry_delay_ms=0100 tos=8\n"
+                .into()
+        },
+    },
+    Parser {
+        name: "add_path",
+        check: add_path,
+        sample: || b"ip:fe80::1%eth0@gid:fe80::2\n".into(),
+    },
+    Parser {
+        name: "mpath_policy",
+        check: mpath_policy,
+        sample: || b"round-robin\n".into(),
+    },
+    Parser {
+        name: "allow",
+        check: allow,
+        sample: || b"ip:10.0.0.0/8 pool/vm1 rw\n".into(),
+    },
+    Parser {
+        name: "revoke",
+        check: revoke,
+        sample: || b"gid:fe80::/64 *\n".into(),
+    },
+    Parser {
+        name: "no_path_timeout",
+        check: no_path_timeout,
+        sample: || b"120\n".into(),
+    },
+    Parser {
+        name: "resize",
+        check: resize,
+        sample: || b"0x200000\n".into(),
+    },
+    Parser {
+        name: "boot_id",
+        check: boot_id,
+        sample: || b"00112233-4455-6677-8899-aabbccddeeff\n".into(),
+    },
+];
+
+fn map_device(input: &[u8]) -> Option<()> {
+    let options = MapOptions::parse(input, CPUS).inspect_err(|bad| {
+        let logged = bad.to_string();
+        assert!(logged.len() < 400 && logged.bytes().all(|byte| matches!(byte, b' '..=b'~')));
+    });
+    let options = options.ok()?;
+    assert_eq!(info::check_name(options.session.as_bytes()), Ok(()));
+    assert!(!options.device.as_bytes().is_empty());
+    assert!(options.poll_queues <= CPUS && options.tos.is_none_or(|tos| tos <= 255));
+    assert!(options.paths().count() <= MAX_PATHS);
+    for path in options.paths() {
+        let mut buffer = [0; 128];
+        let normalized = path.normalized(&mut buffer)?;
+        assert!(normalized.eq_ignore_ascii_case(path.text));
+        add_path(normalized)?;
+    }
+    Some(())
+}
+
+fn add_path(input: &[u8]) -> Option<()> {
+    let (source, destination) = parse_path(input).ok()?;
+    for end in source.into_iter().chain([destination]) {
+        assert!(end.interface.is_none() || matches!(end.address, Address::V6(_)));
+        let shown = end.address.to_string();
+        assert_eq!(Address::parse(shown.as_bytes()), Some(end.address));
+    }
+    Some(())
+}
+
+fn mpath_policy(input: &[u8]) -> Option<()> {
+    let policy = Policy::parse(input)?;
+    assert_eq!(Policy::parse(policy.names().0.as_bytes()), Some(policy));
+    Some(())
+}
+
+fn check_subject(subject: &Subject) {
+    let clients = subject.clients;
+    let shown = clients.to_string();
+    assert_eq!(Clients::parse(shown.as_bytes()), Some(clients));
+    assert!(clients.contains(&clients) && Clients::ALL.contains(&clients));
+    if let Some(device) = &subject.device {
+        assert!(subject.covers(device));
+        assert!(!device.as_bytes().windows(2).any(|pair| pair == b".."));
+    }
+}
+
+fn allow(input: &[u8]) -> Option<()> {
+    let rule = Rule::parse(input).ok()?;
+    check_subject(&rule.subject);
+    // The list shows a name with escapes, which are not read back.
+    let shown = rule.to_string();
+    assert!(shown.contains('\\') || Rule::parse(shown.as_bytes()) == Ok(rule));
+    Some(())
+}
+
+fn revoke(input: &[u8]) -> Option<()> {
+    check_subject(&Subject::parse(input).ok()?);
+    Some(())
+}
+
+fn no_path_timeout(input: &[u8]) -> Option<()> {
+    let timeout = NoPathTimeout::parse(text::only_word(input)?)?;
+    let shown = timeout.to_string();
+    assert_eq!(NoPathTimeout::parse(shown.as_bytes()), Some(timeout));
+    Some(())
+}
+
+fn resize(input: &[u8]) -> Option<()> {
+    let word = text::only_word(input)?;
+    let number = text::number(word).ok()?;
+    let word = std::str::from_utf8(word).unwrap().to_ascii_lowercase();
+    let word = word.trim_start_matches('+');
+    let expected = match word.strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16),
+        None if word.starts_with('0') => u64::from_str_radix(word, 8),
+        None => word.parse(),
+    };
+    assert_eq!(expected, Ok(number));
+    Some(())
+}
+
+fn boot_id(input: &[u8]) -> Option<()> {
+    let BootId(bytes) = BootId::parse(input)?;
+    let digits = std::str::from_utf8(input).unwrap().trim().replace('-', "");
+    let shown = format!("{:032x}", u128::from_be_bytes(bytes));
+    assert_eq!(shown, digits.to_ascii_lowercase());
+    Some(())
+}

@@ -1,0 +1,16 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! E0133: the pages behind that window give no reference either
+
+use rdma::Window;
+
+pub fn case(window: &Window) -> u8 {
+    let (pages, offset) = window.whole().pages();
+    let mut copy = [0];
+    pages.read(offset, &mut copy).unwrap();
+    #[cfg(not(broken))]
+    let byte = &copy[0];
+    #[cfg(broken)]
+    let byte = &*pages.as_ptr();
+    *byte
+}

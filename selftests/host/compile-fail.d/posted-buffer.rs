@@ -1,0 +1,16 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! E0382: a buffer cannot be used while it is lent to an adapter
+
+use base::{pages::Pages, payload::Payload};
+use kernel::prelude::*;
+use rdma::{Carrier, Direction, Domain};
+
+pub fn case(carrier: &mut Carrier, domain: &Domain, mut payload: Payload, new: &Pages) -> Result {
+    #[cfg(not(broken))]
+    payload.copy_from(new, 0)?;
+    let loaded = carrier.load(domain, payload, Direction::Outgoing);
+    #[cfg(broken)]
+    payload.copy_from(new, 0)?;
+    loaded.map_err(|(error, _)| error)
+}
