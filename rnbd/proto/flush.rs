@@ -81,7 +81,9 @@ impl Ledger {
     }
 
     /// The admin knows of the loss and wants flushes to work again.
+    ///
+    /// The cache may have survived, with those writes still in it for a later crash to lose.
     pub fn accept_loss(&mut self) {
-        self.loss = Loss::None;
+        self.dirty |= !matches!(core::mem::take(&mut self.loss), Loss::None);
     }
 }

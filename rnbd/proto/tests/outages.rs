@@ -130,6 +130,19 @@ fn a_loss_outlasts_its_users_until_one_has_been_told() {
     assert!(ledger.begin_flush(5).is_ok());
 }
 
+#[test]
+fn writes_whose_loss_was_accepted_can_still_be_lost_until_a_flush() {
+    let mut ledger = Ledger::default();
+    ledger.cached_write();
+    assert!(ledger.cache_lost());
+    ledger.accept_loss();
+    assert!(ledger.clone().cache_lost());
+    let ticket = ledger.begin_flush(0).unwrap();
+    ledger.flushed(ticket);
+    ledger.accept_loss();
+    assert!(!ledger.cache_lost());
+}
+
 /// A boot number or 0 for a C server, a disk's label, and its `diskseq`.
 type Seen = (u8, &'static str, u64);
 
