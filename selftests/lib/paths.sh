@@ -14,6 +14,8 @@
 #   in_flight DEVICE COUNT    true if DEVICE has at least COUNT requests in flight
 #   logged TEXT               true if the kernel has logged TEXT during this case
 #   load_start DEVICE         fio_start with sizes that take each way of the protocol
+#   nothing_left              true if there is no session and no disk
+#   no_resources_left         true if only ib_core holds RDMA resources
 #   backing_slow NAME MIB     a backing_null that takes 10 ms, so I/O is in flight
 
 # shellcheck disable=SC2034 # for tests
@@ -92,4 +94,17 @@ load_start() {
 
 backing_slow() {
 	backing_null "$1" "$2" irqmode=2 completion_nsec=10000000
+}
+
+# All but ib_core's own.
+rdma_resources() {
+	{ rdma resource show qp && rdma resource show mr && rdma resource show pd; } | grep -vc 'ib_core' || true
+}
+
+nothing_left() {
+	absent "/sys/class/rtrs-client/*" && absent "/sys/class/rtrs-server/*" && absent "/sys/block/rnbd*"
+}
+
+no_resources_left() {
+	(($(rdma_resources) == 0))
 }

@@ -26,13 +26,7 @@ RNBD_CTL=/sys/class/rnbd-client/ctl
 LOADED_STACK=/run/lab-stack
 
 for_each_stack() {
-	local name=$1 pairing invalidate
-	shift
-	for pairing in "${PAIRINGS[@]}"; do
-		for invalidate in Y N; do
-			add_case "$pairing $invalidate: $name" "$@" "$pairing" "$invalidate"
-		done
-	done
+	LAB_LONG=1 for_half_the_stacks 0 "$@"
 }
 
 # in_half 0|1 PAIRING Y|N: true if that stack is among those of that half.
