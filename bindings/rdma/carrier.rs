@@ -5,7 +5,7 @@
 use crate::{
     region::{Region, REGION_PAGE},
     send::Position,
-    sys, Completion, Direction, Domain, Handler, Quiet, Remote, SendQueue, Span, Tag,
+    sys, Completion, Direction, Domain, Handler, Quiet, Received, Remote, SendQueue, Span, Tag,
 };
 use base::payload::Payload;
 use core::mem;
@@ -18,7 +18,7 @@ enum Hold {
     None,
     /// Use it until this work request has completed.
     Until(Position),
-    /// Write to it, by a key that this work request registers.
+    /// Write to it, or read what is outgoing, by a key that this work request registers.
     Open(Position),
 }
 
@@ -95,6 +95,7 @@ impl Carrier {
         if mapped <= 0 {
             return Err(ENOMEM);
         }
+        domain.count_payload(1);
         self.mapping = Some(Mapping {
             direction,
             entries,
@@ -118,9 +119,6 @@ impl Carrier {
         let mut entries = 0;
         let mut end = core::ptr::null_mut();
         let list = &mut self.list[..];
-        // SAFETY: The list has that many entries, and at least one. This also clears the flags
-        // that the last mapping has left.
-        unsafe { sys::sg_init_table(list.as_mut_ptr(), list.len() as c_uint) };
         payload.segments(&mut |segment| {
             if entries != 0 && segment.address == end {
                 if let Some(last) = list.get_mut(entries - 1) {
@@ -128,6 +126,8 @@ impl Carrier {
                 }
             } else {
                 if let Some(entry) = list.get_mut(entries) {
+                    // The last mapping has left flags in it.
+                    *entry = sys::scatterlist::default();
                     // SAFETY: The entry is initialised, and the segment is in the linear map.
                     unsafe {
                         sys::sg_set_buf(entry, segment.address.cast(), segment.len as c_uint)
@@ -137,10 +137,11 @@ impl Carrier {
             }
             end = segment.address.wrapping_add(segment.len);
         });
-        match (1..=list.len()).contains(&entries) && u32::try_from(payload.len()).is_ok() {
-            true => Ok(entries),
-            false => Err(EINVAL),
-        }
+        u32::try_from(payload.len())?;
+        let last = entries.checked_sub(1).and_then(|last| list.get_mut(last));
+        // SAFETY: The entry is initialised.
+        unsafe { sys::sg_mark_end(last.ok_or(EINVAL)?) };
+        Ok(entries)
     }
 
     /// The size of the payload, if there is one.
@@ -193,8 +194,31 @@ impl Carrier {
         }
         // SAFETY: The region's pages are the payload's, which the hold keeps until the key has
         // been invalidated.
-        mapping.hold = Hold::Open(unsafe { queue.register_region(&mut self.region) }?);
+        let opened = unsafe { queue.register_region(&mut self.region, mapping.direction) }?;
+        mapping.hold = Hold::Open(opened);
         Ok(self.region.remote)
+    }
+
+    /// Opens an outgoing payload to the peer's reads, with one work request.
+    pub fn share(&mut self, queue: &mut SendQueue<'_>) -> Result<Remote> {
+        queue.domain().check(self.region.domain)?;
+        let mapping = self.mapping.as_mut().ok_or(ENODATA)?;
+        if !matches!(mapping.hold, Hold::None) || mapping.direction != Direction::Outgoing {
+            return Err(EBUSY);
+        }
+        // SAFETY: The domain is live and the list mapped. By the invariant the region is idle.
+        unsafe { self.region.set_pages(&mut self.list[..mapping.mapped]) }?;
+        // SAFETY: The region's pages are the payload's, which the hold keeps until the key has
+        // been invalidated.
+        let opened = unsafe { queue.register_region(&mut self.region, Direction::Outgoing) }?;
+        mapping.hold = Hold::Open(opened);
+        Ok(self.region.remote)
+    }
+
+    /// Whether the peer has a key to the payload, whose invalidation has not been posted.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        (self.mapping.as_ref()).is_some_and(|mapping| matches!(mapping.hold, Hold::Open(_)))
     }
 
     /// Invalidates the key, with one work request on the queue that opened it.
@@ -228,6 +252,18 @@ impl Carrier {
         self.payload.take()
     }
 
+    /// Gives an open payload back, if `message` has invalidated its key.
+    pub fn unload_revoked(&mut self, domain: &Domain, message: &Received<'_>) -> Option<Payload> {
+        let key = (self.region.domain, self.region.remote.key);
+        if !self.is_open() || message.revoked != Some(key) || domain.check(key.0).is_err() {
+            return None;
+        }
+        // SAFETY: This is the region's domain. An adapter invalidates only a key that it has, so
+        // the registration has been carried out, and no other work request names the payload.
+        unsafe { self.unmap(domain) };
+        self.payload.take()
+    }
+
     /// Gives the payload back after its connections have been closed.
     pub fn reclaim(&mut self, quiet: &Quiet<'_>) -> Option<Payload> {
         quiet.0.check(self.region.domain).ok()?;
@@ -247,6 +283,7 @@ impl Carrier {
             let (list, count) = (self.list.as_mut_ptr(), mapping.entries as c_int);
             // SAFETY: By the invariant, these entries were mapped for this device in this way.
             unsafe { sys::ib_dma_unmap_sg(domain.device(), list, count, mapping.direction.raw()) };
+            domain.count_payload(-1);
         }
     }
 }

@@ -2,7 +2,8 @@
 
 //! Connection manager ids and their events.
 
-use crate::{address::Storage, sys, Domain, SocketAddress};
+use crate::{address::Storage, sys, Config, Domain, SocketAddress};
+use base::net::Namespace;
 use core::{ptr, slice};
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -74,14 +75,16 @@ impl RawId {
     ///
     /// `context` must be what `handler` expects, and outlive the id.
     pub(crate) unsafe fn new(
+        namespace: &Namespace,
         family: &SocketAddress,
         handler: sys::rdma_cm_event_handler,
         context: *const c_void,
     ) -> Result<Self> {
-        // SAFETY: `init_net` and the name are static; the caller vouches for the rest.
+        // SAFETY: The id takes a reference to the live namespace, the name is static, and the
+        // caller vouches for the rest.
         let id = unsafe {
             sys::__rdma_create_kernel_id(
-                &raw mut sys::init_net,
+                namespace.as_raw(),
                 handler,
                 context.cast_mut(),
                 family.port_space(),
@@ -100,7 +103,7 @@ impl Drop for RawId {
     }
 }
 
-/// One end of a connection that is being set up, in the initial network namespace.
+/// One end of a connection that is being set up.
 ///
 /// All of its calls sleep, and so does dropping it.
 pub struct Id {
@@ -110,7 +113,7 @@ pub struct Id {
 }
 
 impl Id {
-    /// Starts to find the device that leads to `destination`.
+    /// Starts to find the device that leads to `destination`, in the initial network namespace.
     pub fn resolve_address(
         source: Option<SocketAddress>,
         destination: SocketAddress,
@@ -118,9 +121,23 @@ impl Id {
         timeout_ms: u32,
         watcher: Arc<dyn Watcher>,
     ) -> Result<Self> {
+        let (namespace, tos) = (Namespace::initial(), type_of_service);
+        Self::resolve_address_in(namespace, source, destination, tos, timeout_ms, watcher)
+    }
+
+    /// Like [`Id::resolve_address`], in any `namespace`.
+    pub fn resolve_address_in(
+        namespace: &Namespace,
+        source: Option<SocketAddress>,
+        destination: SocketAddress,
+        type_of_service: Option<u8>,
+        timeout_ms: u32,
+        watcher: Arc<dyn Watcher>,
+    ) -> Result<Self> {
         let context = Context::new(watcher, false)?;
+        let pointer = Arc::as_ptr(&context).cast();
         // SAFETY: `handle` expects a `Context`, and `Id` drops it after the id.
-        let raw = unsafe { RawId::new(&destination, Some(handle), Arc::as_ptr(&context).cast()) }?;
+        let raw = unsafe { RawId::new(namespace, &destination, Some(handle), pointer) }?;
         let id = Self { raw, context };
 
         // SAFETY: The id is live.
@@ -201,12 +218,16 @@ pub(crate) unsafe fn private_data(event: &sys::rdma_cm_event) -> &[u8] {
     unsafe { slice::from_raw_parts(conn.private_data.cast(), conn.private_data_len.into()) }
 }
 
-/// The parameters of a connection that retries for ever and does no RDMA reads.
-pub(crate) fn parameters(private_data: &[u8]) -> Result<sys::rdma_conn_param> {
+/// The parameters of a connection that starts no RDMA read, and waits for ever for a receive.
+pub(crate) fn parameters(config: &Config<'_>, private_data: &[u8]) -> Result<sys::rdma_conn_param> {
     Ok(sys::rdma_conn_param {
         private_data: private_data.as_ptr().cast(),
         private_data_len: private_data.len().try_into()?,
-        retry_count: 7,
+        responder_resources: match config.peer_reads {
+            true => config.domain.limits().peer_reads.min(u8::MAX.into()) as u8,
+            false => 0,
+        },
+        retry_count: config.retries.map_or(7, |retries| retries.min(6)),
         rnr_retry_count: 7,
         ..Default::default()
     })

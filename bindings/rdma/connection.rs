@@ -44,6 +44,10 @@ pub struct Config<'a> {
     pub receive_depth: usize,
     /// The completion vector, modulo their number.
     pub vector: usize,
+    /// How often the adapter resends to a silent peer before it fails: up to 6, or without end.
+    pub retries: Option<u8>,
+    /// Whether the peer may do RDMA reads, of what [`Carrier::share`](crate::Carrier::share) opens.
+    pub peer_reads: bool,
 }
 
 impl<'a> Config<'a> {
@@ -56,6 +60,8 @@ impl<'a> Config<'a> {
             send_segments: 1,
             receive_depth: 64,
             vector: 0,
+            retries: None,
+            peer_reads: false,
         }
     }
 
@@ -63,7 +69,7 @@ impl<'a> Config<'a> {
     fn depths(&self) -> Result<(usize, usize)> {
         let limits = self.domain.limits();
         // Each queue keeps a slot for its drain, and the receive queue one for its first buffer.
-        let most = (limits.queue_entries.min(limits.completion_entries / 2)).saturating_sub(2);
+        let most = limits.entries_per_queue().saturating_sub(2);
         let sends = self.send_depth.max(BATCH).min(most);
         let receives = self.receive_depth.saturating_add(2 * BATCH - 1).min(most);
         if sends < BATCH {
@@ -269,7 +275,7 @@ impl<H: Handler> Connection<H> {
         state: H::State,
         private_data: &[u8],
     ) -> Result<Self> {
-        let mut parameters = cm::parameters(private_data)?;
+        let mut parameters = cm::parameters(config, private_data)?;
         // SAFETY: The id has a device, and no queue pair since only a `Connection` gives it one.
         // The two are joined at once.
         let queues = unsafe { Queues::new(id.bound()?, config, handler, state) }?;

@@ -36,6 +36,15 @@ pub struct Limits {
     pub region_pages: usize,
     /// Completion vectors.
     pub vectors: usize,
+    /// RDMA reads that a peer may have in flight on one connection.
+    pub peer_reads: usize,
+}
+
+impl Limits {
+    /// Work requests in each of a connection's two queues, which share a completion queue.
+    pub fn entries_per_queue(&self) -> usize {
+        self.queue_entries.min(self.completion_entries / 2)
+    }
 }
 
 /// A counted reference to a device. The device's removal waits for it.
@@ -85,6 +94,8 @@ pub struct Domain {
     limits: Limits,
     /// The queue pairs that may touch memory, or [`SEALED`].
     active: Atomic<usize>,
+    /// The payloads that are mapped. Only debug builds count them.
+    payloads: Atomic<isize>,
     #[pin]
     owned: Mutex<Owned>,
 }
@@ -126,6 +137,7 @@ impl Domain {
                 params::max_region_pages.get(),
             ),
             vectors: vectors.max(1) as usize,
+            peer_reads: attributes.max_qp_rd_atom as usize,
         };
 
         // SAFETY: The device is registered, and the name is static.
@@ -141,6 +153,7 @@ impl Domain {
             local_key,
             limits,
             active: Atomic::new(0),
+            payloads: Atomic::new(0),
             owned <- new_mutex!(Owned::default()),
         });
         Arc::pin_init(domain, GFP_KERNEL)
@@ -185,6 +198,15 @@ impl Domain {
     /// A queue pair that was counted touches memory no more.
     pub(crate) fn deactivate(&self) {
         self.active.fetch_sub(1, Full);
+    }
+
+    /// A payload has been mapped (1) or unmapped (-1).
+    #[inline]
+    pub(crate) fn count_payload(&self, change: isize) {
+        if cfg!(debug_assertions) {
+            let mapped = self.payloads.fetch_add(change, Relaxed) + change;
+            debug_assert!(mapped >= 0, "a payload is unmapped twice");
+        }
     }
 
     pub(crate) fn device(&self) -> *mut sys::ib_device {
@@ -244,6 +266,7 @@ impl Domain {
 #[pinned_drop]
 impl PinnedDrop for Domain {
     fn drop(self: Pin<&mut Self>) {
+        debug_assert_eq!(self.payloads.load(Relaxed), 0, "payloads stay mapped");
         let owned = core::mem::take(&mut *self.owned.lock());
         for region in owned.regions {
             // SAFETY: The region is ours and no queue pair is left. Its handles are only used

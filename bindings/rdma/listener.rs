@@ -8,6 +8,7 @@ use crate::{
     connection::Queues,
     sys, Config, Connection, Domain, Handler, Id, SocketAddress, Watcher,
 };
+use base::net::Namespace;
 use kernel::{error::to_result, prelude::*, sync::Arc};
 
 const BACKLOG: c_int = 128;
@@ -42,9 +43,9 @@ impl<A: Acceptor> Listener<A> {
             return Err(EINVAL);
         }
         let context = Arc::new(acceptor, GFP_KERNEL)?;
+        let (namespace, pointer) = (Namespace::initial(), Arc::as_ptr(&context).cast());
         // SAFETY: `handle` expects an `Arc<A>`, and `Listener` drops it after the id.
-        let raw =
-            unsafe { RawId::new(&address, Some(Self::handle), Arc::as_ptr(&context).cast()) }?;
+        let raw = unsafe { RawId::new(namespace, &address, Some(Self::handle), pointer) }?;
         let listener = Self {
             raw,
             _context: context,
@@ -131,7 +132,7 @@ impl ConnectRequest<'_> {
             return Err(EALREADY);
         }
         let context = Context::new(watcher, true)?;
-        let mut parameters = cm::parameters(private_data)?;
+        let mut parameters = cm::parameters(config, private_data)?;
         // SAFETY: The id has a device. It outlives the queues: they are either dropped in this
         // function or joined with it in a `Connection`.
         let queues = unsafe { Queues::new(self.id, config, handler, state) }?;

@@ -10,7 +10,8 @@
 //! - Memory that an adapter may write is reached only by copying. The one exception is a receive
 //!   buffer, which is lent to [`Handler::received`] between its completion and its reposting.
 //! - Pages that belong to someone else travel in a [`Carrier`], which gives them back only against
-//!   proof that the adapter has let go: a [`Completion`], or a [`Quiet`] domain.
+//!   proof that the adapter has let go: a [`Completion`], a message that has invalidated their
+//!   key, or a [`Quiet`] domain.
 //!
 //! A [`Connection`] has one owner, which drops it in process context. Everybody else shares its
 //! [`QueuePair`], which refuses work once the connection is closed.
@@ -19,10 +20,13 @@
 mod sys;
 
 mod address;
+pub mod backoff;
 mod carrier;
+mod cause;
 mod cm;
 mod connection;
 mod domain;
+mod health;
 mod listener;
 mod queue_pair;
 mod receive;
@@ -32,9 +36,11 @@ mod window;
 
 pub use address::SocketAddress;
 pub use carrier::Carrier;
+pub use cause::Cause;
 pub use cm::{Event, Id, Watcher};
 pub use connection::{Config, Connection, Polling};
 pub use domain::{Domain, Limits, Quiet};
+pub use health::Health;
 pub use listener::{Acceptor, ConnectRequest, Listener};
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};
 pub use receive::Received;

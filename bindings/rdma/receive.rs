@@ -6,6 +6,7 @@ use crate::{sys, Direction, Domain, Span, Window};
 use core::{ptr, slice};
 use kernel::{
     error::to_result,
+    page::PAGE_SIZE,
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
@@ -20,6 +21,17 @@ pub struct Received<'a> {
     pub data: &'a [u8],
     /// The immediate data, in host byte order.
     pub immediate: Option<u32>,
+    /// The serial number of the domain, and the key there that the message has invalidated.
+    pub(crate) revoked: Option<(u64, u32)>,
+}
+
+impl Received<'_> {
+    /// Whether the sender has had one of our keys invalidated: see
+    /// [`Carrier::unload_revoked`](crate::Carrier::unload_revoked).
+    #[inline]
+    pub fn revokes(&self) -> bool {
+        self.revoked.is_some()
+    }
 }
 
 /// The buffers of one receive queue.
@@ -30,8 +42,10 @@ pub(crate) struct Ring {
     cqe: sys::ib_cqe,
     /// The buffer of the very first message, which is not posted again.
     first: Option<Window>,
-    /// `count` buffers of `len` bytes, unless that is none.
-    buffers: Option<Window>,
+    /// `count` buffers of `len` bytes, unless that is none. A block is a page or a single buffer,
+    /// since a reconnect may find memory fragmented.
+    blocks: KVVec<Window>,
+    per_block: usize,
     /// A multiple of [`BATCH`].
     count: usize,
     len: usize,
@@ -48,11 +62,17 @@ impl Ring {
         count: usize,
         len: usize,
     ) -> Result<Self> {
-        let window = |len| (len != 0).then(|| Window::new(domain, len, Direction::Incoming));
+        let window = |len| Window::new(domain, len, Direction::Incoming);
+        let per_block = PAGE_SIZE.checked_div(len).unwrap_or(1).max(1);
+        let mut blocks = KVVec::new();
+        while len != 0 && blocks.len() * per_block < count {
+            blocks.push(window(per_block * len)?, GFP_KERNEL)?;
+        }
         Ok(Self {
             cqe: done,
-            first: window(first_len).transpose()?,
-            buffers: window(count.checked_mul(len).ok_or(EINVAL)?).transpose()?,
+            first: (first_len != 0).then(|| window(first_len)).transpose()?,
+            blocks,
+            per_block,
             count,
             len,
             received: Atomic::new(0),
@@ -60,7 +80,8 @@ impl Ring {
     }
 
     fn buffer(&self, index: usize) -> Option<Span<'_>> {
-        self.buffers.as_ref()?.at(index * self.len, self.len).ok()
+        let block = self.blocks.get(index / self.per_block)?;
+        block.at(index % self.per_block * self.len, self.len).ok()
     }
 
     /// Posts every buffer.
@@ -162,8 +183,11 @@ impl Ring {
                 data = unsafe { slice::from_raw_parts(span.as_ptr(), len) };
             }
         }
-        let immediate = sys::immediate(completion);
-        handler(Received { data, immediate });
+        handler(Received {
+            data,
+            immediate: sys::immediate(completion),
+            revoked: sys::invalidated_key(completion).map(|key| (domain.serial, key)),
+        });
         index
             .filter(|n| n % BATCH == BATCH - 1)
             .map(|n| n + 1 - BATCH)

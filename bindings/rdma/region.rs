@@ -9,7 +9,7 @@ use kernel::prelude::*;
 /// The page size of every region. All adapters support it.
 pub(crate) const REGION_PAGE: usize = 4096;
 
-/// Memory that can be the target of an RDMA write.
+/// Memory that can be the target of an RDMA write, or the source of a read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remote {
     /// Its first byte's address.

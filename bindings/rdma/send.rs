@@ -189,6 +189,18 @@ impl<'a> SendQueue<'a> {
         self.ledger.marks.len() - used as usize
     }
 
+    /// How many work requests have been added so far.
+    #[inline]
+    pub fn added(&self) -> u64 {
+        self.chain.next
+    }
+
+    /// How many of those are known to have completed, so that their memory can be used again.
+    #[inline]
+    pub fn retired(&self) -> u64 {
+        self.ledger.retired.load(Acquire)
+    }
+
     /// Sends `message`, with one work request.
     #[inline]
     pub fn send(&mut self, message: Span<'_>, immediate: Option<u32>) -> Result {
@@ -215,7 +227,7 @@ impl<'a> SendQueue<'a> {
     /// Opens a closed exposure under a new key, with one work request.
     pub fn register(&mut self, exposure: &mut Exposure) -> Result {
         // SAFETY: The region's pages are a window, which the domain keeps as long as the region.
-        unsafe { self.register_region(&mut exposure.0) }.map(drop)
+        unsafe { self.register_region(&mut exposure.0, Direction::Incoming) }.map(drop)
     }
 
     /// Closes an exposure, with one work request. That has happened once `tag` is reported.
@@ -276,16 +288,28 @@ impl<'a> SendQueue<'a> {
         }
     }
 
+    /// Opens `region` to the peer: for reading if its data is outgoing, and else for writing.
+    ///
     /// # Safety
     ///
-    /// The region's pages must stay until its key is invalidated or its domain is quiet.
-    pub(crate) unsafe fn register_region(&mut self, region: &mut Region) -> Result<Position> {
+    /// The region's pages must allow that, and stay until its key is invalidated or its domain is
+    /// quiet.
+    pub(crate) unsafe fn register_region(
+        &mut self,
+        region: &mut Region,
+        direction: Direction,
+    ) -> Result<Position> {
         self.need_room()?;
         region.next_key(self.domain)?;
         let mut wr = self.start(sys::ib_wr_opcode_IB_WR_REG_MR, 0);
         let position = self.number(&mut wr, None);
-        let access = sys::ib_access_flags_IB_ACCESS_LOCAL_WRITE
-            | sys::ib_access_flags_IB_ACCESS_REMOTE_WRITE;
+        let access = match direction {
+            Direction::Outgoing => sys::ib_access_flags_IB_ACCESS_REMOTE_READ,
+            Direction::Incoming | Direction::Both => {
+                sys::ib_access_flags_IB_ACCESS_LOCAL_WRITE
+                    | sys::ib_access_flags_IB_ACCESS_REMOTE_WRITE
+            }
+        };
         let register = sys::ib_reg_wr {
             wr,
             mr: region.raw,

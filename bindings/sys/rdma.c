@@ -75,3 +75,8 @@ void rdma_rust_sg_set_buf(struct scatterlist *sg, const void *start, unsigned in
 {
 	sg_set_buf(sg, start, len);
 }
+
+void rdma_rust_sg_mark_end(struct scatterlist *sg)
+{
+	sg_mark_end(sg);
+}

@@ -53,6 +53,14 @@ pub fn immediate(completion: &ib_wc) -> Option<u32> {
     present.then(|| u32::from_be(unsafe { completion.ex.imm_data }))
 }
 
+/// The key that a receive has invalidated.
+#[inline]
+pub fn invalidated_key(completion: &ib_wc) -> Option<u32> {
+    let present = completion.wc_flags as ib_wc_flags & ib_wc_flags_IB_WC_WITH_INVALIDATE != 0;
+    // SAFETY: Both members are four bytes for which any value is valid.
+    present.then_some(unsafe { completion.ex.invalidate_rkey })
+}
+
 /// Where an adapter finds a mapped entry, and its length.
 #[inline]
 pub fn dma_range(entry: &scatterlist) -> (u64, u32) {

@@ -158,8 +158,7 @@ impl Attempt {
     fn check_limits(&self, terms: &Accept, domain: &Domain) -> Result<Limits, Cause> {
         let adapter = domain.limits();
         // Data that starts inside a page ends in one more; a write must fit half the send queue.
-        let entries = adapter.queue_entries.min(adapter.completion_entries / 2);
-        let gathered = (entries / 4).saturating_mul(adapter.send_segments);
+        let gathered = (adapter.entries_per_queue() / 4).saturating_mul(adapter.send_segments);
         let pages = adapter.region_pages.min(gathered).saturating_sub(1);
         let max_segments = pages.min(MAX_SEGMENTS);
         let (depth, server_io) = (

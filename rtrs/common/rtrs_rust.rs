@@ -9,7 +9,6 @@
 #[path = "../proto/mod.rs"]
 pub mod proto;
 
-mod cause;
 mod ends;
 mod fifo;
 mod health;
@@ -17,11 +16,11 @@ mod mailbox;
 mod signals;
 mod stats;
 
-pub use cause::Cause;
 pub use ends::Ends;
 pub use fifo::Fifo;
 pub use health::Health;
 pub use mailbox::{Inbox, Mailbox, MAIL_TAG};
+pub use rdma::Cause;
 pub use signals::Signals;
 pub use stats::{expect_one, Traffic};
 
@@ -36,6 +35,12 @@ base::module! {
 }
 
 base::display!(Address);
+
+impl From<proto::Violation> for Cause {
+    fn from(violation: proto::Violation) -> Self {
+        Self::violation(violation.0)
+    }
+}
 
 struct Common;
 

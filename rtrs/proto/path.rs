@@ -2,6 +2,9 @@
 
 //! The life of a client's path: connecting, losing the connection, and trying again.
 
+#[path = "../../bindings/rdma/backoff.rs"]
+mod backoff;
+
 use super::Millis;
 use core::ops::RangeInclusive;
 
@@ -10,7 +13,6 @@ pub const DEFAULT_RETRY_DELAY: u32 = 30_000;
 /// The ceilings that may be set.
 pub const RETRY_DELAYS: RangeInclusive<u32> = 100..=3_600_000;
 
-const FIRST_PAUSE: Millis = 200;
 /// A path that is lost sooner than this after it connected is flapping.
 const STEADY: Millis = 10_000;
 
@@ -71,17 +73,6 @@ pub struct Retry {
     pub max_delay: Millis,
     /// A fresh random number, which keeps sessions from retrying in step.
     pub random: u32,
-}
-
-impl Retry {
-    /// Nothing at first, then twice as long for each further `strike`, less up to half at random.
-    fn pause(&self, strikes: u32) -> Millis {
-        let Some(doublings) = strikes.checked_sub(1) else {
-            return 0;
-        };
-        let full = (FIRST_PAUSE << doublings.min(20)).min(self.max_delay);
-        full - Millis::from(self.random) % (full / 2 + 1)
-    }
 }
 
 /// The state machine of one path.
@@ -182,7 +173,8 @@ impl Path {
             Then::Retry => {
                 // One early loss is forgiven.
                 let strikes = self.failures.saturating_add(self.flaps.saturating_sub(1));
-                let until = now.saturating_add(retry.pause(strikes));
+                let pause = backoff::pause(strikes, retry.max_delay, retry.random);
+                let until = now.saturating_add(pause);
                 State::Waiting { until }
             }
             Then::Reconnect => self.begin(),

@@ -1,11 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Why a path went down, as an errno and in words.
+//! Why a connection went down, as an errno and in words.
 
-use crate::proto::Violation;
+use crate::Failure;
 use core::fmt;
 use kernel::{alloc::AllocError, prelude::*};
-use rdma::Failure;
 
 #[derive(Clone, Copy)]
 enum Detail {
@@ -15,7 +14,7 @@ enum Detail {
     Shrunk { was: usize, now: usize },
 }
 
-/// Why a path went down or did not come up.
+/// Why a connection went down or did not come up.
 #[derive(Clone, Copy)]
 pub struct Cause {
     /// What a waiting admin is told.
@@ -51,6 +50,11 @@ impl Cause {
         }
     }
 
+    /// The peer has broken the protocol, as `text` says.
+    pub const fn violation(text: &'static str) -> Self {
+        Self::with_text(ECONNRESET, "the peer broke the protocol", text)
+    }
+
     /// A `setting` is `now` below what it `was` when the session began.
     pub const fn shrunk(setting: &'static str, was: usize, now: usize) -> Self {
         Self {
@@ -74,12 +78,6 @@ impl fmt::Display for Cause {
 
 base::display!(Cause);
 
-impl From<Violation> for Cause {
-    fn from(violation: Violation) -> Self {
-        Self::with_text(ECONNRESET, "the peer broke the protocol", violation.0)
-    }
-}
-
 impl From<Error> for Cause {
     fn from(error: Error) -> Self {
         Self::with_errno(error, "local failure")
@@ -99,7 +97,6 @@ impl From<Failure> for Cause {
             Failure::Completion(text) | Failure::Event(text) => {
                 Self::with_text(ECONNRESET, "the connection failed", text)
             }
-            _ => Self::new(ECONNRESET, "the connection failed"),
         }
     }
 }
