@@ -10,6 +10,11 @@ LAB_BINDGEN=0.71.1
 LAB_VIRTME=1.42
 LAB_LLVM=19
 
+# What a kernel prints when something is wrong, as an extended regular expression.
+LAB_FAULT_PATTERN='WARNING:|BUG:|kernel BUG|Oops|general protection|Kernel panic|rust_kernel: panicked|UBSAN:'
+LAB_FAULT_PATTERN+='|INFO: task .* blocked|INFO: trying to register|rcu.*(self-)?detected.* stall|kmemleak: .*leak'
+LAB_FAULT_PATTERN+='|cut here|Call Trace:|Out of memory:'
+
 # The distribution's Rust goes first: a rustup toolchain usually lacks rust-src.
 PATH=$LAB_CACHE/bindgen-$LAB_BINDGEN/bin:$LAB_CACHE/virtme-$LAB_VIRTME/bin:/usr/bin:/usr/sbin:/sbin:$PATH
 LIBCLANG_PATH=/usr/lib/llvm-$LAB_LLVM/lib
