@@ -5,7 +5,8 @@
 #   note MESSAGE                 a diagnostic that is shown even if the case passes
 #   expect_eq WHAT GOT WANTED
 #   expect_error TEXT COMMAND... COMMAND must fail and print TEXT
-#   wait_for SECONDS COMMAND...  polls until COMMAND succeeds, or fails the case
+#   wait_for SECONDS COMMAND...  polls until COMMAND succeeds, or fails the case;
+#                                the debug kernel gets four times as long
 #   reads FILE VALUE             true if FILE's first line is VALUE; for wait_for
 #   absent GLOB                  true if nothing matches; for wait_for
 #   put FILE VALUE               writes a line
@@ -23,6 +24,9 @@
 exec {NEVER_READY}<> <(:)
 exec {NOTES}>&1
 DEFERRED=()
+# How long to wait for a thing is stated for the default kernel.
+SLOWNESS=1
+[[ ${LAB_FLAVOUR:-} != debug ]] || SLOWNESS=4
 
 fail() {
 	echo "$*" >&2
@@ -52,7 +56,7 @@ now_ms() {
 }
 
 wait_for() {
-	local limit=$1 deadline=$((SECONDS + $1))
+	local limit=$(($1 * SLOWNESS)) deadline=$((SECONDS + $1 * SLOWNESS))
 	shift
 	until "$@"; do
 		((SECONDS <= deadline)) || fail "still not true after $limit s: $*"

@@ -33,11 +33,11 @@ run_case() {
 		eval "$1"
 	) &>"$SCRATCH.log" &
 	job=$!
-	sleep "$CASE_TIMEOUT" &>/dev/null {NOTES}>&- &
+	sleep $((CASE_TIMEOUT * SLOWNESS)) &>/dev/null {NOTES}>&- &
 	timer=$!
 	wait -n -p first "$job" "$timer" || status=$?
 	if [[ $first == "$timer" ]]; then
-		echo "no end after $CASE_TIMEOUT s" >>"$SCRATCH.log"
+		echo "no end after $((CASE_TIMEOUT * SLOWNESS)) s" >>"$SCRATCH.log"
 		echo w >/proc/sysrq-trigger
 		VERDICT=hung
 		return
