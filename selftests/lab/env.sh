@@ -7,7 +7,6 @@ LAB_TOP=$(cd "$LAB_DIR/../.." && pwd)
 LAB_CACHE=${LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rnbd-rust}
 LAB_SERIES=7.3
 LAB_BINDGEN=0.71.1
-LAB_VIRTME=1.42
 LAB_LLVM=19
 
 # What a kernel prints when something is wrong, as an extended regular expression.
@@ -16,7 +15,7 @@ LAB_FAULT_PATTERN+='|INFO: task .* blocked|INFO: trying to register|rcu.*(self-)
 LAB_FAULT_PATTERN+='|cut here|Call Trace:|Out of memory:'
 
 # The distribution's Rust goes first: a rustup toolchain usually lacks rust-src.
-PATH=$LAB_CACHE/bindgen-$LAB_BINDGEN/bin:$LAB_CACHE/virtme-$LAB_VIRTME/bin:/usr/bin:/usr/sbin:/sbin:$PATH
+PATH=$LAB_CACHE/bindgen-$LAB_BINDGEN/bin:/usr/bin:/usr/sbin:/sbin:$PATH
 LIBCLANG_PATH=/usr/lib/llvm-$LAB_LLVM/lib
 export LAB_TOP LAB_CACHE PATH LIBCLANG_PATH
 
