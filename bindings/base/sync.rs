@@ -7,3 +7,16 @@ mod rcu;
 
 pub use bell::Bell;
 pub use rcu::Rcu;
+
+/// Like `new_spinlock_irq!`, for generic or inlined code that several modules may compile.
+///
+/// They share the lock's class. lockdep wants one address for its name too, and each module would
+/// have its own copy of a literal.
+#[macro_export]
+macro_rules! shared_spinlock_irq {
+    ($value:expr, $name:literal) => {{
+        static NAME: [u8; $name.len() + 1] = $crate::modinfo::entry($name);
+        let name = ::core::ffi::CStr::from_bytes_until_nul(&NAME).unwrap_or_default();
+        ::kernel::sync::SpinLockIrq::new($value, name, ::kernel::static_lock_class!())
+    }};
+}

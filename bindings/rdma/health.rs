@@ -8,7 +8,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Atomic, Full, Relaxed},
-        new_spinlock_irq, Arc, SpinLockIrq,
+        Arc, SpinLockIrq,
     },
 };
 
@@ -28,7 +28,7 @@ impl Health {
         pin_init!(Self {
             bell,
             failed: Atomic::new(false),
-            cause <- new_spinlock_irq!(None),
+            cause <- base::shared_spinlock_irq!(None, "rdma::Health"),
         })
     }
 

@@ -12,7 +12,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Relaxed, Release},
-        new_spinlock_irq, Arc, ArcBorrow, SetOnce, SpinLockIrq,
+        Arc, ArcBorrow, SetOnce, SpinLockIrq,
     },
 };
 
@@ -139,7 +139,7 @@ impl<H: Handler> QueuePair<H> {
             ring: SetOnce::new(),
             pollable: Atomic::new(ptr::null_mut()),
             failed: Atomic::new(false),
-            locked <- new_spinlock_irq!(locked),
+            locked <- base::shared_spinlock_irq!(locked, "rdma::QueuePair"),
         });
         Arc::pin_init(this, GFP_KERNEL)
     }
