@@ -11,6 +11,9 @@ use base::payload::Payload;
 use core::mem;
 use kernel::prelude::*;
 
+/// Neighbours are joined only up to about this size, since bounce buffers take at most 256 KiB.
+const MAX_JOINED: usize = 128 << 10;
+
 /// What the adapter can still do with the payload.
 #[derive(Clone, Copy)]
 enum Hold {
@@ -116,11 +119,12 @@ impl Carrier {
 
     /// Fills the list, joining neighbours, and returns how many entries that took.
     fn describe(&mut self, payload: &Payload) -> Result<usize> {
-        let mut entries = 0;
+        let (mut entries, mut joined) = (0, 0);
         let mut end = core::ptr::null_mut();
         let list = &mut self.list[..];
         payload.segments(&mut |segment| {
-            if entries != 0 && segment.address == end {
+            let may_end = joined >= MAX_JOINED && end as usize % REGION_PAGE == 0;
+            if entries != 0 && segment.address == end && !may_end {
                 if let Some(last) = list.get_mut(entries - 1) {
                     last.length += segment.len as c_uint;
                 }
@@ -133,8 +137,9 @@ impl Carrier {
                         sys::sg_set_buf(entry, segment.address.cast(), segment.len as c_uint)
                     };
                 }
-                entries += 1;
+                (entries, joined) = (entries + 1, 0);
             }
+            joined += segment.len;
             end = segment.address.wrapping_add(segment.len);
         });
         u32::try_from(payload.len())?;
@@ -252,14 +257,25 @@ impl Carrier {
         self.payload.take()
     }
 
+    /// Gives back a payload that no work request has named.
+    pub fn unload_unused(&mut self, domain: &Domain) -> Option<Payload> {
+        let unused = matches!(self.mapping.as_ref()?.hold, Hold::None);
+        if !unused || domain.check(self.region.domain).is_err() {
+            return None;
+        }
+        // SAFETY: Both conditions were just checked.
+        unsafe { self.unmap(domain) };
+        self.payload.take()
+    }
+
     /// Gives an open payload back, if `message` has invalidated its key.
     pub fn unload_revoked(&mut self, domain: &Domain, message: &Received<'_>) -> Option<Payload> {
         let key = (self.region.domain, self.region.remote.key);
         if !self.is_open() || message.revoked != Some(key) || domain.check(key.0).is_err() {
             return None;
         }
-        // SAFETY: This is the region's domain. An adapter invalidates only a key that it has, so
-        // the registration has been carried out, and no other work request names the payload.
+        // SAFETY: This is the region's domain. `revoked` comes only from an adapter that checks the
+        // key, so the registration has been carried out. No other work request names the payload.
         unsafe { self.unmap(domain) };
         self.payload.take()
     }

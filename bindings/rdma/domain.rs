@@ -92,6 +92,9 @@ pub struct Domain {
     port: u32,
     pub(crate) local_key: u32,
     limits: Limits,
+    /// A peer can invalidate only a key that is valid. siw ignores the key's last byte and the
+    /// region's state, so a peer could invalidate a registration that has not been carried out.
+    pub(crate) checks_keys: bool,
     /// The queue pairs that may touch memory, or [`SEALED`].
     active: Atomic<usize>,
     /// The payloads that are mapped. Only debug builds count them.
@@ -145,6 +148,8 @@ impl Domain {
         let pd = Pd(from_err_ptr(pd)?);
         // SAFETY: The domain was just allocated.
         let local_key = unsafe { (*pd.0).local_dma_lkey };
+        // SAFETY: The device is registered, and its driver is constant.
+        let driver = unsafe { (*raw).ops.driver_id };
         let domain = pin_init!(Self {
             pd,
             device,
@@ -152,6 +157,7 @@ impl Domain {
             port,
             local_key,
             limits,
+            checks_keys: driver != sys::rdma_driver_id_RDMA_DRIVER_SIW,
             active: Atomic::new(0),
             payloads: Atomic::new(0),
             owned <- new_mutex!(Owned::default()),

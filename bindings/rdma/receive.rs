@@ -186,7 +186,8 @@ impl Ring {
         handler(Received {
             data,
             immediate: sys::immediate(completion),
-            revoked: sys::invalidated_key(completion).map(|key| (domain.serial, key)),
+            revoked: (sys::invalidated_key(completion).filter(|_| domain.checks_keys))
+                .map(|key| (domain.serial, key)),
         });
         index
             .filter(|n| n % BATCH == BATCH - 1)

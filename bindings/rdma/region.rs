@@ -9,6 +9,10 @@ use kernel::prelude::*;
 /// The page size of every region. All adapters support it.
 pub(crate) const REGION_PAGE: usize = 4096;
 
+const LARGEST_PAGE: u64 = 64 << 10;
+/// Where every region begins, as a peer sees it.
+const FIRST_ADDRESS: u64 = 1 << 32;
+
 /// Memory that can be the target of an RDMA write, or the source of a read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remote {
@@ -60,8 +64,11 @@ impl Region {
         if unsafe { sys::ib_map_mr_sg(self.raw, list, count, ptr::null_mut(), size) } != count {
             return Err(EINVAL);
         }
-        // SAFETY: The region is live, and only this handle writes to it.
-        self.remote.address = unsafe { (*self.raw).iova };
+        // SAFETY: The region is live, and only this handle uses the field until it is registered.
+        let address = unsafe { &mut (*self.raw).iova };
+        // A software adapter has put a kernel pointer there. Only the offset in a page matters.
+        *address = FIRST_ADDRESS + *address % LARGEST_PAGE;
+        self.remote.address = *address;
         Ok(())
     }
 
