@@ -17,6 +17,13 @@ crates := \
 	rnbd_client,rnbd/client,-,rdma_rust_base+rdma_rust_block+rtrs_client \
 	rnbd_server,rnbd/server,-,rdma_rust_base+rdma_rust_block+rtrs_server
 
+# NFS over RDMA needs a kernel with the NFSv4.1 client.
+ifdef CONFIG_SUNRPC_BACKCHANNEL
+crates += \
+	rdma_rust_sunrpc,bindings/sunrpc,sunrpc,rdma_rust_base \
+	rpcrdma_rust,rpcrdma,-,rdma_rust_base+rdma_rust_verbs+rdma_rust_sunrpc
+endif
+
 ifneq ($(SAMPLES)$(SELFTESTS),)
 crates += rtrs_echo,samples,-,rdma_rust_base+rtrs_client+rtrs_server
 endif

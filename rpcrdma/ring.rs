@@ -1,0 +1,79 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The buffers that messages are sent from.
+//!
+//! A message is copied, so its RPC need not wait for the send to complete. Sends are not signalled:
+//! a buffer is free again once a later completion has retired its work request.
+
+use crate::proto::{
+    call::{Header, MAX_HEADER},
+    terms::INLINE,
+};
+use core::ops::Range;
+use kernel::prelude::*;
+use rdma::{Direction, Domain, SendQueue, Window};
+use sunrpc::Outgoing;
+
+/// What is sent while a completion is on its way.
+const SLACK: usize = 32;
+
+struct Context {
+    window: Window,
+    /// It is in use until that many work requests have been retired.
+    busy_until: u64,
+}
+
+pub(crate) struct Ring {
+    contexts: KVVec<Context>,
+    next: usize,
+    header: KBox<[u8; MAX_HEADER]>,
+}
+
+impl Ring {
+    /// For a send queue of that `depth`. A quarter of that brings a completion, so a ring that is
+    /// empty is sure to get one.
+    pub(crate) fn new(domain: &Domain, depth: usize) -> Result<Self> {
+        let count = depth / 4 + SLACK;
+        let mut contexts = KVVec::with_capacity(count, GFP_KERNEL)?;
+        for window in Window::many(domain, count, INLINE, Direction::Outgoing)? {
+            let busy_until = 0;
+            contexts.push(Context { window, busy_until }, GFP_KERNEL)?;
+        }
+        Ok(Self {
+            contexts,
+            next: 0,
+            header: KBox::new([0; MAX_HEADER], GFP_KERNEL)?,
+        })
+    }
+
+    pub(crate) fn is_empty(&self, queue: &SendQueue<'_>) -> bool {
+        (self.contexts.get(self.next)).is_none_or(|context| context.busy_until > queue.retired())
+    }
+
+    /// Sends `header` and then those `parts` of `message`, with one work request. Returns the size
+    /// of the parts.
+    pub(crate) fn send(
+        &mut self,
+        queue: &mut SendQueue<'_>,
+        header: &Header<'_>,
+        message: &Outgoing<'_>,
+        parts: &[Range<usize>],
+    ) -> Result<usize> {
+        if self.is_empty(queue) {
+            return Err(ENOSPC);
+        }
+        let context = self.contexts.get_mut(self.next).ok_or(ENOSPC)?;
+        let header = header.encode(&mut self.header);
+        context.window.whole().write(header)?;
+        let mut len = header.len();
+        for part in parts.iter().filter(|part| !Range::is_empty(part)) {
+            let (pages, offset) = context.window.at(len, part.len())?.pages();
+            message.copy_to(part.clone(), pages, offset)?;
+            len += part.len();
+        }
+        queue.send(context.window.at(0, len)?, None)?;
+        context.busy_until = queue.added();
+        self.next = (self.next + 1) % self.contexts.len();
+        Ok(len - header.len())
+    }
+}
