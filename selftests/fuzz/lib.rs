@@ -7,13 +7,15 @@
 #![deny(unsafe_code, missing_docs)]
 
 pub mod rnbd_wire;
+pub mod rpcrdma_wire;
 pub mod rtrs_wire;
 pub mod sysfs;
 
 /// Each fuzz target's name and parsers.
-pub const TARGETS: [(&str, &[Parser]); 3] = [
+pub const TARGETS: [(&str, &[Parser]); 4] = [
     ("rtrs_wire", rtrs_wire::PARSERS),
     ("rnbd_wire", rnbd_wire::PARSERS),
+    ("rpcrdma_wire", rpcrdma_wire::PARSERS),
     ("sysfs", sysfs::PARSERS),
 ];
 

@@ -42,6 +42,8 @@ fi
 . selftests/lib/backing.sh
 # shellcheck source=selftests/lib/rnbd.sh
 . selftests/lib/rnbd.sh
+# shellcheck source=selftests/lib/nfs.sh
+. selftests/lib/nfs.sh
 # shellcheck source=selftests/lib/nvme.sh
 . selftests/lib/nvme.sh
 # shellcheck source=selftests/lib/fio.sh

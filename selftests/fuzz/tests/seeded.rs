@@ -56,6 +56,11 @@ fn rnbd_wire() {
 }
 
 #[test]
+fn rpcrdma_wire() {
+    exercise(rnbd_fuzz::rpcrdma_wire::PARSERS);
+}
+
+#[test]
 fn sysfs() {
     exercise(rnbd_fuzz::sysfs::PARSERS);
 }
