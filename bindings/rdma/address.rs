@@ -114,11 +114,21 @@ impl Storage {
 }
 
 impl SocketAddress {
-    pub(crate) fn port_space(&self) -> sys::rdma_ucm_port_space {
-        match self {
-            Self::Ip(_) => sys::rdma_ucm_port_space_RDMA_PS_TCP,
-            Self::Gid(..) => sys::rdma_ucm_port_space_RDMA_PS_IB,
+    pub(crate) fn port_space(&self, kind: sys::ib_qp_type) -> sys::rdma_ucm_port_space {
+        match (self, kind) {
+            (Self::Ip(_), sys::ib_qp_type_IB_QPT_UD) => sys::rdma_ucm_port_space_RDMA_PS_UDP,
+            (Self::Ip(_), _) => sys::rdma_ucm_port_space_RDMA_PS_TCP,
+            (Self::Gid(..), _) => sys::rdma_ucm_port_space_RDMA_PS_IB,
         }
+    }
+
+    /// The same host, with the choice of a port number left to the connection manager.
+    pub(crate) fn with_any_port(mut self) -> Self {
+        match &mut self {
+            Self::Ip(socket) => socket.set_port(0),
+            Self::Gid(_, port) => *port = 0,
+        }
+        self
     }
 
     /// The local and the remote address of `id`.

@@ -71,10 +71,51 @@ unsafe impl Send for RawId {}
 unsafe impl Sync for RawId {}
 
 impl RawId {
+    /// An id for a reliable connection.
+    ///
     /// # Safety
     ///
     /// `context` must be what `handler` expects, and outlive the id.
     pub(crate) unsafe fn new(
+        namespace: &Namespace,
+        family: &SocketAddress,
+        handler: sys::rdma_cm_event_handler,
+        context: *const c_void,
+    ) -> Result<Self> {
+        let kind = sys::ib_qp_type_IB_QPT_RC;
+        // SAFETY: By the caller's promise.
+        unsafe { Self::of_kind(kind, namespace, family, handler, context) }
+    }
+
+    /// An id for datagrams, bound to the device that has `address`.
+    ///
+    /// # Safety
+    ///
+    /// As for `new`.
+    pub(crate) unsafe fn for_datagrams(
+        namespace: &Namespace,
+        address: SocketAddress,
+        handler: sys::rdma_cm_event_handler,
+        context: *const c_void,
+    ) -> Result<Self> {
+        let kind = sys::ib_qp_type_IB_QPT_UD;
+        // SAFETY: By the caller's promise.
+        let id = unsafe { Self::of_kind(kind, namespace, &address, handler, context) }?;
+        let mut address = Storage::new(Some(address.with_any_port()));
+        // SAFETY: The id is live, and the call copies the address.
+        to_result(unsafe { sys::rdma_bind_addr(id.0, address.as_mut_ptr()) })?;
+        // SAFETY: The id is live. A wildcard or loopback address has left it without a device.
+        match unsafe { (*id.0).device }.is_null() {
+            true => Err(EADDRNOTAVAIL),
+            false => Ok(id),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `new`.
+    unsafe fn of_kind(
+        kind: sys::ib_qp_type,
         namespace: &Namespace,
         family: &SocketAddress,
         handler: sys::rdma_cm_event_handler,
@@ -87,8 +128,8 @@ impl RawId {
                 namespace.as_raw(),
                 handler,
                 context.cast_mut(),
-                family.port_space(),
-                sys::ib_qp_type_IB_QPT_RC,
+                family.port_space(kind),
+                kind,
                 c"rdma_rust_verbs".as_char_ptr(),
             )
         };

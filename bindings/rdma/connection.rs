@@ -2,7 +2,12 @@
 
 //! The owning half of a connection: creating its queues, and tearing them down in order.
 
-use crate::{cm, receive::BATCH, send::MAX_SEGMENTS, sys, Domain, Handler, Id, QueuePair};
+use crate::{
+    cm,
+    receive::{Ring, BATCH},
+    send::MAX_SEGMENTS,
+    sys, Domain, Handler, Id, QueuePair,
+};
 use core::{mem, ptr};
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -66,7 +71,7 @@ impl<'a> Config<'a> {
     }
 
     /// The depths of the send queue and of the receive ring.
-    fn depths(&self) -> Result<(usize, usize)> {
+    pub(crate) fn depths(&self) -> Result<(usize, usize)> {
         let limits = self.domain.limits();
         // Each queue keeps a slot for its drain, and the receive queue one for its first buffer.
         let most = limits.entries_per_queue().saturating_sub(2);
@@ -79,15 +84,17 @@ impl<'a> Config<'a> {
     }
 }
 
-/// A queue pair and its completion queue, while they are being made and unmade.
+/// A queue pair and its completion queue, while they are being made and unmade. It is for a
+/// reliable connection or for datagrams, as its id is.
 ///
 /// # Invariants
 ///
 /// `cq` and `qp` are each null or live. The id of `shared` is live. `active` says whether the
 /// domain counts the queue pair.
 pub(crate) struct Queues<H: Handler> {
-    shared: Arc<QueuePair<H>>,
+    pub(crate) shared: Arc<QueuePair<H>>,
     domain: Arc<Domain>,
+    reliable: bool,
     polling: Polling,
     receive_depth: usize,
     cq: *mut sys::ib_cq,
@@ -97,13 +104,14 @@ pub(crate) struct Queues<H: Handler> {
 
 // SAFETY: Verbs objects may be used and destroyed by any task.
 unsafe impl<H: Handler> Send for Queues<H> {}
-// SAFETY: A shared reference reaches only `shared` and `domain`, which are `Sync`.
+// SAFETY: `shared` and `domain` are `Sync`, and drivers lock a queue pair themselves.
 unsafe impl<H: Handler> Sync for Queues<H> {}
 
 impl<H: Handler> Queues<H> {
     /// # Safety
     ///
-    /// `id` must be bound to a device, have no queue pair, and outlive the result.
+    /// `id` must be bound to a device, have no queue pair, and outlive the result. If it is for
+    /// datagrams, nothing but datagrams may be added to the send queue.
     pub(crate) unsafe fn new(
         id: *mut sys::rdma_cm_id,
         config: &Config<'_>,
@@ -112,17 +120,22 @@ impl<H: Handler> Queues<H> {
     ) -> Result<Self> {
         let domain = config.domain;
         // SAFETY: The caller vouches for `id`.
-        if unsafe { (*id).device } != domain.device() {
+        let (device, qp_type) = unsafe { ((*id).device, (*id).qp_type) };
+        if device != domain.device() {
             return Err(EXDEV);
         }
-        // SAFETY: The id is a live one for a reliable connection.
-        to_result(unsafe { sys::rdma_set_min_rnr_timer(id, RNR_TIMER) })?;
+        let reliable = qp_type == sys::ib_qp_type_IB_QPT_RC;
+        if reliable {
+            // SAFETY: The id is a live one for a reliable connection.
+            to_result(unsafe { sys::rdma_set_min_rnr_timer(id, RNR_TIMER) })?;
+        }
         let (send_depth, receive_depth) = config.depths()?;
         let shared = QueuePair::new(id, domain, send_depth, handler, state)?;
         domain.activate()?;
         let mut this = Self {
             shared,
             domain: domain.clone(),
+            reliable,
             polling: config.polling,
             receive_depth,
             cq: ptr::null_mut(),
@@ -168,7 +181,7 @@ impl<H: Handler> Queues<H> {
                 recv_cq: this.cq,
                 cap,
                 sq_sig_type: sys::ib_sig_type_IB_SIGNAL_REQ_WR,
-                qp_type: sys::ib_qp_type_IB_QPT_RC,
+                qp_type,
                 ..Default::default()
             };
             // SAFETY: The id has no queue pair. `drop` destroys the new one before its domain,
@@ -197,7 +210,13 @@ impl<H: Handler> Queues<H> {
         Ok(this)
     }
 
-    fn close(&mut self, connected: bool) {
+    /// The queue pair, which is live until `close`.
+    pub(crate) fn qp(&self) -> *mut sys::ib_qp {
+        self.qp
+    }
+
+    /// Afterwards the adapter touches no memory for this queue pair, and no completion is handled.
+    pub(crate) fn close(&mut self, connected: bool) {
         if !mem::take(&mut self.active) {
             return;
         }
@@ -233,6 +252,10 @@ impl<H: Handler> Queues<H> {
         // SAFETY: The queue pair is live, each queue has a spare slot, and nobody else posts or
         // polls directly. All completions share one queue, so no handler runs after the marker's.
         unsafe { sys::ib_drain_rq(self.qp) };
+        if !self.reliable {
+            // The send queue's marker would be an RDMA write, which datagrams do not have.
+            return self.destroy();
+        }
         // SAFETY: As above.
         unsafe { sys::ib_drain_sq(self.qp) };
     }
@@ -299,7 +322,9 @@ impl<H: Handler> Connection<H> {
     /// Unless `first_len` is zero, it is the limit for the very first message.
     pub fn receive(&self, first_len: usize, len: usize) -> Result {
         let queues = &self.queues;
-        (queues.shared).receive(&queues.domain, first_len, queues.receive_depth, len)
+        let (domain, count) = (&queues.domain, queues.receive_depth);
+        let ring = Ring::new(domain, QueuePair::<H>::RECEIVE_DONE, first_len, count, len)?;
+        queues.shared.receive(ring)
     }
 
     /// Stops posts, disconnects and drains. Afterwards the adapter touches no memory for this

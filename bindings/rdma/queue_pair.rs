@@ -115,6 +115,11 @@ unsafe impl<H: Handler> Send for QueuePair<H> {}
 unsafe impl<H: Handler> Sync for QueuePair<H> {}
 
 impl<H: Handler> QueuePair<H> {
+    /// What the receives of its ring complete with.
+    pub(crate) const RECEIVE_DONE: sys::ib_cqe = sys::ib_cqe {
+        done: Some(Self::receive_done),
+    };
+
     pub(crate) fn new(
         id: *mut sys::rdma_cm_id,
         domain: &Domain,
@@ -209,18 +214,14 @@ impl<H: Handler> QueuePair<H> {
         self.locked.lock().qp = ptr::null_mut();
     }
 
-    /// Fills the receive queue, which must have room for `count` buffers and the first.
-    pub(crate) fn receive(
-        &self,
-        domain: &Domain,
-        first_len: usize,
-        count: usize,
-        len: usize,
-    ) -> Result {
-        let done = sys::ib_cqe {
-            done: Some(Self::receive_done),
-        };
-        let ring = Ring::new(domain, done, first_len, count, len)?;
+    /// Runs `f` under the send queue's lock, also once the queue pair is closed.
+    pub(crate) fn with_state<R>(&self, f: impl FnOnce(&mut H::State) -> R) -> R {
+        f(&mut self.locked.lock().state)
+    }
+
+    /// Fills the receive queue, which must have room for all of `ring`. That must have been made
+    /// with [`Self::RECEIVE_DONE`].
+    pub(crate) fn receive(&self, ring: Ring) -> Result {
         if !self.ring.populate(ring) {
             return Err(EALREADY);
         }

@@ -14,7 +14,8 @@
 //!   key, or a [`Quiet`] domain.
 //!
 //! A [`Connection`] has one owner, which drops it in process context. Everybody else shares its
-//! [`QueuePair`], which refuses work once the connection is closed.
+//! [`QueuePair`], which refuses work once the connection is closed. [`datagram`] has the same for
+//! unreliable datagrams, multicast and management datagrams.
 
 #[path = "../sys/rdma.rs"]
 mod sys;
@@ -25,6 +26,7 @@ mod carrier;
 mod cause;
 mod cm;
 mod connection;
+pub mod datagram;
 mod domain;
 mod health;
 mod listener;

@@ -23,6 +23,7 @@ pub struct Received<'a> {
     pub immediate: Option<u32>,
     /// The serial number of the domain, and the key there that the message has invalidated.
     pub(crate) revoked: Option<(u64, u32)>,
+    pub(crate) completion: &'a sys::ib_wc,
 }
 
 impl Received<'_> {
@@ -36,8 +37,8 @@ impl Received<'_> {
 
 /// The buffers of one receive queue.
 ///
-/// A reliable connection completes receives in the order of their posting, so counting them tells
-/// which buffer each has filled.
+/// A queue pair completes receives in the order of their posting, so counting them tells which
+/// buffer each has filled.
 pub(crate) struct Ring {
     cqe: sys::ib_cqe,
     /// The buffer of the very first message, which is not posted again.
@@ -77,6 +78,23 @@ impl Ring {
             len,
             received: Atomic::new(0),
         })
+    }
+
+    /// A ring of `buffers`, whose number must be a multiple of [`BATCH`]. `done` is as for `new`.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use the buffers' memory until the ring's queue pair has been drained.
+    pub(crate) unsafe fn over(done: sys::ib_cqe, buffers: KVVec<Window>) -> Self {
+        Self {
+            cqe: done,
+            first: None,
+            per_block: 1,
+            count: buffers.len(),
+            len: buffers.iter().map(Window::size).min().unwrap_or(0),
+            blocks: buffers,
+            received: Atomic::new(0),
+        }
     }
 
     fn buffer(&self, index: usize) -> Option<Span<'_>> {
@@ -187,6 +205,7 @@ impl Ring {
             data,
             immediate: sys::immediate(completion),
             revoked: sys::invalidated_key(completion).map(|key| (domain.serial, key)),
+            completion,
         });
         index
             .filter(|n| n % BATCH == BATCH - 1)

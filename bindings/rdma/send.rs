@@ -96,6 +96,7 @@ union WorkRequest {
     plain: sys::ib_send_wr,
     write: sys::ib_rdma_wr,
     register: sys::ib_reg_wr,
+    datagram: sys::ib_ud_wr,
 }
 
 /// The part of a send queue that is behind its lock.
@@ -204,10 +205,7 @@ impl<'a> SendQueue<'a> {
     /// Sends `message`, with one work request.
     #[inline]
     pub fn send(&mut self, message: Span<'_>, immediate: Option<u32>) -> Result {
-        let opcode = match immediate {
-            Some(_) => sys::ib_wr_opcode_IB_WR_SEND_WITH_IMM,
-            None => sys::ib_wr_opcode_IB_WR_SEND,
-        };
+        let opcode = send_opcode(immediate);
         self.transmit(opcode, Some(message), Remote::default(), immediate, None)
     }
 
@@ -330,6 +328,34 @@ impl<'a> SendQueue<'a> {
         Ok(position)
     }
 
+    /// Sends `message` to queue pair `number`, whose key is `key`, at the port behind `handle`.
+    ///
+    /// # Safety
+    ///
+    /// This must be a datagram queue pair. `handle` must be in its domain, and live until `tag` has
+    /// been reported or the queue pair is closed.
+    pub(crate) unsafe fn send_datagram(
+        &mut self,
+        message: Span<'_>,
+        handle: *mut sys::ib_ah,
+        (number, key): (u32, u32),
+        immediate: Option<u32>,
+        tag: Tag,
+    ) -> Result {
+        let mut wr = self.start_with(send_opcode(immediate), Some(message))?;
+        wr.ex.imm_data = immediate.unwrap_or(0).to_be();
+        self.number(&mut wr, Some(tag));
+        let datagram = sys::ib_ud_wr {
+            wr,
+            ah: handle,
+            remote_qpn: number,
+            remote_qkey: key,
+            ..Default::default()
+        };
+        self.push(WorkRequest { datagram });
+        Ok(())
+    }
+
     #[inline(always)]
     fn transmit(
         &mut self,
@@ -339,6 +365,18 @@ impl<'a> SendQueue<'a> {
         immediate: Option<u32>,
         tag: Option<Tag>,
     ) -> Result {
+        let request = self.start_with(opcode, source)?;
+        self.finish_write(request, target, immediate, tag);
+        Ok(())
+    }
+
+    /// Checks that there is room, and begins a work request that carries `source`.
+    #[inline(always)]
+    fn start_with(
+        &mut self,
+        opcode: sys::ib_wr_opcode,
+        source: Option<Span<'_>>,
+    ) -> Result<sys::ib_send_wr> {
         self.need_room()?;
         let mut request = self.start(opcode, 1);
         match source {
@@ -354,8 +392,7 @@ impl<'a> SendQueue<'a> {
             }
             Some(_) | None => (),
         }
-        self.finish_write(request, target, immediate, tag);
-        Ok(())
+        Ok(request)
     }
 
     #[inline]
@@ -445,6 +482,14 @@ impl<'a> SendQueue<'a> {
         if self.chain.requests.push_within_capacity(request).is_err() {
             self.chain.broken = Some(ENOSPC);
         }
+    }
+}
+
+#[inline]
+fn send_opcode(immediate: Option<u32>) -> sys::ib_wr_opcode {
+    match immediate {
+        Some(_) => sys::ib_wr_opcode_IB_WR_SEND_WITH_IMM,
+        None => sys::ib_wr_opcode_IB_WR_SEND,
     }
 }
 

@@ -18,6 +18,26 @@ void rdma_rust_ib_update_fast_reg_key(struct ib_mr *mr, u8 key)
 	ib_update_fast_reg_key(mr, key);
 }
 
+enum rdma_ah_attr_type rdma_rust_rdma_ah_find_type(struct ib_device *dev, u32 port)
+{
+	return rdma_ah_find_type(dev, port);
+}
+
+void rdma_rust_rdma_ah_set_dlid(struct rdma_ah_attr *attr, u32 lid)
+{
+	rdma_ah_set_dlid(attr, lid);
+}
+
+u32 rdma_rust_rdma_ah_get_dlid(const struct rdma_ah_attr *attr)
+{
+	return rdma_ah_get_dlid(attr);
+}
+
+void rdma_rust_rdma_destroy_ah(struct ib_ah *ah, u32 flags)
+{
+	rdma_destroy_ah(ah, flags);
+}
+
 int rdma_rust_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr,
 			   const struct ib_send_wr **bad_wr)
 {

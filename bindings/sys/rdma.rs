@@ -61,6 +61,26 @@ pub fn invalidated_key(completion: &ib_wc) -> Option<u32> {
     present.then_some(unsafe { completion.ex.invalidate_rkey })
 }
 
+/// The bytes of a global identifier.
+#[inline]
+pub fn gid_bytes(gid: &ib_gid) -> [u8; 16] {
+    // SAFETY: Both members are sixteen bytes for which any value is valid.
+    unsafe { gid.raw }
+}
+
+/// Gives RoCE address attributes their destination's Ethernet address.
+#[inline]
+pub fn set_destination_mac(attributes: &mut rdma_ah_attr, dmac: [u8; 6]) {
+    attributes.__bindgen_anon_1.roce = roce_ah_attr { dmac };
+}
+
+/// The management datagram that a buffer has received.
+#[inline]
+pub fn received_mad(buffer: &ib_mad_recv_buf) -> *mut ib_mad {
+    // SAFETY: Both members are pointers to the same bytes.
+    unsafe { buffer.__bindgen_anon_1.mad }
+}
+
 /// Where an adapter finds a mapped entry, and its length.
 #[inline]
 pub fn dma_range(entry: &scatterlist) -> (u64, u32) {

@@ -1,0 +1,30 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Unreliable datagrams, multicast, and management datagrams.
+//!
+//! Everything starts from a [`Port`], and keeps it open. A [`Socket`] owns a queue pair there, which
+//! others share as a [`Sender`]. A [`Buffer`] moves into the queue pair, and comes back exactly once.
+//!
+//! A device's removal waits until its ports have been dropped: see [`PortEvent::Removed`].
+
+mod buffer;
+mod destination;
+mod group;
+pub mod mad;
+mod path;
+mod port;
+mod sender;
+mod socket;
+mod source;
+mod waiter;
+
+pub use buffer::{Buffer, Refused};
+pub use destination::{AddressHandle, Destination};
+pub use group::{Group, Role};
+pub use port::{Port, PortEvent, PortStatus, PortWatcher};
+pub use sender::{Batch, Datagram, Handler, Sender};
+pub use socket::{Config, Socket, State};
+pub use source::Source;
+
+/// The queue key that the connection manager gives to queue pairs and groups.
+pub const DEFAULT_KEY: u32 = 0x0123_4567;

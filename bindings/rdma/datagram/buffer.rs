@@ -1,0 +1,73 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Memory for one datagram, with one owner at a time.
+
+use super::{source::Header, Port};
+use crate::{Direction, Window};
+use kernel::prelude::*;
+
+/// Room for one datagram, to send or to receive. It may be dropped in any context.
+///
+/// # Invariants
+///
+/// Only the queue pair that holds the buffer uses another handle to the memory of `window`. That has
+/// room for a header besides the capacity.
+pub struct Buffer {
+    pub(super) window: Window,
+    pub(super) len: usize,
+    /// For its owner to know it by. It starts as the buffer's index in [`Buffer::many`].
+    pub tag: usize,
+}
+
+impl Buffer {
+    /// `count` empty buffers for datagrams of up to `capacity` bytes. Sleeps.
+    ///
+    /// Their memory stays mapped until the port is dropped, so reuse them.
+    pub fn many(port: &Port, count: usize, capacity: usize) -> Result<KVVec<Self>> {
+        let size = capacity.checked_add(Header::LEN).ok_or(EINVAL)?;
+        let windows = Window::many(&port.domain, count, size, Direction::Both)?;
+        let mut buffers = KVVec::with_capacity(count, GFP_KERNEL)?;
+        for (tag, window) in windows.into_iter().enumerate() {
+            // INVARIANT: The windows are new, and do not overlap.
+            buffers.push(
+                Self {
+                    window,
+                    len: 0,
+                    tag,
+                },
+                GFP_KERNEL,
+            )?;
+        }
+        Ok(buffers)
+    }
+
+    /// The bytes in the largest datagram that it holds.
+    pub fn capacity(&self) -> usize {
+        self.window.size() - Header::LEN
+    }
+
+    /// Makes `parts`, one after the other, the datagram to send. More than fits gives `EMSGSIZE`,
+    /// and leaves it empty.
+    pub fn fill(&mut self, parts: &[&[u8]]) -> Result {
+        self.len = 0;
+        let mut len = 0;
+        for part in parts {
+            if part.len() > self.capacity() - len {
+                return Err(EMSGSIZE);
+            }
+            self.window.at(len, part.len())?.write(part)?;
+            len += part.len();
+        }
+        self.len = len;
+        Ok(())
+    }
+}
+
+/// Why a queue has not taken what it was given, and that back.
+pub struct Refused<T>(pub Error, pub T);
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.0
+    }
+}
