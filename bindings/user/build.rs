@@ -4,7 +4,8 @@
 
 use std::{env, path::Path, process::Command};
 
-const FUNCTIONS: &str = "rdma_.*|ibv_(alloc_pd|dealloc_pd|create_cq|destroy_cq|reg_mr|dereg_mr)";
+const FUNCTIONS: &str =
+    "rdma_.*|ibv_((de)?alloc_pd|(create|destroy)_(cq|ah)|(de)?reg_mr|query_gid)";
 
 fn main() {
     let out = env::var_os("OUT_DIR").expect("cargo sets OUT_DIR");

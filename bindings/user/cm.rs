@@ -23,6 +23,8 @@ pub enum Event {
     Rejected(Vec<u8>),
     /// The peer has closed a connection.
     Disconnected,
+    /// A multicast group has been joined, and the id's queue pair attached to it.
+    Joined,
     /// Anything else, by name.
     Other(String),
 }
@@ -62,7 +64,7 @@ impl Channel {
     ///
     /// `event` must be an unacknowledged one of this channel, and be passed here only once.
     unsafe fn copy_event(self: &Rc<Self>, event: &sys::rdma_cm_event) -> Event {
-        // SAFETY: All ids are for connections, whose events have this form.
+        // SAFETY: Any bytes are valid, and a datagram id's form begins with the same two fields.
         let parameters = unsafe { event.param.conn };
         let (start, len) = (parameters.private_data, parameters.private_data_len);
         let data = match start.is_null() {
@@ -83,6 +85,7 @@ impl Channel {
             sys::RDMA_CM_EVENT_ESTABLISHED => Event::Established(data),
             sys::RDMA_CM_EVENT_REJECTED => Event::Rejected(data),
             sys::RDMA_CM_EVENT_DISCONNECTED => Event::Disconnected,
+            sys::RDMA_CM_EVENT_MULTICAST_JOIN => Event::Joined,
             other => {
                 // SAFETY: The call returns a static string for any value.
                 let name = unsafe { CStr::from_ptr(sys::rdma_event_str(other)) };
@@ -109,7 +112,7 @@ pub struct Id {
     _channel: Rc<Channel>,
 }
 
-fn c_address(address: SocketAddrV4) -> libc::sockaddr_in {
+pub(crate) fn c_address(address: SocketAddrV4) -> libc::sockaddr_in {
     libc::sockaddr_in {
         sin_family: libc::AF_INET as libc::sa_family_t,
         sin_port: address.port().to_be(),
@@ -121,21 +124,30 @@ fn c_address(address: SocketAddrV4) -> libc::sockaddr_in {
 }
 
 impl Id {
-    fn new(channel: &Rc<Channel>) -> io::Result<Self> {
+    fn new(channel: &Rc<Channel>, space: sys::rdma_port_space) -> io::Result<Self> {
         let (mut raw, context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: The channel is live, and the id keeps it so.
-        check(unsafe { sys::rdma_create_id(channel.0, &mut raw, context, sys::RDMA_PS_TCP) })?;
+        check(unsafe { sys::rdma_create_id(channel.0, &mut raw, context, space) })?;
         Ok(Self {
             raw,
             _channel: channel.clone(),
         })
     }
 
-    /// Listens on `address`.
-    pub fn listen(channel: &Rc<Channel>, address: SocketAddrV4) -> io::Result<Self> {
-        let (id, mut address) = (Self::new(channel)?, c_address(address));
+    pub(crate) fn bind(
+        channel: &Rc<Channel>,
+        space: sys::rdma_port_space,
+        address: SocketAddrV4,
+    ) -> io::Result<Self> {
+        let (id, mut address) = (Self::new(channel, space)?, c_address(address));
         // SAFETY: The id is live, and the call copies the address, whose family gives its size.
         check(unsafe { sys::rdma_bind_addr(id.raw, (&raw mut address).cast()) })?;
+        Ok(id)
+    }
+
+    /// Listens on `address`.
+    pub fn listen(channel: &Rc<Channel>, address: SocketAddrV4) -> io::Result<Self> {
+        let id = Self::bind(channel, sys::RDMA_PS_TCP, address)?;
         // SAFETY: The id is live.
         check(unsafe { sys::rdma_listen(id.raw, BACKLOG) })?;
         Ok(id)
@@ -147,7 +159,8 @@ impl Id {
         from: SocketAddrV4,
         to: SocketAddrV4,
     ) -> io::Result<Self> {
-        let (id, mut from, mut to) = (Self::new(channel)?, c_address(from), c_address(to));
+        let id = Self::new(channel, sys::RDMA_PS_TCP)?;
+        let (mut from, mut to) = (c_address(from), c_address(to));
         let (from, to) = ((&raw mut from).cast(), (&raw mut to).cast());
         // SAFETY: The id is live, and the call copies the addresses, whose family gives their size.
         check(unsafe { sys::rdma_resolve_addr(id.raw, from, to, RESOLVE_TIMEOUT_MS) })?;
@@ -181,8 +194,8 @@ impl Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
-        // SAFETY: The id is ours. Its events have been acknowledged, and `Connection` has destroyed
-        // any queue pair.
+        // SAFETY: The id is ours. Its events have been acknowledged, and any queue pair has been
+        // destroyed by its owner.
         unsafe { sys::rdma_destroy_id(self.raw) };
     }
 }

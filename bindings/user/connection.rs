@@ -2,10 +2,9 @@
 
 //! A reliable connection and its work requests.
 
-use crate::{check, cm::private_len, sys, Domain, Id};
-use std::{io, ops::Range, ptr, rc::Rc};
+use crate::{check, cm::private_len, queue_pair::QueuePair, sys, Domain, Id};
+use std::{io, ops::Range, rc::Rc};
 
-const QUEUE_DEPTH: u32 = 63;
 /// The retry count that stands for no limit.
 const FOR_EVER: u8 = 7;
 
@@ -19,45 +18,12 @@ pub struct Remote {
 }
 
 /// An id with a queue pair. Ranges are in the memory of its [`Domain`].
-///
-/// # Invariants
-///
-/// `qp` is the live queue pair of `id`, made in `domain`, and only this destroys it.
-pub struct Connection {
-    qp: *mut sys::ibv_qp,
-    id: Rc<Id>,
-    domain: Rc<Domain>,
-}
+pub struct Connection(QueuePair);
 
 impl Connection {
     /// Gives a queue pair to `id`, which has a route or has come with a request.
     pub fn new(id: Rc<Id>, domain: &Rc<Domain>) -> io::Result<Self> {
-        // SAFETY: The id is live.
-        let queue_pair = || unsafe { (*id.raw).qp };
-        if id.device()? != domain.id.device()? || !queue_pair().is_null() {
-            return Err(io::ErrorKind::InvalidInput.into());
-        }
-        let mut attributes = sys::ibv_qp_init_attr {
-            send_cq: domain.cq,
-            recv_cq: domain.cq,
-            cap: sys::ibv_qp_cap {
-                max_send_wr: QUEUE_DEPTH,
-                max_recv_wr: QUEUE_DEPTH,
-                max_send_sge: 1,
-                max_recv_sge: 1,
-                max_inline_data: 0,
-            },
-            qp_type: sys::IBV_QPT_RC,
-            sq_sig_all: 1,
-            ..Default::default()
-        };
-        // SAFETY: All are live and of one device, and the queue pair is destroyed before them.
-        check(unsafe { sys::rdma_create_qp(id.raw, domain.pd, &mut attributes) })?;
-        Ok(Self {
-            qp: queue_pair(),
-            id,
-            domain: domain.clone(),
-        })
+        QueuePair::new(id, domain, sys::IBV_QPT_RC).map(Self)
     }
 
     fn parameters(data: &[u8]) -> io::Result<sys::rdma_conn_param> {
@@ -74,35 +40,25 @@ impl Connection {
     pub fn connect(&self, data: &[u8]) -> io::Result<()> {
         let mut parameters = Self::parameters(data)?;
         // SAFETY: The id is live, and the call copies the data, which fits its buffer.
-        check(unsafe { sys::rdma_connect(self.id.raw, &mut parameters) })
+        check(unsafe { sys::rdma_connect(self.0.id.raw, &mut parameters) })
     }
 
     /// Accepts the peer's request, with private `data`.
     pub fn accept(&self, data: &[u8]) -> io::Result<()> {
         let mut parameters = Self::parameters(data)?;
         // SAFETY: As for `connect`.
-        check(unsafe { sys::rdma_accept(self.id.raw, &mut parameters) })
+        check(unsafe { sys::rdma_accept(self.0.id.raw, &mut parameters) })
     }
 
     /// Closes the connection, or confirms that the peer has. Does nothing if it never came up.
     pub fn disconnect(&self) {
         // SAFETY: The id is live.
-        unsafe { sys::rdma_disconnect(self.id.raw) };
+        unsafe { sys::rdma_disconnect(self.0.id.raw) };
     }
 
     /// Posts `buffer` for a message.
     pub fn receive(&self, tag: u64, buffer: Range<usize>) -> io::Result<()> {
-        let post = (self.domain.driver().post_recv).ok_or(io::ErrorKind::Unsupported)?;
-        let mut segment = self.domain.segment(buffer);
-        let mut request = sys::ibv_recv_wr {
-            wr_id: tag,
-            next: ptr::null_mut(),
-            sg_list: &mut segment,
-            num_sge: 1,
-        };
-        // SAFETY: The queue pair is live and this driver's, which keeps none of the pointers. The
-        // buffer outlives the queue pair.
-        check(unsafe { post(self.qp, &mut request, &mut ptr::null_mut()) })
+        self.0.receive(tag, buffer)
     }
 
     /// Sends `bytes`: as an RDMA write if there is a `target`, or else as a message.
@@ -113,12 +69,8 @@ impl Connection {
         target: Option<Remote>,
         immediate: Option<u32>,
     ) -> io::Result<()> {
-        let post = (self.domain.driver().post_send).ok_or(io::ErrorKind::Unsupported)?;
-        let mut segment = self.domain.segment(bytes);
         let mut request = sys::ibv_send_wr {
             wr_id: tag,
-            num_sge: (segment.length != 0).into(),
-            sg_list: &mut segment,
             opcode: match (target, immediate) {
                 (None, None) => sys::IBV_WR_SEND,
                 (None, Some(_)) => sys::IBV_WR_SEND_WITH_IMM,
@@ -131,15 +83,13 @@ impl Connection {
         let target = target.unwrap_or_default();
         request.wr.rdma.remote_addr = target.address;
         request.wr.rdma.rkey = target.key;
-        // SAFETY: As for `receive`.
-        check(unsafe { post(self.qp, &mut request, &mut ptr::null_mut()) })
+        // SAFETY: It is a request for a reliable connection, and points to nothing.
+        unsafe { self.0.send(request, bytes) }
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
         self.disconnect();
-        // SAFETY: The id is live, and its queue pair is ours.
-        unsafe { sys::rdma_destroy_qp(self.id.raw) };
     }
 }

@@ -29,6 +29,8 @@ pub struct Completion {
     pub tag: u64,
     /// How it went.
     pub outcome: Outcome,
+    /// For a datagram that was received, the number of the queue pair that sent it.
+    pub sender: u32,
 }
 
 /// How a work request has ended.
@@ -158,8 +160,11 @@ impl Domain {
             (sys::IBV_WC_REM_ACCESS_ERR, _) => Outcome::AccessDenied,
             (status, _) => Outcome::Failed(status),
         };
-        let tag = raw.wr_id;
-        Ok(Some(Completion { tag, outcome }))
+        Ok(Some(Completion {
+            tag: raw.wr_id,
+            outcome,
+            sender: raw.src_qp,
+        }))
     }
 }
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Reliable connections in user space, for test programs. No module uses this crate.
+//! Connections and datagrams in user space, for test programs. No module uses this crate.
 //!
 //! Each object keeps alive what it was made from, and none can leave its thread.
 
@@ -8,7 +8,9 @@
 
 mod cm;
 mod connection;
+mod datagram;
 mod domain;
+mod queue_pair;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys {
@@ -17,6 +19,7 @@ mod sys {
 
 pub use cm::{Channel, Event, Id};
 pub use connection::{Connection, Remote};
+pub use datagram::{Datagrams, HEADER};
 pub use domain::{Completion, Domain, Outcome};
 
 use std::{ffi::c_int, io};
