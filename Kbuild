@@ -18,11 +18,13 @@ crates := \
 	rnbd_server,rnbd/server,-,rdma_rust_base+rdma_rust_block+rtrs_server
 
 ifneq ($(SAMPLES)$(SELFTESTS),)
-crates += rtrs_echo,samples,-,rdma_rust_base+rtrs_client+rtrs_server
+crates += rtrs_echo,samples,-,rdma_rust_base+rtrs_client+rtrs_server \
+	datagram_ping,samples,-,rdma_rust_base+rdma_rust_verbs
 endif
 
 ifdef SELFTESTS
-crates += rtrs_tamper,selftests/modules,-,rdma_rust_base+rdma_rust_verbs+rtrs_rust
+crates += rtrs_tamper,selftests/modules,-,rdma_rust_base+rdma_rust_verbs+rtrs_rust \
+	datagram_probe,selftests/modules,-,rdma_rust_base+rdma_rust_verbs
 endif
 
 column = $(filter-out -,$(word $2,$(subst $(comma), ,$(filter $1$(comma)%,$(crates)))))
