@@ -2,8 +2,9 @@
 
 //! Unreliable datagrams, multicast, and management datagrams.
 //!
-//! Everything starts from a [`Port`], and keeps it open. A [`Socket`] owns a queue pair there, which
-//! others share as a [`Sender`]. A [`Buffer`] moves into the queue pair, and comes back exactly once.
+//! Everything starts from a [`Port`], and keeps it open. A [`Socket`] owns a queue pair there,
+//! which others share as a [`Sender`]. A [`Buffer`] moves into the queue pair, and comes back
+//! exactly once.
 //!
 //! A device's removal waits until its ports have been dropped: see [`PortEvent::Removed`].
 

@@ -4,8 +4,8 @@
 //!
 //! Usage: `datagram-peer unicast|multicast OWN SAMPLE GROUP`
 //!
-//! `OWN` and `SAMPLE` are the addresses of two devices on this host. It finds the sample, and has it
-//! join and leave `GROUP`, through sysfs. It exits with 0 if all answers were as they should be.
+//! `OWN` and `SAMPLE` are the addresses of two devices on this host. It finds the sample, and has
+//! it join and leave `GROUP`, through sysfs. It exits with 0 if all answers were as they should be.
 
 #![forbid(unsafe_code)]
 

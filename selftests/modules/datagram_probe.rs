@@ -451,7 +451,11 @@ impl Probe {
         let agent = Agent::register(&self.near.port, Interface::General, None)?;
         let request = Mad::new(VENDOR_CLASS + 1, 1, Mad::GET, INVERT);
         let response = agent.request(Target::Host(self.far_address()), &request, TIMEOUT_MS, 0)?;
-        findings!("method={:#x} status={:#x}", response.method, response.status.get())
+        findings!(
+            "method={:#x} status={:#x}",
+            response.method,
+            response.status.get()
+        )
     }
 
     fn invert(&self, timeout_ms: u16) -> Findings {

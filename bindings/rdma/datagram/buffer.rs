@@ -10,8 +10,8 @@ use kernel::prelude::*;
 ///
 /// # Invariants
 ///
-/// Only the queue pair that holds the buffer uses another handle to the memory of `window`. That has
-/// room for a header besides the capacity.
+/// Only the queue pair that holds the buffer uses another handle to the memory of `window`. That
+/// has room for a header besides the capacity.
 pub struct Buffer {
     pub(super) window: Window,
     pub(super) len: usize,

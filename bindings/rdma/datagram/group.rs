@@ -52,7 +52,8 @@ impl Group {
         let joining = Joining::new()?;
         // An id of its own, because one that has a queue pair cannot join.
         //
-        // SAFETY: `id_event` expects a `Joining`, which is dropped after the id here and in `Group`.
+        // SAFETY: `id_event` expects a `Joining`, which is dropped after the id here and in
+        // `Group`.
         let id = unsafe { port.new_id(Some(id_event), Arc::as_ptr(&joining).cast()) }?;
         let mut address = Storage::new(Some(SocketAddress::Ip((address, 0).into())));
         let state = 1

@@ -114,7 +114,8 @@ unsafe impl Sync for Agent {}
 impl Agent {
     /// Registers an agent, which without a `service` receives only the responses to its requests.
     ///
-    /// An interface that the port lacks gives `EPROTONOSUPPORT`, and a method that is taken `EINVAL`.
+    /// An interface that the port lacks gives `EPROTONOSUPPORT`, and a method that is taken
+    /// `EINVAL`.
     pub fn register(
         port: &Arc<Port>,
         interface: Interface,

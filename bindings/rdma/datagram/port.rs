@@ -98,7 +98,8 @@ impl Port {
         };
         let subscriber = Arc::new(subscriber, GFP_KERNEL)?;
         let context = Arc::as_ptr(&subscriber).cast();
-        // SAFETY: `id_event` expects a `Subscriber`, which is dropped after the id here and in `Port`.
+        // SAFETY: `id_event` expects a `Subscriber`, which is dropped after the id here and in
+        // `Port`.
         let id = unsafe { RawId::for_datagrams(namespace, address, Some(id_event), context) }?;
         // SAFETY: The id is live and has a device.
         let domain = unsafe { Domain::new(id.0) }?;

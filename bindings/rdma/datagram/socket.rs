@@ -211,8 +211,8 @@ impl<H: Handler> Socket<H> {
         Ok(())
     }
 
-    /// Starts to receive the datagrams of `group`, if the socket has the group's key. The port stays
-    /// a member while any socket is attached.
+    /// Starts to receive the datagrams of `group`, if the socket has the group's key. The port
+    /// stays a member while any socket is attached.
     ///
     /// A second time gives `EEXIST`, and a membership of another port `EXDEV`.
     pub fn attach(&mut self, group: &Arc<Group>) -> Result {
@@ -249,7 +249,8 @@ impl<H: Handler> Drop for Socket<H> {
     fn drop(&mut self) {
         self.sender.0.handler().closing.store(true, Relaxed);
         while let Some(group) = self.groups.last().cloned() {
-            // An attached queue pair cannot be destroyed, and nothing that it uses may go before it.
+            // An attached queue pair cannot be destroyed, and nothing that it uses may go before
+            // it.
             if let Err(error) = self.detach(&group) {
                 base::err_limited!("cannot detach from a multicast group: {:?}\n", error);
                 fsleep(Delta::from_secs(1));
