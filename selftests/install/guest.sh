@@ -2,10 +2,11 @@
 # shellcheck shell=bash
 #
 # Two Debian guests, "client" (10.0.0.1) and "server" (10.0.0.2), joined by a
-# Unix socket and with no route out.
+# Unix socket and with no route out. Each keeps its disks from boot to boot.
 #
 #   guests_create SYSTEM      from that directory of `system`
 #   guest_start NAME          powers it on, unless it is
+#   guest_stop NAME           an orderly power-off
 #   on NAME SHELL-COMMAND     as root, under `set -e`; waits for the guest to boot
 #   on_both SHELL-COMMAND     at the same time
 #
@@ -77,4 +78,16 @@ on_both() {
 	on server "$1" &
 	on client "$1" || status=$?
 	wait $! && return "$status"
+}
+
+# Shutting down ends the agent, so it begins only once the command has returned.
+guest_stop() {
+	local guest=$GUESTS/$1 deadline=$((SECONDS + GUEST_TIMEOUT))
+	on "$1" "systemd-run -q sh -c 'until rm /run/lab/down; do sleep 0.2; done; systemctl poweroff'"
+	touch "$guest/share/down"
+	while [[ -e $guest/share/powered ]]; do
+		((SECONDS < deadline)) || { tail "$guest/console" && return 1; }
+		sleep 0.2
+	done
+	tail -n 5 "$guest/console" | grep -a 'reboot: Power down'
 }
