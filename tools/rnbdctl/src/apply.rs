@@ -20,7 +20,7 @@ use crate::{
     name::Name,
     output::{self, Format},
     path,
-    state::{self, Host},
+    state::{self, Disk, Host},
     steps::{Outcome, Steps},
     sysfs::Dir,
 };
@@ -44,6 +44,8 @@ type Progress = BTreeMap<Name, Settled>;
 struct Attempt<'a> {
     host: &'a Host,
     wanted: &'a config::Session,
+    /// The session's disks: those that it had before the attempt, and those mapped since.
+    disks: Vec<Disk>,
     settled: Settled,
     steps: Steps,
     /// The paths that resolve, and have not failed in this attempt.
@@ -52,10 +54,15 @@ struct Attempt<'a> {
     dead: Vec<(String, Error)>,
 }
 
+/// Reads one of `disks` again, since it may have gone and another have taken its number.
+fn current(host: &Host, disks: &[Disk], session: &Name, device: &Name) -> Option<Disk> {
+    host.disk_of(session, &map::mapped(disks, session, device)?.device)
+}
+
 impl Attempt<'_> {
     fn live(&self) -> Option<state::Session> {
         self.host
-            .session(&self.wanted.name)
+            .session_among(&self.wanted.name, &self.disks)
             .filter(|session| !session.disks.is_empty())
     }
 
@@ -86,8 +93,8 @@ impl Attempt<'_> {
     }
 
     /// Maps over the first path that connects, since the kernel wants all that it is given.
-    fn map_new(&mut self, disk: &config::Disk) -> Result {
-        let joins = self.live().is_some();
+    fn map_new(&mut self, disk: &config::Disk) -> Result<Disk> {
+        let joins = !self.disks.is_empty();
         while let Some(route) = self.routes.first() {
             let request = Request {
                 session: &self.wanted.name,
@@ -100,7 +107,7 @@ impl Attempt<'_> {
                 Err(error) if !joins && map::is_unreachable(&error) => {
                     self.dead.push((self.routes.remove(0).to_string(), error));
                 }
-                result => return result.map(drop),
+                result => return result,
             }
         }
         Err(self.no_path())
@@ -118,19 +125,20 @@ impl Attempt<'_> {
     fn map(&mut self, disk: &config::Disk) -> bool {
         let label = format!("{}@{}", disk.device, self.wanted.name);
         let (mode, action) = (disk.options.mode, format!("map {label}"));
-        let find = |this: &Self| map::mapped(&this.live()?, &disk.device).cloned();
-        if find(self).is_none() {
-            let result = match self.steps.dry_run && !self.routes.is_empty() {
-                true => Ok(()),
-                false => self.map_new(disk),
-            };
-            if let Err(error) = result {
-                return self.fail(action, error);
+        let mapped = match current(self.host, &self.disks, &self.wanted.name, &disk.device) {
+            Some(mapped) => mapped,
+            None if self.steps.dry_run && !self.routes.is_empty() => {
+                self.steps.record(action);
+                return true;
             }
-            self.steps.record(action.clone());
-        }
-        let Some(mapped) = find(self) else {
-            return true;
+            None => match self.map_new(disk) {
+                Ok(mapped) => {
+                    self.steps.record(action.clone());
+                    self.disks.push(mapped.clone());
+                    mapped
+                }
+                Err(error) => return self.fail(action, error),
+            },
         };
         if mapped.mode != mode.to_string() {
             let why = Error::new(format!("it is mapped {}; unmap it first", mapped.mode));
@@ -193,12 +201,15 @@ fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, s
     if let (Err(error), [_, ..]) = (host.client_ctl(), sessions) {
         return steps.cannot(Outcome::Failed, "map the disks".into(), error);
     }
+    let disks = host.disks();
     thread::scope(|scope| {
         let mut threads = Vec::new();
         for wanted in sessions {
+            let own = disks.iter().filter(|disk| disk.session == wanted.name);
             let attempt = Attempt {
                 host,
                 wanted,
+                disks: own.cloned().collect(),
                 settled: progress.remove(&wanted.name).unwrap_or_default(),
                 steps: Steps::new(steps.dry_run),
                 routes: Vec::new(),
@@ -215,12 +226,10 @@ fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, s
 }
 
 fn undo(host: &Host, config: &Config, steps: &mut Steps) {
+    let disks = host.disks();
     for wanted in &config.sessions {
         for config::Disk { device, .. } in &wanted.disks {
-            if let Some(disk) = host
-                .session(&wanted.name)
-                .and_then(|s| map::mapped(&s, device).cloned())
-            {
+            if let Some(disk) = current(host, &disks, &wanted.name, device) {
                 steps.run(format!("unmap {}", disk.label()), || {
                     disk::unmap(&disk, false)
                 });

@@ -19,7 +19,7 @@ use crate::{
     map,
     name::Name,
     output::{self, Format},
-    state::{Client, Host, Server, Session},
+    state::{Client, Disk, Host, Server, Session},
     values::DEFAULT_PORT,
 };
 
@@ -321,8 +321,8 @@ impl Doctor<'_> {
     }
 
     /// Checks the file's disks, and those of its paths that no session has.
-    fn configured(&mut self, wanted: &config::Session) {
-        let live = self.host.session(&wanted.name);
+    fn configured(&mut self, wanted: &config::Session, disks: &[Disk]) {
+        let live = self.host.session_among(&wanted.name, disks);
         for spec in &wanted.paths {
             let has = |live: &Session| spec.resolve().is_ok_and(|route| live.has(&route));
             if !live.as_ref().is_some_and(has) {
@@ -334,11 +334,7 @@ impl Doctor<'_> {
             }
         }
         for config::Disk { device, .. } in &wanted.disks {
-            if live
-                .as_ref()
-                .and_then(|live| map::mapped(live, device))
-                .is_none()
-            {
+            if map::mapped(disks, &wanted.name, device).is_none() {
                 let detail = format!("{device}@{} is not mapped", wanted.name);
                 self.fail("disk", detail, "run `rnbdctl apply`");
             }
@@ -363,7 +359,10 @@ impl Doctor<'_> {
         self.module("server", server.is_some(), no_role || rules.is_some());
         self.links();
         client.iter().for_each(|client| self.client(client));
-        sessions.iter().for_each(|session| self.configured(session));
+        let disks = self.host.disks();
+        for session in &sessions {
+            self.configured(session, &disks);
+        }
         server.iter().for_each(|server| self.server(server));
     }
 }

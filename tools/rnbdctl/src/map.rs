@@ -174,9 +174,8 @@ impl Request<'_> {
         let causes = [causes::OPEN, causes::CONNECT].concat();
         host.client_ctl()?
             .write("map_device", self.line(host), &causes)?;
-        let is_new = |disk: &Disk| disk.session == *self.session && disk.device == *self.device;
-        let disk = host.disks().into_iter().find(is_new);
-        disk.ok_or_else(|| Error::new("somebody unmapped the disk at once"))
+        host.disk_of(self.session, self.device)
+            .ok_or_else(|| Error::new("somebody unmapped the disk at once"))
     }
 
     pub fn send(&self, host: &Host) -> Result<Disk> {
@@ -196,12 +195,11 @@ pub fn is_unreachable(error: &Error) -> bool {
 }
 
 /// The session's disk for `device`, however its slashes were written.
-pub fn mapped<'a>(session: &'a Session, device: &Name) -> Option<&'a Disk> {
+pub fn mapped<'a>(disks: &'a [Disk], session: &Name, device: &Name) -> Option<&'a Disk> {
     let wanted = components(device);
-    session
-        .disks
+    disks
         .iter()
-        .find(|disk| components(&disk.device) == wanted)
+        .find(|disk| disk.session == *session && components(&disk.device) == wanted)
 }
 
 /// Maps `device` read-only in a session of its own, and returns its size.
@@ -237,7 +235,7 @@ fn default_session(server: &PathSpec) -> Result<SessionName> {
 
 /// The kernel ignores the paths of a map that joins a session, wherever they lead.
 fn join(session: &Session, request: &Request<'_>) -> Result {
-    if let Some(disk) = mapped(session, request.device) {
+    if let Some(disk) = mapped(&session.disks, &session.name, request.device) {
         bail!("it is mapped already, as {}", disk.node);
     }
     let polls = |disk: &Disk| {

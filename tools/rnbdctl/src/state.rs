@@ -166,6 +166,18 @@ impl Host {
         })
     }
 
+    /// The disk that `session` has mapped under exactly that name. It reads no other.
+    pub fn disk_of(&self, session: &Name, device: &Name) -> Option<Disk> {
+        let link = [device.as_bytes(), b"@", session.as_bytes()].concat();
+        let link: Vec<_> = link
+            .into_iter()
+            .map(|byte| if byte == b'/' { b'!' } else { byte })
+            .collect();
+        let links = self.client_ctl().ok()?.join("devices");
+        self.disk(&links.child(&link)?.target()?)
+            .filter(|disk| disk.session == *session && disk.device == *device)
+    }
+
     /// Finds a disk by its node or a link to that, by `DEVICE@SESSION`, or by `DEVICE`.
     pub fn find_disk(&self, wanted: &str) -> Result<Disk> {
         self.client_ctl()?;
@@ -197,9 +209,15 @@ impl Host {
     }
 
     pub fn session(&self, name: &Name) -> Option<Session> {
-        let sessions = self.sysfs.join("class/rtrs-client").children();
-        let (name, dir) = sessions.into_iter().find(|(own, _)| own == name)?;
-        Some(Session::read(name, dir, &self.disks()))
+        self.session_among(name, &self.disks())
+    }
+
+    /// The same, with its share of `disks`: only a disk tells which session it belongs to, so
+    /// whoever looks up many sessions reads the disks once.
+    pub fn session_among(&self, name: &Name, disks: &[Disk]) -> Option<Session> {
+        let sessions = self.sysfs.join("class/rtrs-client");
+        let dir = sessions.child(name.as_bytes())?;
+        Some(Session::read(name.clone(), dir, disks))
     }
 
     pub fn find_session(&self, name: &Name) -> Result<Session> {

@@ -3,6 +3,7 @@
 //! Reading and writing the modules' files.
 
 use std::{
+    ffi::OsStr,
     fs,
     io::{self, Write},
     os::unix::ffi::OsStrExt,
@@ -43,6 +44,19 @@ impl Dir {
             .collect();
         children.sort_by(|a, b| a.0.cmp(&b.0));
         children
+    }
+
+    /// The subdirectory of exactly that name, which may be any bytes.
+    pub fn child(&self, name: &[u8]) -> Option<Self> {
+        let name = OsStr::from_bytes(name);
+        let path = self.0.join(name);
+        (path.file_name() == Some(name) && path.is_dir()).then_some(Self(path))
+    }
+
+    /// The name of the directory that this link leads to.
+    pub fn target(&self) -> Option<String> {
+        let target = fs::read_link(&self.0).ok()?;
+        Some(plain(target.file_name()?.as_bytes()))
     }
 
     /// The names of all entries.

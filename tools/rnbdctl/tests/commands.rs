@@ -270,6 +270,52 @@ fn a_dry_run_plans_the_same_with_a_bom_or_crlf_and_writes_nothing() {
     }
 }
 
+/// How many `read` calls `line` makes on a host with `count` sessions of two disks each.
+fn reads(line: &str, count: usize) -> u64 {
+    let tree = Tree::new();
+    // The shell's counters include those of the children that it has waited for.
+    let script = r#"
+        for n in $(seq "$1"); do
+            cp -r class/rtrs-client/one class/rtrs-client/s$n
+            printf '[[session]]\nname = "s%s"\npaths = ["192.0.2.2"]\n' $n
+            for disk in ${n}0 ${n}1; do
+                cp -r block/rnbd0 block/rnbd$disk
+                echo s$n >block/rnbd$disk/rnbd/session
+                echo d$disk >block/rnbd$disk/rnbd/mapping_path
+                ln -s ../../../../block/rnbd$disk class/rnbd-client/ctl/devices/d$disk@s$n
+                printf '[[session.disk]]\ndevice = "d%s"\nno_path_timeout = 1\n' $disk
+            done
+        done >rnbd.toml
+        sh -ec '"$0" --sysfs . $1 -c rnbd.toml >steps; grep syscr /proc/$$/io' "$0" "$2"
+    "#;
+    let output = Command::new("sh")
+        .args(["-ec", script, env!("CARGO_BIN_EXE_rnbdctl")])
+        .args([&count.to_string(), line])
+        .current_dir(&tree.0)
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert_eq!(tree.get("steps").lines().count(), 2 * count);
+    let text = String::from_utf8(output.stdout).unwrap();
+    text.trim_start_matches("syscr:").trim().parse().unwrap()
+}
+
+#[test]
+fn apply_reads_in_proportion_to_the_disks() {
+    for line in ["apply", "apply --undo"] {
+        let [few, many] = [5, 20].map(|count| reads(line, count));
+        assert!(few < many && many <= 4 * few, "{line}: {few}, {many}");
+    }
+}
+
+#[test]
+fn a_sessions_name_is_not_a_path() {
+    let tree = Tree::new();
+    for name in ["..", ".", "one/", "one/paths", "../rtrs-client/one", "/"] {
+        tree.fails(&format!("recover {name}"), 1, "no such session");
+    }
+}
+
 #[test]
 fn a_mistake_in_the_file_names_its_line() {
     let tree = Tree::new();
