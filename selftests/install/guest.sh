@@ -8,7 +8,7 @@
 #   guest_start NAME          powers it on, unless it is
 #   guest_stop NAME           an orderly power-off
 #   on NAME SHELL-COMMAND     as root, under `set -e`; waits for the guest to boot
-#   on_both SHELL-COMMAND     at the same time
+#   on_both SHELL-COMMAND [THE-SERVER'S]   at the same time
 #
 # $GUESTS/NAME/console is its console, and $GUESTS/NAME/share its /run/lab.
 
@@ -18,6 +18,10 @@ GUEST_OPTIONS=(
 	root=/dev/vda rw console=ttyS0 loglevel=5 oops=panic systemd.firstboot=off systemd.log_color=off
 	# These save time under emulation.
 	fsck.mode=skip mitigations=off norandmaps tsc=reliable cryptomgr.notests systemd.condition_needs_update=0
+	systemd.show_status=error
+	systemd.mask={dev-{hugepages,mqueue},sys-kernel-{config,debug,tracing},sys-fs-fuse-connections}.mount
+	systemd.mask={e2scrub_reap,modprobe@{configfs,drm,efi_pstore,fuse}}.service
+	systemd.mask=systemd-{network-generator,random-seed,udev-load-credentials}.service
 )
 
 guests_create() {
@@ -29,7 +33,8 @@ guests_create() {
 	rm -rf "$GUESTS"
 	for name in client server; do
 		mkdir -p "$GUESTS/$name/share/jobs"
-		cp "$LAB_DIR/peer" "$GUESTS/$name/share"
+		# Looking for a job less often leaves an emulated guest more time for it.
+		sed 's/read -rt [0-9.]*/read -rt 0.25/' "$LAB_DIR/peer" >"$GUESTS/$name/share/peer"
 		qemu-img create -q -f qcow2 -F raw -b "$1/disk.img" "$GUESTS/$name/root.qcow2"
 		truncate -s 256M "$GUESTS/$name/data.img"
 	done
@@ -55,7 +60,7 @@ guest_start() {
 	[[ ! -e $guest/share/powered ]] || return 0
 	touch "$guest/share/powered"
 	{
-		qemu-system-x86_64 "${cpu[@]}" -smp 2 -m 2G -nodefaults -display none -pidfile "$guest/pid" \
+		qemu-system-x86_64 "${cpu[@]}" -smp "$(($(nproc) < 4 ? 1 : 2))" -m 2G -nodefaults -display none -pidfile "$guest/pid" \
 			-kernel "$GUEST_SYSTEM"/root/boot/vmlinuz-* -initrd "$GUEST_SYSTEM"/root/boot/initrd.img-* \
 			-append "${GUEST_OPTIONS[*]} systemd.hostname=$1" \
 			-action panic=shutdown -chardev "file,id=console,path=$guest/console,append=on" -serial chardev:console \
@@ -75,7 +80,7 @@ on() {
 
 on_both() {
 	local status=0
-	on server "$1" &
+	on server "${2:-$1}" &
 	on client "$1" || status=$?
 	wait $! && return "$status"
 }
@@ -83,7 +88,11 @@ on_both() {
 # Shutting down ends the agent, so it begins only once the command has returned.
 guest_stop() {
 	local guest=$GUESTS/$1 deadline=$((SECONDS + GUEST_TIMEOUT))
-	on "$1" "systemd-run -q sh -c 'until rm /run/lab/down; do sleep 0.2; done; systemctl poweroff'"
+	on "$1" '{
+		until [[ -e /run/lab/down ]]; do sleep 0.5; done
+		rm /run/lab/down
+		systemctl start --no-block --job-mode=replace-irreversibly poweroff.target
+	} &>/dev/null &'
 	touch "$guest/share/down"
 	while [[ -e $guest/share/powered ]]; do
 		((SECONDS < deadline)) || { tail "$guest/console" && return 1; }
