@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # Each module is one crate. ONLY="a b" builds just those and what they use.
-# SAMPLES=1 adds the sample, and SELFTESTS=1 every module that tests load.
+# SAMPLES=1 adds the samples, and SELFTESTS=1 every module that tests load.
 
 # module,root directory,name that users import,modules it uses (joined by +)
 #

@@ -143,7 +143,11 @@ impl Service {
             latest: KBox::pin_init(new_mutex!(None), GFP_KERNEL)?,
         };
         let mut socket = Socket::open(&port, &config, answerer)?;
-        socket.receive(Buffer::many(&port, config.receive_depth, mtu)?)?;
+        socket.receive(Buffer::many(
+            &port,
+            config.receive_depth,
+            rdma::datagram::MAX_MTU,
+        )?)?;
         Ok(Self {
             socket,
             group: None,

@@ -29,3 +29,6 @@ pub use source::Source;
 
 /// The queue key that the connection manager gives to queue pairs and groups.
 pub const DEFAULT_KEY: u32 = 0x0123_4567;
+
+/// The bytes in the largest datagram of any port. Adapters accept that much whatever their MTU.
+pub const MAX_MTU: usize = 4096;

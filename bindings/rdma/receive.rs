@@ -26,6 +26,11 @@ pub struct Received<'a> {
     pub(crate) completion: &'a sys::ib_wc,
 }
 
+// SAFETY: The completion is only read, and nothing follows its pointers through a `Received`.
+unsafe impl Send for Received<'_> {}
+// SAFETY: As above.
+unsafe impl Sync for Received<'_> {}
+
 impl Received<'_> {
     /// Whether the sender has had one of our keys invalidated: see
     /// [`Carrier::unload_revoked`](crate::Carrier::unload_revoked).

@@ -116,11 +116,16 @@ impl Agent {
     ///
     /// An interface that the port lacks gives `EPROTONOSUPPORT`, and a method that is taken
     /// `EINVAL`.
+    /// Omni-Path gives `EOPNOTSUPP`.
     pub fn register(
         port: &Arc<Port>,
         interface: Interface,
         service: Option<Service<'_>>,
     ) -> Result<Self> {
+        // ib_core takes every message of such a port to be 2048 bytes long.
+        if port.kind == sys::rdma_ah_attr_type_RDMA_AH_ATTR_TYPE_OPA {
+            return Err(EOPNOTSUPP);
+        }
         let mut wanted = service.as_ref().map(registration).transpose()?;
         let context = Context {
             port: port.clone(),
@@ -310,6 +315,17 @@ unsafe extern "C" fn received(
     let context = unsafe { &*(*agent).context.cast::<Context>() };
     // SAFETY: Both are ours until the arrival is freed.
     let (buffer, completion) = unsafe { (&(*arrival).recv_buf, &*(*arrival).wc) };
+    // SAFETY: A completion's queue pair is ib_core's own, and outlives the handling of it.
+    let came_to = unsafe { ((*completion.qp).device, (*completion.qp).port) };
+    // ib_core finds a response's agent on any port, and only the agent's own port orders this call
+    // before `sent`. It does not clear its buffers, so a short message ends in an earlier one.
+    if came_to != (context.port.domain.device(), context.port.domain.port())
+        || (completion.byte_len as usize) < Header::LEN + size_of::<Mad>()
+    {
+        // SAFETY: It is ours to free, and is not used again.
+        unsafe { sys::ib_free_recv_mad(arrival) };
+        return base::warn_limited!("a management datagram is short, or on the wrong port\n");
+    }
     let raw = sys::received_mad(buffer);
     // SAFETY: The adapter has let go of the buffer, which holds at least a `Mad` of initialised
     // bytes. Any are valid.
@@ -332,7 +348,7 @@ unsafe extern "C" fn received(
         //
         // SAFETY: A buffer that is given is live during the call.
         if !cause.is_null() && unsafe { (*cause).mad_agent } == agent {
-            // SAFETY: It is from `post`, and `sent` runs for it only after this call.
+            // SAFETY: It is from `post`, and this port's worker runs `sent` only after this call.
             let sending = unsafe { &*(*cause).context[0].cast::<Sending>() };
             if let Some(outcome) = &sending.outcome {
                 outcome.offer(Ok(message));

@@ -94,6 +94,10 @@ impl<H: Handler> crate::Handler for Adapter<H> {
     type State = Outgoing;
 
     fn received(completion: &Completion<'_, Self>, message: Received<'_>) {
+        // A handler may be slow, and the owner waits behind all that has arrived.
+        if completion.handler().closing.load(Relaxed) {
+            return;
+        }
         if let Some((header, data)) = message.data.split_first_chunk() {
             let roce = completion.handler().roce;
             let datagram = Datagram {

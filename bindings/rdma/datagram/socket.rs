@@ -171,7 +171,7 @@ impl<H: Handler> Socket<H> {
     /// handed back when the socket is dropped. A datagram that finds none posted is lost.
     ///
     /// Their number must be a multiple of 16 from 32 up (`EINVAL`) that fits the queue (`ENOSPC`).
-    /// Each must be of this port (`EXDEV`) and hold [`Socket::mtu`] bytes (`EMSGSIZE`), since a
+    /// Each must be of this port (`EXDEV`) and hold [`MAX_MTU`](super::MAX_MTU) bytes (`EMSGSIZE`), since a
     /// longer datagram fails an adapter's queue pair, whoever sent it.
     pub fn receive(&mut self, buffers: KVVec<Buffer>) -> Result<(), Refused<KVVec<Buffer>>> {
         let mut windows = KVVec::new();
@@ -204,7 +204,7 @@ impl<H: Handler> Socket<H> {
         }
         for buffer in buffers {
             self.port.domain.check(buffer.window.domain)?;
-            if buffer.capacity() < self.mtu {
+            if buffer.capacity() < super::MAX_MTU {
                 return Err(EMSGSIZE);
             }
         }

@@ -88,7 +88,17 @@ impl Source {
 
     /// Whether one address handle leads back to both.
     pub fn same_host(&self, other: &Self) -> bool {
-        (self.address(), self.lid, self.vlan) == (other.address(), other.lid, other.vlan)
+        let way = |s: &Self| {
+            (
+                s.ends(),
+                s.network,
+                s.lid,
+                s.path_bits,
+                s.service_level,
+                s.vlan,
+            )
+        };
+        way(self) == way(other)
     }
 
     fn ends(&self) -> Option<(IpAddr, IpAddr)> {

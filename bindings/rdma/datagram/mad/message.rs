@@ -8,6 +8,11 @@ use zerocopy_derive::Immutable;
 
 /// The bit that makes a method that of a response.
 const RESPONSE: u8 = 0x80;
+const TRAP: u8 = 0x05;
+const TRAP_REPRESS: u8 = 0x07;
+/// In this class, a bit of the status says that a message is on its way back.
+const DIRECTED_ROUTE: u8 = 0x81;
+const RETURNING: u16 = 0x8000;
 
 /// A management datagram, as it is on the wire.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -68,12 +73,15 @@ impl Mad {
     /// A copy of this request that is its successful response.
     pub fn response(&self) -> Self {
         Self {
-            method: RESPONSE
-                | match self.method {
-                    Self::SET => Self::GET,
-                    other => other,
-                },
-            status: U16::ZERO,
+            method: match self.method {
+                Self::SET => RESPONSE | Self::GET,
+                TRAP => TRAP_REPRESS,
+                other => RESPONSE | other,
+            },
+            status: match self.class {
+                DIRECTED_ROUTE => RETURNING.into(),
+                _ => U16::ZERO,
+            },
             ..*self
         }
     }
