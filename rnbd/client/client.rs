@@ -225,7 +225,7 @@ fn explain_connect(error: Error) -> &'static str {
 
     [
         (EINTR, "interrupted by a signal"),
-        (ENOMEM, "out of memory"),
+        (ENOMEM, "this host or the server is out of memory"),
         (
             EINVAL,
             "an address, 'heartbeat_timeout_ms' or 'retry_delay_ms' is not usable",

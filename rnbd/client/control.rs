@@ -141,6 +141,7 @@ pub(crate) fn explain(error: Error) -> &'static str {
     [
         (ECONNABORTED, "no path to the server"),
         (EINTR, "interrupted by a signal"),
+        (ENOMEM, "this host or the server is out of memory"),
         (
             ENOENT,
             "the server has no such device beneath its dev_search_path",

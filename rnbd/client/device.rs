@@ -72,7 +72,10 @@ impl Device {
     /// Opens a device on the session of `lease`, and gives it a disk.
     pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
         let (session, name) = (lease.session.clone(), &options.device);
-        let refuse = |error, why: &str| refused!(error, "{name}@{}: {why}", session.name);
+        let refuse = |error, why: &str| {
+            let why = if error == ENOMEM { explain(error) } else { why };
+            refused!(error, "{name}@{}: {why}", session.name)
+        };
 
         session
             .reserve(name)
@@ -208,7 +211,8 @@ impl Device {
         state.outage.deadline()
     }
 
-    /// Reopens a closed device: once in each epoch, and again for as long as its I/O waits.
+    /// Reopens a closed device: once in each epoch, and again for as long as its I/O waits or
+    /// either end is short of memory.
     ///
     /// Returns whether to be called again soon.
     pub(crate) fn reopen_if_due(&self, control: &mut Control) -> bool {
@@ -218,7 +222,9 @@ impl Device {
         };
         let due = match state.outage.phase() {
             Phase::Waiting { .. } => true,
-            Phase::Failing => state.refused.is_none_or(|(tried, _)| tried != epoch),
+            Phase::Failing => {
+                (state.refused).is_none_or(|(tried, error)| tried != epoch || error == ENOMEM)
+            }
             Phase::Open | Phase::Unmapped => false,
         };
         drop(state);
