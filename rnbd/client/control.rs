@@ -2,7 +2,11 @@
 
 //! A session's admin messages.
 
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    rbtree::{RBTree, RBTreeNodeReservation},
+    sync::Arc,
+};
 use rtrs_client::{Epoch, Transport};
 
 use crate::{
@@ -39,12 +43,15 @@ impl Opened {
     }
 }
 
+/// Room to remember one orphan.
+pub(crate) type OrphanPlace = RBTreeNodeReservation<Name, ()>;
+
 /// Talks to the server, for the one thread that may: see [`crate::errands`].
 pub(crate) struct Control {
     transport: Arc<Transport>,
     greeting: Option<Greeting>,
     /// Names that have no disk here, but that the server may still hold open.
-    orphans: KVec<Name>,
+    orphans: RBTree<Name, ()>,
 }
 
 impl Control {
@@ -52,34 +59,36 @@ impl Control {
         Self {
             transport,
             greeting: None,
-            orphans: KVec::new(),
+            orphans: RBTree::new(),
         }
     }
 
     /// Opens `name` for a new disk, which must not inherit an earlier one's open.
     pub(crate) fn open_afresh(&mut self, name: &Name, mode: AccessMode) -> Result<Opened> {
-        if self.orphans.contains(name) {
+        if self.orphans.get(name).is_some() {
             self.close_orphan(name)?;
         }
         self.open(name, mode)
     }
 
     /// Closes `name` by `route`, or else remembers to close it later.
-    pub(crate) fn give_up(&mut self, name: Name, route: Option<Route>) -> Result {
+    pub(crate) fn give_up(&mut self, name: Name, route: Option<Route>, orphan_place: OrphanPlace) {
         let closed = route.is_some_and(|route| self.close(route).is_ok());
-        if !closed && !self.orphans.contains(&name) {
-            self.orphans.push(name, GFP_KERNEL)?;
+        if !closed {
+            self.orphans.insert(orphan_place.into_node(name, ()));
+        }
+    }
+
+    /// Closes the orphans. `ECONNABORTED` or `ENOMEM` if some have to wait.
+    pub(crate) fn close_orphans(&mut self) -> Result {
+        while let Some(name) = self.first_orphan() {
+            self.close_orphan(&name)?;
         }
         Ok(())
     }
 
-    /// Closes the orphans, for as long as the server can be reached.
-    pub(crate) fn close_orphans(&mut self) {
-        while let Some(name) = self.orphans.last().cloned() {
-            if self.close_orphan(&name).is_err() {
-                break;
-            }
-        }
+    fn first_orphan(&self) -> Option<Name> {
+        self.orphans.keys().next().cloned()
     }
 
     fn close_orphan(&mut self, name: &Name) -> Result {
@@ -87,10 +96,10 @@ impl Control {
         let result = self
             .open(name, AccessMode::ReadOnly)
             .and_then(|opened| self.close(opened.route()));
-        if result == Err(ECONNABORTED) {
+        if result == Err(ECONNABORTED) || result == Err(ENOMEM) {
             return result;
         }
-        self.orphans.retain(|orphan| orphan != name);
+        self.orphans.remove(name);
         Ok(())
     }
 

@@ -80,12 +80,9 @@ impl Device {
         session
             .reserve(name)
             .map_err(|error| refuse(error, "cannot take the name"))?;
-        let abandon = |may_be_open: bool| {
-            if may_be_open {
-                // Without memory, the device stays open on the server until the session ends.
-                let _ = session.errands.close(name, None);
-            }
-            session.remove(name);
+        let abandon = |may_be_open: bool| match may_be_open {
+            true => drop(session.close(name, None)),
+            false => session.remove(name),
         };
         let opened = session
             .errands
@@ -326,8 +323,7 @@ impl Device {
         drop(state);
 
         drop((mapped.link, mapped.dir, mapped.disk));
-        let closing = self.session.errands.close(&self.name, route);
-        self.session.remove(&self.name);
+        let closing = self.session.close(&self.name, route);
         // The disk is gone whatever comes of this. At worst, the session's end closes the device.
         let _ = closing.and_then(|answer| answer.wait(force.then_some(FORCED_CLOSE_MS)));
         drop(mapped.lease);

@@ -9,12 +9,13 @@
 use base::sync::Bell;
 use kernel::{
     prelude::*,
+    rbtree::{RBTree, RBTreeNodeReservation},
     sync::{new_mutex, Arc, Mutex, SetOnce},
 };
 
 use crate::{
     channel::Route,
-    control::{Control, Opened},
+    control::{Control, Opened, OrphanPlace},
     device::Device,
     proto::{access::AccessMode, name::Name},
     workers::Signals,
@@ -29,6 +30,14 @@ pub(crate) struct Answer<T> {
 }
 
 impl<T: Copy> Answer<T> {
+    fn new() -> Result<Arc<Self>> {
+        let answer = pin_init!(Self {
+            result: SetOnce::new(),
+            given <- Bell::new(),
+        });
+        Arc::pin_init(answer, GFP_KERNEL)
+    }
+
     fn give(&self, result: Result<T>) {
         self.result.populate(result);
         self.given.ring();
@@ -43,61 +52,106 @@ impl<T: Copy> Answer<T> {
 
 enum Errand {
     Open(Name, AccessMode, Arc<Answer<Opened>>),
-    Close(Name, Option<Route>, Arc<Answer<()>>),
+    Close(Name, Option<Route>, OrphanPlace, Arc<Answer<()>>),
     Reopen(Arc<Device>, Arc<Answer<()>>),
+}
+
+/// The memory for one errand.
+struct Form<T> {
+    place: RBTreeNodeReservation<usize, Errand>,
+    answer: Arc<Answer<T>>,
+}
+
+impl<T: Copy> Form<T> {
+    fn new() -> Result<Self> {
+        Ok(Self {
+            place: RBTreeNodeReservation::new(GFP_KERNEL)?,
+            answer: Answer::new()?,
+        })
+    }
+}
+
+/// The memory to close one device with, set aside before it is opened. A close that was dropped
+/// would leave the device open on the server, and keep other writers out.
+pub(crate) struct Farewell {
+    form: Form<()>,
+    orphan_place: OrphanPlace,
+}
+
+impl Farewell {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            form: Form::new()?,
+            orphan_place: OrphanPlace::new(GFP_KERNEL)?,
+        })
+    }
 }
 
 #[pin_data]
 pub(crate) struct Errands {
     signals: Arc<Signals>,
-    /// `None` once the thread has stopped.
+    /// By their place in line. `None` once the thread has stopped.
     #[pin]
-    queue: Mutex<Option<KVec<Errand>>>,
+    queue: Mutex<Option<RBTree<usize, Errand>>>,
 }
 
 impl Errands {
     pub(crate) fn new(signals: Arc<Signals>) -> impl PinInit<Self> {
         pin_init!(Self {
             signals,
-            queue <- new_mutex!(Some(KVec::new())),
+            queue <- new_mutex!(Some(RBTree::new())),
         })
     }
 
     pub(crate) fn open(&self, name: &Name, mode: AccessMode) -> Result<Arc<Answer<Opened>>> {
-        self.add(|answer| Errand::Open(name.clone(), mode, answer))
+        self.add(Form::new()?, |answer| {
+            Errand::Open(name.clone(), mode, answer)
+        })
     }
 
     /// Has the server close `name`: by `route` if that is known and still valid, or else by name,
     /// once it can be reached.
-    pub(crate) fn close(&self, name: &Name, route: Option<Route>) -> Result<Arc<Answer<()>>> {
-        self.add(|answer| Errand::Close(name.clone(), route, answer))
+    pub(crate) fn close(
+        &self,
+        name: &Name,
+        route: Option<Route>,
+        Farewell { form, orphan_place }: Farewell,
+    ) -> Result<Arc<Answer<()>>> {
+        self.add(form, |answer| {
+            Errand::Close(name.clone(), route, orphan_place, answer)
+        })
     }
 
     pub(crate) fn reopen(&self, device: &Arc<Device>) -> Result<Arc<Answer<()>>> {
-        self.add(|answer| Errand::Reopen(device.clone(), answer))
+        self.add(Form::new()?, |answer| {
+            Errand::Reopen(device.clone(), answer)
+        })
     }
 
-    fn add<T>(&self, make: impl FnOnce(Arc<Answer<T>>) -> Errand) -> Result<Arc<Answer<T>>> {
-        let answer = pin_init!(Answer::<T> {
-            result: SetOnce::new(),
-            given <- Bell::new(),
-        });
-        let answer: Arc<Answer<T>> = Arc::pin_init(answer, GFP_KERNEL)?;
+    fn add<T>(
+        &self,
+        Form { place, answer }: Form<T>,
+        make: impl FnOnce(Arc<Answer<T>>) -> Errand,
+    ) -> Result<Arc<Answer<T>>> {
         let mut queue = self.queue.lock();
         let queue = (*queue).as_mut().ok_or(ECONNABORTED)?;
-        queue.push(make(answer.clone()), GFP_KERNEL)?;
+        let number = queue.cursor_back().map_or(0, |last| last.current().0 + 1);
+        queue.insert(place.into_node(number, make(answer.clone())));
         self.signals.admin.ring();
         Ok(answer)
     }
 
     /// Carries out those that are waiting. With `last`, no more are taken.
     pub(crate) fn run(&self, control: &mut Control, last: bool) {
-        let next = (!last).then(KVec::new);
-        let errands = core::mem::replace(&mut *self.queue.lock(), next);
-        for errand in errands.into_iter().flatten() {
+        let next = (!last).then(RBTree::new);
+        let mut errands = core::mem::replace(&mut *self.queue.lock(), next).unwrap_or_default();
+        for errand in (0..).map_while(|number| errands.remove(&number)) {
             match errand {
                 Errand::Open(name, mode, answer) => answer.give(control.open_afresh(&name, mode)),
-                Errand::Close(name, route, answer) => answer.give(control.give_up(name, route)),
+                Errand::Close(name, route, orphan_place, answer) => {
+                    control.give_up(name, route, orphan_place);
+                    answer.give(Ok(()));
+                }
                 Errand::Reopen(device, answer) => answer.give(device.reopen(control)),
             }
         }

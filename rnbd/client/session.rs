@@ -9,7 +9,19 @@ use kernel::{
 };
 use rtrs_client::Transport;
 
-use crate::{device::Device, errands::Errands, proto::name::Name, workers::Signals};
+use crate::{
+    channel::Route,
+    device::Device,
+    errands::{Answer, Errands, Farewell},
+    proto::name::Name,
+    workers::Signals,
+};
+
+struct Entry {
+    /// `None` while it is being mapped.
+    device: Option<Arc<Device>>,
+    farewell: Farewell,
+}
 
 #[pin_data]
 pub(crate) struct Session {
@@ -19,9 +31,8 @@ pub(crate) struct Session {
     pub(crate) signals: Arc<Signals>,
     #[pin]
     pub(crate) errands: Errands,
-    /// A name without a device is being mapped.
     #[pin]
-    devices: Mutex<RBTree<Name, Option<Arc<Device>>>>,
+    devices: Mutex<RBTree<Name, Entry>>,
 }
 
 impl Session {
@@ -45,7 +56,7 @@ impl Session {
     }
 
     pub(crate) fn get(&self, name: &Name) -> Option<Arc<Device>> {
-        self.devices.lock().get(name)?.clone()
+        self.devices.lock().get(name)?.device.clone()
     }
 
     pub(crate) fn has(&self, name: &Name) -> bool {
@@ -58,21 +69,36 @@ impl Session {
         if devices.get(name).is_some() {
             return Err(EEXIST);
         }
-        devices.try_create_and_insert(name.clone(), None, GFP_KERNEL)?;
+        let entry = Entry {
+            device: None,
+            farewell: Farewell::new()?,
+        };
+        devices.try_create_and_insert(name.clone(), entry, GFP_KERNEL)?;
         Ok(())
     }
 
     /// Puts `device` under its reserved name, where the workers see it.
     pub(crate) fn insert(&self, device: &Arc<Device>) {
-        if let Some(place) = self.devices.lock().get_mut(&device.name) {
-            *place = Some(device.clone());
+        if let Some(entry) = self.devices.lock().get_mut(&device.name) {
+            entry.device = Some(device.clone());
         }
     }
 
-    /// Frees `name`. Any errand to close it must be queued first, to come before the next open.
+    /// Frees `name`, which the server has not opened.
     pub(crate) fn remove(&self, name: &Name) {
-        let device = self.devices.lock().remove(name);
+        let entry = self.devices.lock().remove(name);
+        drop(entry);
+    }
+
+    /// Frees `name`, and has the server close it: see [`Errands::close`]. It allocates nothing.
+    pub(crate) fn close(&self, name: &Name, route: Option<Route>) -> Result<Arc<Answer<()>>> {
+        let mut devices = self.devices.lock();
+        let Entry { device, farewell } = devices.remove(name).ok_or(ENODEV)?;
+        // Under the lock, to come before the next open of that name.
+        let answer = self.errands.close(name, route, farewell);
+        drop(devices);
         drop(device);
+        answer
     }
 
     /// Calls `f` for each device, with no lock held. It allocates nothing, as I/O may be stalled.
@@ -93,7 +119,13 @@ impl Session {
         };
         loop {
             match cursor.current() {
-                (name, Some(device)) if Some(name) != previous => return Some(device.clone()),
+                (
+                    name,
+                    Entry {
+                        device: Some(device),
+                        ..
+                    },
+                ) if Some(name) != previous => return Some(device.clone()),
                 _ => cursor = cursor.move_next()?,
             }
         }

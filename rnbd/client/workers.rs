@@ -20,7 +20,7 @@ use kernel::{prelude::*, sync::Arc};
 
 use crate::{control::Control, session::Session};
 
-/// How often a server that refuses a device is asked again while its I/O waits.
+/// How often the server is asked again: for a device whose I/O waits, or after a lack of memory.
 const REOPEN_INTERVAL_MS: u64 = 500;
 
 /// What RTRS and sysfs use to wake a session.
@@ -130,8 +130,8 @@ fn admin(session: &Session) {
             again = false;
             session.for_each_device(|device| again |= device.reopen_if_due(&mut control));
         }
-        control.close_orphans();
-        again.then_some(REOPEN_INTERVAL_MS)
+        let short_of_memory = control.close_orphans() == Err(ENOMEM);
+        (again || short_of_memory).then_some(REOPEN_INTERVAL_MS)
     });
     // The connection is closing, so these fail at once.
     session.errands.run(&mut control, true);
