@@ -3,6 +3,7 @@
 //! Listening, and the answer to each connection request.
 
 use crate::{conn::Conn, directory::Directory, link::Link, params, Service};
+use base::thread::without_io;
 use core::net::Ipv6Addr;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use rdma::{Acceptor, Config, ConnectRequest, Listener, Polling, SocketAddress};
@@ -53,7 +54,8 @@ impl Acceptor for Directory {
         let Ok((server, client)) = request.ends() else {
             return;
         };
-        if let Err(cause) = answer(this, request, client, server) {
+        // A client on this very host may need the connection to write its dirty pages out.
+        if let Err(cause) = without_io(|| answer(this, request, client, server)) {
             base::warn_limited!("refused {}: {}\n", Ends::address(client), cause);
             // A failed accept has rejected already.
             let _ = request.reject(&connect::encode_reject(-cause.error.to_errno() as u16));

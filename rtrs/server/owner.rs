@@ -81,7 +81,8 @@ fn serve(directory: &Arc<Directory>, link: &Arc<Link>, owned: &mut Owned) -> Res
         link: link.clone(),
         queue_pairs: self::queue_pairs(parts)?,
     };
-    owned.worker = Some(Thread::spawn(fmt!("rtrs_worker"), move || worker.run())?);
+    let work = move || without_io(|| worker.run());
+    owned.worker = Some(Thread::spawn(fmt!("rtrs_worker"), work)?);
 
     let signal = |signal| Conn::drive(admin, |state| state.signals.raise(signal));
     let mut fence = None;
