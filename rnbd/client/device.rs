@@ -72,17 +72,17 @@ impl Device {
     /// Opens a device on the session of `lease`, and gives it a disk.
     pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
         let (session, name) = (lease.session.clone(), &options.device);
-        let refuse = |error, why: &str| refused!(error, "{name}@{}: {why}", session.name);
+        let refuse = |error, why: &str| {
+            let why = if error == ENOMEM { explain(error) } else { why };
+            refused!(error, "{name}@{}: {why}", session.name)
+        };
 
         session
             .reserve(name)
             .map_err(|error| refuse(error, "cannot take the name"))?;
-        let abandon = |may_be_open: bool| {
-            if may_be_open {
-                // Without memory, the device stays open on the server until the session ends.
-                let _ = session.errands.close(name, None);
-            }
-            session.remove(name);
+        let abandon = |may_be_open: bool| match may_be_open {
+            true => drop(session.close(name, None)),
+            false => session.remove(name),
         };
         let opened = session
             .errands
@@ -208,7 +208,8 @@ impl Device {
         state.outage.deadline()
     }
 
-    /// Reopens a closed device: once in each epoch, and again for as long as its I/O waits.
+    /// Reopens a closed device: once in each epoch, and again for as long as its I/O waits or
+    /// either end is short of memory.
     ///
     /// Returns whether to be called again soon.
     pub(crate) fn reopen_if_due(&self, control: &mut Control) -> bool {
@@ -218,7 +219,9 @@ impl Device {
         };
         let due = match state.outage.phase() {
             Phase::Waiting { .. } => true,
-            Phase::Failing => state.refused.is_none_or(|(tried, _)| tried != epoch),
+            Phase::Failing => {
+                (state.refused).is_none_or(|(tried, error)| tried != epoch || error == ENOMEM)
+            }
             Phase::Open | Phase::Unmapped => false,
         };
         drop(state);
@@ -320,8 +323,7 @@ impl Device {
         drop(state);
 
         drop((mapped.link, mapped.dir, mapped.disk));
-        let closing = self.session.errands.close(&self.name, route);
-        self.session.remove(&self.name);
+        let closing = self.session.close(&self.name, route);
         // The disk is gone whatever comes of this. At worst, the session's end closes the device.
         let _ = closing.and_then(|answer| answer.wait(force.then_some(FORCED_CLOSE_MS)));
         drop(mapped.lease);
