@@ -190,7 +190,8 @@ impl Exchange {
             written: None,
         };
         let ring = &mut self.ring;
-        let posted = (self.queue_pair).with(|queue, ()| ring.send(queue, &header, answer, &[whole]));
+        let posted =
+            (self.queue_pair).with(|queue, ()| ring.send(queue, &header, answer, &[whole]));
         shared.counters.bytes_copied_out.add(self.posted(posted)?);
         Ok(())
     }

@@ -12,12 +12,12 @@
 #   nfs_mount VERSION [OPTION,...] [PATH]
 #                                mounts $NFS_EXPORT or PATH of $NFS_SERVER on $NFS,
 #                                until the case ends
-#   transport_counts             sets COUNTS[NAME] from the mount's statistics
+#   transport_counts             sets XPRT[NAME] from the mount's statistics
 
 NFS_SERVER=10.77.0.2
 NFS_EXPORT=/run/export
 NFS=/run/nfs
-declare -A COUNTS
+declare -A XPRT
 
 nfs_tools_up() {
 	mount -t overlay -o "ro,lowerdir=$LAB_NFS_TOOLS:/usr/sbin" nfs-utils /usr/sbin
@@ -97,6 +97,6 @@ transport_counts() {
 	for name in port binds connects connect_seconds idle_seconds sends receives bad_xids in_flight_sum \
 		backlog_sum read_segments write_segments reply_segments offered returned copied_out copied_in \
 		regrown failed_calls bad_replies long_calls reclaimed orphaned regions local_invalidations ring_empty; do
-		COUNTS[$name]=${fields[i++]}
+		XPRT[$name]=${fields[i++]}
 	done
 }
