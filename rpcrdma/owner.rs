@@ -35,6 +35,7 @@ const LONGEST_PAUSE_MS: u64 = 15_000;
 /// An RPC waits for its invalidations even if it is killed, and a server can hold those up by not
 /// taking an earlier message. They get one to two times this long.
 const STALL_MS: u64 = 15_000;
+const STALE_ATTEMPTS: u32 = 64;
 const ALLOCATION_PAUSE_MS: u64 = 100;
 /// There is no keep-alive, so it is the adapter that notices a silent server.
 const RETRIES: u8 = 6;
@@ -52,6 +53,8 @@ base::display!(Server);
 
 struct Progress {
     steps: usize,
+    /// The server still remembers a connection that had our queue pair's number.
+    stale: bool,
     terms: Terms,
 }
 
@@ -67,11 +70,15 @@ pub(crate) struct Link {
 
 impl Link {
     fn new(shared: &Shared, server: SocketAddr) -> Result<Arc<Self>> {
-        let (steps, terms) = (0, Terms::LEAST);
+        let progress = Progress {
+            steps: 0,
+            stale: false,
+            terms: Terms::LEAST,
+        };
         let link = pin_init!(Self {
             server: Server(server),
             health <- Health::new(shared.bell.clone()),
-            progress <- new_spinlock!(Progress { steps, terms }),
+            progress <- new_spinlock!(progress),
         });
         Arc::pin_init(link, GFP_KERNEL)
     }
@@ -89,8 +96,10 @@ impl Link {
 
 impl Watcher for Link {
     fn event(&self, event: Event<'_>) {
-        if let Event::Established(private_data) = event {
-            self.progress.lock().terms = Terms::settle(private_data);
+        match event {
+            Event::Established(data) => self.progress.lock().terms = Terms::settle(data),
+            Event::Rejected { reason, .. } => self.progress.lock().stale = reason == "stale conn",
+            _ => (),
         }
         // A failure is recorded first, so that it cannot pass for a step.
         self.health.watch(&event);
@@ -205,14 +214,26 @@ fn next_wish(shared: &Shared) -> Option<Connecting> {
     }
 }
 
-/// Each attempt starts from the address, so it can end up on another device.
+/// A device that was added again repeats its queue pairs' numbers, which the server refuses for
+/// minutes. The next number may do, so there is no pause for that.
 fn connect(
     shared: &Arc<Shared>,
     connecting: &Connecting,
     server: SocketAddr,
 ) -> Result<Owned, Cause> {
-    let link = Link::new(shared, server)?;
-    let (namespace, to) = (connecting.namespace(), SocketAddress::Ip(server));
+    let mut left = STALE_ATTEMPTS;
+    loop {
+        let link = Link::new(shared, server)?;
+        match attempt(shared, connecting, link.clone()) {
+            Err(_) if left != 0 && link.progress.lock().stale => left -= 1,
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Each attempt starts from the address, so it can end up on another device.
+fn attempt(shared: &Arc<Shared>, connecting: &Connecting, link: Arc<Link>) -> Result<Owned, Cause> {
+    let (namespace, to) = (connecting.namespace(), SocketAddress::Ip(link.server.0));
     let id = Id::resolve_address_in(namespace, None, to, None, RESOLVE_TIMEOUT_MS, link.clone())
         .map_err(|error| Cause::with_errno(error, "no RDMA device or route for this address"))?;
     link.await_step(1, "the server's address")?;
