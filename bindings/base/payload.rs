@@ -17,6 +17,15 @@ pub struct Segment {
     pub len: usize,
 }
 
+/// A [`Payload`] as a run of pages, of which it fills all but the first and the last.
+#[derive(Clone, Copy)]
+pub struct PageList {
+    /// An array with as many pages as the payload touches.
+    pub pages: *const *mut kernel::bindings::page,
+    /// Where the payload begins in the first.
+    pub offset: usize,
+}
+
 /// An owner of memory, such as a block request, that can become a [`Payload`].
 ///
 /// # Safety
@@ -27,6 +36,7 @@ pub struct Segment {
 ///   add up to what [`len`](Self::len) returned.
 /// - Each must be in the linear map and readable, and writable too if
 ///   [`is_writable`](Self::is_writable) said so. No Rust reference may point into it.
+/// - A [`page_list`](Self::page_list) must describe the same bytes, and its array must not change.
 #[expect(clippy::len_without_is_empty, reason = "only `Payload` calls it")]
 pub unsafe trait Lender: Send + 'static {
     /// Gives up ownership until [`Self::complete`].
@@ -44,6 +54,15 @@ pub unsafe trait Lender: Send + 'static {
     ///
     /// `raw` must be from [`Self::into_raw`] and not yet completed.
     unsafe fn segments(raw: NonNull<()>, f: &mut dyn FnMut(Segment));
+
+    /// Returns the memory's pages, if the owner has them in an array. That is quicker to map.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::segments`].
+    unsafe fn page_list(_raw: NonNull<()>) -> Option<PageList> {
+        None
+    }
 
     /// Takes the memory back.
     ///
@@ -69,6 +88,7 @@ type SegmentsFn = unsafe fn(NonNull<()>, &mut dyn FnMut(Segment));
 struct Vtable {
     /// `None` for pages, which `Payload::contiguous` describes.
     segments: Option<SegmentsFn>,
+    page_list: unsafe fn(NonNull<()>) -> Option<PageList>,
     complete: unsafe fn(NonNull<()>, Result),
     writable: bool,
 }
@@ -78,6 +98,7 @@ struct Vtables<T>(PhantomData<T>);
 impl<L: Lender> Vtables<L> {
     const READ_ONLY: Vtable = Vtable {
         segments: Some(L::segments),
+        page_list: L::page_list,
         complete: L::complete,
         writable: false,
     };
@@ -90,6 +111,7 @@ impl<L: Lender> Vtables<L> {
 impl<O: PagesOwner> Vtables<O> {
     const PAGES: Vtable = Vtable {
         segments: None,
+        page_list: |_| None,
         complete: |raw, result| {
             // SAFETY: `from_pages` leaked this reference, and a payload completes once.
             unsafe { Arc::from_raw(raw.cast::<O>().as_ptr()) }.completed(result)
@@ -186,6 +208,13 @@ impl Payload {
         }
     }
 
+    /// Returns the same bytes as pages, if the lender has them so. The array stays with the payload.
+    #[inline]
+    pub fn page_list(&self) -> Option<PageList> {
+        // SAFETY: By the type invariant.
+        unsafe { (self.vtable.page_list)(self.raw) }
+    }
+
     /// Copies the whole payload to `offset` in `dst`. `EINVAL` if it does not fit.
     #[inline]
     pub fn copy_to(&self, dst: &Pages, offset: usize) -> Result {
@@ -227,6 +256,7 @@ impl Payload {
 }
 
 impl Drop for Payload {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: By the type invariant, and this is the last use.
         unsafe { (self.vtable.complete)(self.raw, Err(EIO)) }

@@ -7,9 +7,9 @@ use crate::{
     send::Position,
     sys, Completion, Direction, Domain, Handler, Quiet, Received, Remote, SendQueue, Span, Tag,
 };
-use base::payload::Payload;
+use base::payload::{PageList, Payload};
 use core::mem;
-use kernel::prelude::*;
+use kernel::{page::PAGE_SIZE, prelude::*};
 
 /// Neighbours are joined only up to about this size, since bounce buffers take at most 256 KiB.
 const MAX_JOINED: usize = 128 << 10;
@@ -68,6 +68,7 @@ impl Carrier {
     /// Takes `payload` and maps it, or hands it back. Never sleeps.
     ///
     /// `ENOMEM` means that the device is short of DMA addresses for now.
+    #[inline]
     pub fn load(
         &mut self,
         domain: &Domain,
@@ -117,8 +118,43 @@ impl Carrier {
         Ok(())
     }
 
-    /// Fills the list, joining neighbours, and returns how many entries that took.
+    /// Fills the list, and returns how many entries that took.
     fn describe(&mut self, payload: &Payload) -> Result<usize> {
+        if payload.is_empty() || u32::try_from(payload.len()).is_err() {
+            return Err(EINVAL);
+        }
+        let entries = match payload.page_list() {
+            // SAFETY: It is that of a payload of this length.
+            Some(pages) => unsafe { self.list_pages(pages, payload.len()) },
+            None => self.list_segments(payload),
+        };
+        let last = self.list.get_mut(entries.wrapping_sub(1)).ok_or(EINVAL)?;
+        // SAFETY: The entry is initialised.
+        unsafe { sys::sg_mark_end(last) };
+        Ok(entries)
+    }
+
+    /// Gives each page an entry, while there are any, and returns how many are needed.
+    ///
+    /// # Safety
+    ///
+    /// `list` must be that of a live payload of `len` bytes, which is not zero.
+    unsafe fn list_pages(&mut self, list: PageList, mut len: usize) -> usize {
+        let PageList { pages, mut offset } = list;
+        let count = (offset + len).div_ceil(PAGE_SIZE);
+        for (n, entry) in self.list.iter_mut().take(count).enumerate() {
+            let part = len.min(PAGE_SIZE - offset);
+            // The last mapping has left flags in it.
+            *entry = sys::scatterlist::default();
+            // SAFETY: The entry is initialised, and the payload touches `count` pages.
+            unsafe { sys::sg_set_page(entry, *pages.add(n), part as c_uint, offset as c_uint) };
+            (offset, len) = (0, len - part);
+        }
+        count
+    }
+
+    /// The same for segments, of which neighbours share an entry.
+    fn list_segments(&mut self, payload: &Payload) -> usize {
         let (mut entries, mut joined) = (0, 0);
         let mut end = core::ptr::null_mut();
         let list = &mut self.list[..];
@@ -130,7 +166,6 @@ impl Carrier {
                 }
             } else {
                 if let Some(entry) = list.get_mut(entries) {
-                    // The last mapping has left flags in it.
                     *entry = sys::scatterlist::default();
                     // SAFETY: The entry is initialised, and the segment is in the linear map.
                     unsafe {
@@ -142,11 +177,7 @@ impl Carrier {
             joined += segment.len;
             end = segment.address.wrapping_add(segment.len);
         });
-        u32::try_from(payload.len())?;
-        let last = entries.checked_sub(1).and_then(|last| list.get_mut(last));
-        // SAFETY: The entry is initialised.
-        unsafe { sys::sg_mark_end(last.ok_or(EINVAL)?) };
-        Ok(entries)
+        entries
     }
 
     /// The size of the payload, if there is one.
@@ -192,6 +223,7 @@ impl Carrier {
     }
 
     /// Opens the payload to the peer's writes, with one work request.
+    #[inline]
     pub fn open(&mut self, queue: &mut SendQueue<'_>) -> Result<Remote> {
         let mapping = self.mapping.as_mut().ok_or(ENODATA)?;
         if !matches!(mapping.hold, Hold::None) || mapping.direction == Direction::Outgoing {
@@ -205,6 +237,7 @@ impl Carrier {
     }
 
     /// Opens an outgoing payload to the peer's reads, with one work request.
+    #[inline]
     pub fn share(&mut self, queue: &mut SendQueue<'_>) -> Result<Remote> {
         queue.domain().check(self.region.domain)?;
         let mapping = self.mapping.as_mut().ok_or(ENODATA)?;
@@ -269,6 +302,7 @@ impl Carrier {
     }
 
     /// Gives an open payload back, if `message` has invalidated its key.
+    #[inline]
     pub fn unload_revoked(&mut self, domain: &Domain, message: &Received<'_>) -> Option<Payload> {
         let key = (self.region.domain, self.region.remote.key);
         if !self.is_open() || message.revoked != Some(key) || domain.check(key.0).is_err() {
@@ -294,6 +328,7 @@ impl Carrier {
     /// # Safety
     ///
     /// `domain` must be the region's, and the adapter must have let go of the payload.
+    #[inline]
     unsafe fn unmap(&mut self, domain: &Domain) {
         if let Some(mapping) = self.mapping.take() {
             let (list, count) = (self.list.as_mut_ptr(), mapping.entries as c_int);

@@ -16,8 +16,6 @@ use kernel::{
     time::{delay::fsleep, Delta},
 };
 
-/// Messages up to this size are copied into the work request, where the adapter can.
-const INLINE: u32 = 64;
 /// Gather entries to ask for if the driver refuses what its attributes allow.
 const MODEST_SEGMENTS: u32 = 4;
 /// How long a sender pauses when it finds no receive posted: 0.64 ms, not the default 655 ms.
@@ -45,6 +43,8 @@ pub struct Config<'a> {
     pub send_depth: usize,
     /// The most pieces that one work request gathers.
     pub send_segments: usize,
+    /// Messages up to this size are copied into the work request, where the adapter can.
+    pub inline_len: u32,
     /// How many receives stay posted. Beyond that, the peer's adapter waits and retries.
     pub receive_depth: usize,
     /// The completion vector, modulo their number.
@@ -63,6 +63,7 @@ impl<'a> Config<'a> {
             polling,
             send_depth: 64,
             send_segments: 1,
+            inline_len: 64,
             receive_depth: 64,
             vector: 0,
             retries: None,
@@ -150,7 +151,7 @@ impl<H: Handler> Queues<H> {
             max_recv_wr: receive_depth as u32 + 2,
             max_send_sge: segments.clamp(1, MAX_SEGMENTS) as u32,
             max_recv_sge: 1,
-            max_inline_data: INLINE,
+            max_inline_data: config.inline_len,
             max_rdma_ctxs: 0,
         };
         // SAFETY: The device is registered and the name static. `drop` frees the queue before its

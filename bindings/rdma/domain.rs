@@ -215,6 +215,7 @@ impl Domain {
         }
     }
 
+    #[inline]
     pub(crate) fn device(&self) -> *mut sys::ib_device {
         self.device.0
     }

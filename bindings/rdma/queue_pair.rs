@@ -71,6 +71,12 @@ impl<'a, H: Handler> Completion<'a, H> {
         self.domain
     }
 
+    /// What [`SendQueue::retired`] would return, without the queue's lock.
+    #[inline]
+    pub fn retired(&self) -> u64 {
+        self.queue_pair.ledger.retired()
+    }
+
     #[inline]
     pub(crate) fn has_passed(&self, position: Position) -> bool {
         self.queue_pair.ledger.has_passed(position)

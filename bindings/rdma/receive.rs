@@ -51,7 +51,8 @@ pub(crate) struct Ring {
     /// `count` buffers of `len` bytes, unless that is none. A block is a page or a single buffer,
     /// since a reconnect may find memory fragmented.
     blocks: KVVec<Window>,
-    per_block: usize,
+    /// A block has two to the power of this many.
+    block_order: u32,
     /// A multiple of [`BATCH`].
     count: usize,
     len: usize,
@@ -69,16 +70,16 @@ impl Ring {
         len: usize,
     ) -> Result<Self> {
         let window = |len| Window::new(domain, len, Direction::Incoming);
-        let per_block = PAGE_SIZE.checked_div(len).unwrap_or(1).max(1);
+        let block_order = PAGE_SIZE.checked_div(len).unwrap_or(1).max(1).ilog2();
         let mut blocks = KVVec::new();
-        while len != 0 && blocks.len() * per_block < count {
-            blocks.push(window(per_block * len)?, GFP_KERNEL)?;
+        while len != 0 && blocks.len() << block_order < count {
+            blocks.push(window(len << block_order)?, GFP_KERNEL)?;
         }
         Ok(Self {
             cqe: done,
             first: (first_len != 0).then(|| window(first_len)).transpose()?,
             blocks,
-            per_block,
+            block_order,
             count,
             len,
             received: Atomic::new(0),
@@ -94,7 +95,7 @@ impl Ring {
         Self {
             cqe: done,
             first: None,
-            per_block: 1,
+            block_order: 0,
             count: buffers.len(),
             len: buffers.iter().map(Window::size).min().unwrap_or(0),
             blocks: buffers,
@@ -102,9 +103,11 @@ impl Ring {
         }
     }
 
+    #[inline(always)]
     fn buffer(&self, index: usize) -> Option<Span<'_>> {
-        let block = self.blocks.get(index / self.per_block)?;
-        block.at(index % self.per_block * self.len, self.len).ok()
+        let block = self.blocks.get(index >> self.block_order)?;
+        let place = index & !(usize::MAX << self.block_order);
+        block.at(place * self.len, self.len).ok()
     }
 
     /// Posts every buffer.
@@ -154,8 +157,8 @@ impl Ring {
         let mut segments = [sys::ib_sge::default(); BATCH];
         let mut requests = [sys::ib_recv_wr::default(); BATCH];
         let mut head = ptr::null_mut();
-        let pairs = requests.iter_mut().zip(&mut segments).enumerate();
-        for (n, (request, segment)) in pairs.take(count).rev() {
+        for n in (0..count.min(BATCH)).rev() {
+            let (request, segment) = (&mut requests[n], &mut segments[n]);
             if let Some(span) = buffer(n) {
                 span.sync_for_device(domain)?;
                 *segment = sys::ib_sge {

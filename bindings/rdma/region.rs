@@ -57,6 +57,7 @@ impl Region {
     ///
     /// - The region's domain must be live, and `list` be mapped for its device.
     /// - The region must be invalid, with no registration waiting in a queue.
+    #[inline]
     pub(crate) unsafe fn set_pages(&mut self, list: &mut [sys::scatterlist]) -> Result {
         let count = list.len() as c_int;
         let (list, size) = (list.as_mut_ptr(), REGION_PAGE as c_uint);
@@ -73,6 +74,7 @@ impl Region {
     }
 
     /// Moves on to the next of the region's 256 keys.
+    #[inline]
     pub(crate) fn next_key(&mut self, domain: &Domain) -> Result {
         domain.check(self.domain)?;
         let variant = (self.remote.key as u8).wrapping_add(1);

@@ -84,8 +84,13 @@ impl Ledger {
     }
 
     #[inline]
+    pub(crate) fn retired(&self) -> u64 {
+        self.retired.load(Acquire)
+    }
+
+    #[inline]
     pub(crate) fn has_passed(&self, position: Position) -> bool {
-        position.queue == self.serial && position.number < self.retired.load(Acquire)
+        position.queue == self.serial && position.number < self.retired()
     }
 }
 
@@ -184,9 +189,9 @@ impl<'a> SendQueue<'a> {
     }
 
     /// How many more work requests fit.
-    #[inline]
+    #[inline(always)]
     pub fn room(&self) -> usize {
-        let used = self.chain.next - self.ledger.retired.load(Acquire);
+        let used = self.chain.next - self.ledger.retired();
         self.ledger.marks.len() - used as usize
     }
 
@@ -199,11 +204,11 @@ impl<'a> SendQueue<'a> {
     /// How many of those are known to have completed, so that their memory can be used again.
     #[inline]
     pub fn retired(&self) -> u64 {
-        self.ledger.retired.load(Acquire)
+        self.ledger.retired()
     }
 
     /// Sends `message`, with one work request.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, message: Span<'_>, immediate: Option<u32>) -> Result {
         let opcode = send_opcode(immediate);
         self.transmit(opcode, Some(message), Remote::default(), immediate, None)
@@ -245,7 +250,7 @@ impl<'a> SendQueue<'a> {
     }
 
     /// Hands `span` to the adapter, and returns its address and length.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn source(&self, span: Span<'_>) -> Result<(u64, u32)> {
         if span.window.direction == Direction::Incoming {
             return Err(EACCES);
@@ -292,6 +297,7 @@ impl<'a> SendQueue<'a> {
     ///
     /// The region's pages must allow that, and stay until its key is invalidated or its domain is
     /// quiet.
+    #[inline(always)]
     pub(crate) unsafe fn register_region(
         &mut self,
         region: &mut Region,
@@ -395,7 +401,7 @@ impl<'a> SendQueue<'a> {
         Ok(request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn need_room(&self) -> Result {
         match self.room() {
             0 => Err(ENOSPC),
@@ -404,7 +410,7 @@ impl<'a> SendQueue<'a> {
     }
 
     /// Makes space in the chain for a work request with that many `segments`.
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, opcode: sys::ib_wr_opcode, segments: usize) -> sys::ib_send_wr {
         let chain = &mut *self.chain;
         if chain.requests.len() == CHAIN || chain.segments.len() + segments > CHAIN_SEGMENTS {
@@ -418,7 +424,7 @@ impl<'a> SendQueue<'a> {
     }
 
     /// Gives `request` its gather list, and returns the total length.
-    #[inline]
+    #[inline(always)]
     fn attach(
         &mut self,
         request: &mut sys::ib_send_wr,
@@ -435,7 +441,7 @@ impl<'a> SendQueue<'a> {
         total
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish_write(
         &mut self,
         mut wr: sys::ib_send_wr,
@@ -455,7 +461,7 @@ impl<'a> SendQueue<'a> {
     }
 
     /// Charges the queue one slot, which the caller has checked is free.
-    #[inline]
+    #[inline(always)]
     fn number(&mut self, request: &mut sys::ib_send_wr, tag: Option<Tag>) -> Position {
         debug_assert!(self.room() != 0, "the send queue overflows");
         let (marks, number) = (&self.ledger.marks, self.chain.next);
@@ -476,7 +482,7 @@ impl<'a> SendQueue<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, request: WorkRequest) {
         // `start` has made space.
         if self.chain.requests.push_within_capacity(request).is_err() {

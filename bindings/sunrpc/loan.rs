@@ -3,7 +3,7 @@
 //! Parts of an RPC's buffers that are lent out, as payloads.
 
 use crate::sys;
-use base::payload::{Lender, Payload, Segment};
+use base::payload::{Lender, PageList, Payload, Segment};
 use core::{
     cell::UnsafeCell,
     ops::Range,
@@ -66,6 +66,7 @@ impl Loans {
     ///
     /// No loan may have used record `index` since all were back. The memory of `buffer`, and
     /// `self`, must stay until [`Loans::recall`] has returned.
+    #[inline(always)]
     pub(crate) unsafe fn lend(
         &self,
         index: usize,
@@ -75,37 +76,33 @@ impl Loans {
     ) -> Result<Payload> {
         let cell = self.records.get(index).ok_or(E2BIG)?;
         let ([head], [tail]) = (&buffer.head, &buffer.tail);
-        let page_base = ptr::without_provenance_mut(buffer.page_base as usize);
-        let parts = [
-            (ptr::null(), head.iov_base, head.iov_len),
-            (
-                buffer.pages.cast_const(),
-                page_base,
-                buffer.page_len as usize,
-            ),
-            (ptr::null(), tail.iov_base, tail.iov_len),
-        ];
-        let mut at = 0;
-        for (pages, start, len) in parts {
-            if at <= range.start && range.start < range.end && range.end <= at + len {
-                let record = Record {
-                    out: &self.out,
-                    pages,
-                    start: start.cast::<u8>().wrapping_add(range.start - at),
-                    len: range.len(),
-                };
-                // SAFETY: By the caller's promise nothing refers to it.
-                unsafe { cell.get().write(record) };
-                self.out.add(1, Relaxed);
-                return Ok(Payload::new(Loan {
-                    record: NonNull::from(cell).cast(),
-                    len: record.len,
-                    writable,
-                }));
-            }
-            at += len;
+        let pages_end = head.iov_len + buffer.page_len as usize;
+        let (pages, base, part) = if range.start < head.iov_len {
+            (ptr::null(), head.iov_base, 0..head.iov_len)
+        } else if range.start < pages_end {
+            let base = ptr::without_provenance_mut(buffer.page_base as usize);
+            (buffer.pages.cast_const(), base, head.iov_len..pages_end)
+        } else {
+            let part = pages_end..pages_end + tail.iov_len;
+            (ptr::null(), tail.iov_base, part)
+        };
+        if range.start >= range.end || range.end > part.end {
+            return Err(EINVAL);
         }
-        Err(EINVAL)
+        let record = Record {
+            out: &self.out,
+            pages,
+            start: base.cast::<u8>().wrapping_add(range.start - part.start),
+            len: range.end - range.start,
+        };
+        // SAFETY: By the caller's promise nothing refers to it.
+        unsafe { cell.get().write(record) };
+        self.out.add(1, Relaxed);
+        Ok(Payload::new(Loan {
+            record: NonNull::from(cell).cast(),
+            len: record.len,
+            writable,
+        }))
     }
 
     /// Sleeps until all are back, after having `ask` for them. Only for the RPC's task.
@@ -167,6 +164,15 @@ unsafe impl Lender for Loan {
             f(Segment { address, len });
             at += len;
         }
+    }
+
+    unsafe fn page_list(raw: NonNull<()>) -> Option<PageList> {
+        // SAFETY: By the type invariant.
+        let Record { pages, start, .. } = unsafe { raw.cast::<Record>().read() };
+        (!pages.is_null()).then(|| PageList {
+            pages: pages.wrapping_add(start.addr() / PAGE_SIZE),
+            offset: start.addr() % PAGE_SIZE,
+        })
     }
 
     unsafe fn complete(raw: NonNull<()>, _result: Result) {

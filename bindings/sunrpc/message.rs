@@ -32,6 +32,13 @@ impl Layout {
     }
 }
 
+/// The address of `len` bytes at `offset`, if they are all in the head, as in most messages.
+#[inline]
+fn in_head(buffer: &sys::xdr_buf, offset: usize, len: usize) -> Option<*mut c_void> {
+    let [head] = &buffer.head;
+    (offset.checked_add(len)? <= head.iov_len).then(|| head.iov_base.wrapping_byte_add(offset))
+}
+
 /// One of an RPC's two buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
@@ -76,6 +83,7 @@ impl<'a> Outgoing<'a> {
     }
 
     /// Copies `range` of it to `offset` in `to`. A range past either end gives `EINVAL`.
+    #[inline(always)]
     pub fn copy_to(&self, range: Range<usize>, to: &Pages, offset: usize) -> Result {
         if offset
             .checked_add(range.len())
@@ -83,8 +91,13 @@ impl<'a> Outgoing<'a> {
         {
             return Err(EINVAL);
         }
-        let (start, len) = (range.start.try_into()?, range.len().try_into()?);
         let to = to.as_ptr().wrapping_add(offset).cast();
+        if let Some(from) = in_head(self.buffer, range.start, range.len()) {
+            // SAFETY: Both have that many bytes, and `to` is never referred to or a buffer's head.
+            unsafe { sys::memcpy(to, from, range.len()) };
+            return Ok(());
+        }
+        let (start, len) = (range.start.try_into()?, range.len().try_into()?);
         // SAFETY: `to` has room, and is never referred to. The call checks the range.
         match unsafe { sys::read_bytes_from_xdr_buf(self.buffer, start, to, len) } {
             0 => Ok(()),
@@ -149,6 +162,7 @@ impl<'a> Call<'a> {
     /// Lends `range`, which must lie within one part of that `side`.
     ///
     /// The payload may be completed in any context and under any lock, and its result is ignored.
+    #[inline(always)]
     pub fn lend(&mut self, side: Side, range: Range<usize>) -> Result<Payload> {
         let (buffer, writable) = (self.buffer(side), side == Side::Reply);
         // SAFETY: The record is unused, by the type invariant. The RPC's task recalls the loans
@@ -219,7 +233,11 @@ impl Reply {
     }
 
     /// Makes the pages follow `len` bytes of head, if the head is longer.
+    #[inline]
     pub fn shorten_head(&mut self, len: usize) {
+        if len >= self.layout().head {
+            return;
+        }
         let request = self.0.as_ptr();
         // SAFETY: By the type invariant. SUNRPC wants the two to be equal.
         for buffer in unsafe { [&mut (*request).rq_rcv_buf, &mut (*request).rq_private_buf] } {
@@ -230,14 +248,20 @@ impl Reply {
     }
 
     /// Copies `bytes` to `offset`. A range past the end gives `EINVAL`.
+    #[inline]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result {
+        // SAFETY: By the type invariant only we change this.
+        let buffer = unsafe { &(*self.0.as_ptr()).rq_private_buf };
+        let from = bytes.as_ptr().cast_mut().cast();
+        if let Some(to) = in_head(buffer, offset, bytes.len()) {
+            // SAFETY: By the type invariant the head is there. No reference points into it.
+            unsafe { sys::memcpy(to, from, bytes.len()) };
+            return Ok(());
+        }
         let (offset, len) = (offset.try_into()?, bytes.len().try_into()?);
         // SAFETY: By the type invariant the buffer is there, and `prepare_request` has filled any
         // gaps in its pages. The call checks the range, and only reads `bytes`.
-        match unsafe {
-            let buffer = &raw const (*self.0.as_ptr()).rq_private_buf;
-            sys::write_bytes_to_xdr_buf(buffer, offset, bytes.as_ptr().cast_mut().cast(), len)
-        } {
+        match unsafe { sys::write_bytes_to_xdr_buf(buffer, offset, from, len) } {
             0 => Ok(()),
             _ => Err(EINVAL),
         }
@@ -246,6 +270,7 @@ impl Reply {
     /// Ends the RPC: with a reply of that many bytes, or with an error.
     ///
     /// The error is `EIO` if the length is impossible, or if a loan is not back.
+    #[inline]
     pub fn complete(self, result: Result<usize>) {
         let room = self.layout();
         let room = (room.head + room.pages + room.tail).min(c_int::MAX as usize);

@@ -132,8 +132,6 @@ impl<T: Transport> Operations<T> {
         }
     }
 
-    /// Allocates the pages that a reply's buffer leaves to its transport.
-    ///
     /// # Safety
     ///
     /// See the module.
@@ -143,9 +141,21 @@ impl<T: Transport> Operations<T> {
     ) -> c_int {
         // SAFETY: The request is not queued for this buffer yet, so only its task changes it.
         let buffer = unsafe { &*buffer };
-        if buffer.flags & sys::XDRBUF_SPARSE_PAGES == 0 {
-            return 0;
+        match buffer.flags & sys::XDRBUF_SPARSE_PAGES {
+            0 => 0,
+            // SAFETY: As above.
+            _ => unsafe { Self::fill_pages(buffer) },
         }
+    }
+
+    /// Allocates the pages that a reply's buffer leaves to its transport.
+    ///
+    /// # Safety
+    ///
+    /// The caller must be the task of the buffer's request, and nobody else use the buffer.
+    #[cold]
+    #[inline(never)]
+    unsafe fn fill_pages(buffer: &sys::xdr_buf) -> c_int {
         let start = buffer.page_base as usize;
         for index in start / PAGE_SIZE..(start + buffer.page_len as usize).div_ceil(PAGE_SIZE) {
             // SAFETY: The array has an entry for each page of the buffer, and is the task's.

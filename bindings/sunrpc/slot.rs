@@ -37,10 +37,16 @@ impl Buffer {
     }
 
     /// Makes room for `len` bytes, and returns how many that allocated.
+    #[inline]
     fn fit(&mut self, len: usize) -> Result<usize> {
-        if len <= self.len {
-            return Ok(0);
+        match len <= self.len {
+            true => Ok(0),
+            false => self.replace(len),
         }
+    }
+
+    #[cold]
+    fn replace(&mut self, len: usize) -> Result<usize> {
         *self = Self::new(len)?;
         Ok(len)
     }

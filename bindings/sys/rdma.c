@@ -96,6 +96,12 @@ void rdma_rust_sg_set_buf(struct scatterlist *sg, const void *start, unsigned in
 	sg_set_buf(sg, start, len);
 }
 
+void rdma_rust_sg_set_page(struct scatterlist *sg, struct page *page, unsigned int len,
+			   unsigned int offset)
+{
+	sg_set_page(sg, page, len, offset);
+}
+
 void rdma_rust_sg_mark_end(struct scatterlist *sg)
 {
 	sg_mark_end(sg);
