@@ -2,25 +2,18 @@
 
 //! A transport's line in `/proc/self/mountstats`.
 
-use kernel::{
-    seq_file::SeqFile,
-    seq_print,
-    sync::atomic::{Atomic, Relaxed},
-};
+// The kernel's own atomics would cost a call each.
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use kernel::{seq_file::SeqFile, seq_print};
 use sunrpc::Statistics;
 
-pub(crate) struct Counter(Atomic<u64>);
-
-impl Default for Counter {
-    fn default() -> Self {
-        Self(Atomic::new(0))
-    }
-}
+#[derive(Default)]
+pub(crate) struct Counter(AtomicU64);
 
 impl Counter {
     #[inline]
     pub(crate) fn add(&self, amount: usize) {
-        self.0.add(amount as u64, Relaxed);
+        self.0.fetch_add(amount as u64, Relaxed);
     }
 
     fn get(&self) -> u64 {

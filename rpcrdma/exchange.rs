@@ -17,6 +17,7 @@ use crate::{
     ring::Ring,
     transport::Shared,
 };
+use core::ops::Range;
 use kernel::{prelude::*, sync::Arc};
 use rdma::{Cause, Completion, Direction, Domain, QueuePair, Quiet, Received, SendQueue, Tag};
 use sunrpc::{Call, Layout, Outgoing, Reply, Side, CALLBACK_SLOTS};
@@ -51,6 +52,9 @@ pub(crate) struct Exchange {
     domain: Arc<Domain>,
     pub(crate) terms: Terms,
     region_len: usize,
+    send_depth: usize,
+    /// The numbers of the work requests that are not known to have completed.
+    queued: Range<u64>,
     ring: Ring,
     pub(crate) pool: Pool,
     rpcs: KVVec<Rpc>,
@@ -105,6 +109,8 @@ impl Exchange {
             link,
             queue_pair,
             region_len,
+            send_depth: depth,
+            queued: 0..0,
             ring: Ring::new(&domain, depth)?,
             domain,
             pool: Pool::new(depth)?,
@@ -153,7 +159,9 @@ impl Exchange {
                 read: (!read.segments().is_empty()).then_some((plan.position() as u32, read)),
                 written: Some((plan.form, &rpc.chunk)),
             };
-            ring.send(queue, &header, call.message(), &plan.inline)
+            let sent = ring.send(queue, &header, call.message(), &plan.inline);
+            self.queued.end = queue.added();
+            sent
         });
         let form = plan.form;
         rpc.offer = Some(Offer { xid, room, form });
@@ -189,22 +197,28 @@ impl Exchange {
             read: None,
             written: None,
         };
-        let ring = &mut self.ring;
-        let posted =
-            (self.queue_pair).with(|queue, ()| ring.send(queue, &header, answer, &[whole]));
+        let posted = self.queue_pair.with(|queue, ()| {
+            let sent = self.ring.send(queue, &header, answer, &[whole]);
+            self.queued.end = queue.added();
+            sent
+        });
         shared.counters.bytes_copied_out.add(self.posted(posted)?);
         Ok(())
     }
 
     /// Checks that a message with that many `regions` can be sent, or has it wait.
+    #[inline(always)]
     fn reserve(&mut self, shared: &Shared, regions: usize) -> Result {
-        let state = self
-            .queue_pair
-            .with(|queue, ()| (queue.room(), self.ring.is_empty(queue)));
-        let (room, ring_empty) = state.ok_or(ENOTCONN)?;
-        if self.pool.has(regions) && room > self.open + 2 * regions && !ring_empty {
+        let taken = (self.queued.end - self.queued.start) as usize + self.open;
+        let ring_empty = self.ring.is_empty(self.queued.start);
+        if self.pool.has(regions) && taken + 2 * regions < self.send_depth && !ring_empty {
             return Ok(());
         }
+        self.starve(shared, ring_empty)
+    }
+
+    #[cold]
+    fn starve(&mut self, shared: &Shared, ring_empty: bool) -> Result {
         if ring_empty {
             shared.counters.ring_empty.add(1);
         }
@@ -299,9 +313,11 @@ impl Exchange {
         rpc.offer = None;
         let posted = self.queue_pair.with(|queue, ()| {
             let mut open = rpc.regions.iter_mut().filter(|region| region.is_open());
-            open.try_fold(0, |count, region| {
+            let closed = open.try_fold(0, |count, region| {
                 region.close(queue, slot as Tag).map(|()| count + 1)
-            })
+            });
+            self.queued.end = queue.added();
+            closed
         });
         if let Ok(count) = self.posted(posted) {
             self.open = self.open.saturating_sub(count);
@@ -317,6 +333,7 @@ impl Exchange {
         completion: &Completion<'_, Conn>,
         slot: Option<Tag>,
     ) {
+        self.queued.start = completion.retired();
         if let Some(rpc) = slot.and_then(|slot| self.rpcs.get_mut(slot as usize)) {
             self.invalidations.1 += 1;
             rpc.release(&mut self.pool, |region| region.unload(completion));
@@ -343,13 +360,16 @@ impl Exchange {
 }
 
 /// Ends an RPC whose regions are back.
+#[inline(always)]
 fn finish(shared: &Shared, mut reply: Reply, placement: Result<Placement>, inline: &[u8]) {
     let result = placement.and_then(|placement| {
         reply.shorten_head(placement.head);
         let mut copied = 0;
         for (offset, bytes) in placement.copies(inline) {
-            reply.write(offset, bytes)?;
-            copied += bytes.len();
+            if !bytes.is_empty() {
+                reply.write(offset, bytes)?;
+                copied += bytes.len();
+            }
         }
         shared.counters.bytes_copied_in.add(copied);
         (shared.counters.bytes_returned).add(placement.len.saturating_sub(copied));
@@ -360,6 +380,7 @@ fn finish(shared: &Shared, mut reply: Reply, placement: Result<Placement>, inlin
 
 impl Rpc {
     /// Maps each of the `pieces` of one `side` in a region of its own.
+    #[inline(always)]
     fn load(
         &mut self,
         call: &mut Call<'_>,
@@ -389,7 +410,7 @@ impl Rpc {
     fn open(&mut self, queue: &mut SendQueue<'_>, plan: &Plan, read: &mut Chunk) -> Result {
         read.clear();
         self.chunk.clear();
-        let reads = plan.read.clone().count();
+        let reads = plan.read.len();
         for (index, region) in self.regions.iter_mut().enumerate() {
             let (remote, chunk) = match index < reads {
                 true => (region.share(queue)?, &mut *read),
@@ -408,10 +429,15 @@ impl Rpc {
     /// Puts each region back that `unload` gets the payload of. Dropping that ends its loan.
     fn release<P>(&mut self, pool: &mut Pool, mut unload: impl FnMut(&mut Region) -> Option<P>) {
         for index in (0..self.regions.len()).rev() {
-            if self.regions.get_mut(index).and_then(&mut unload).is_some() {
-                if let Ok(region) = self.regions.remove(index) {
-                    pool.put_back(region);
+            if self.regions.get_mut(index).and_then(&mut unload).is_none() {
+                continue;
+            }
+            // Their order matters only until they are open.
+            if let Some(mut region) = self.regions.pop() {
+                if let Some(place) = self.regions.get_mut(index) {
+                    core::mem::swap(place, &mut region);
                 }
+                pool.put_back(region);
             }
         }
     }

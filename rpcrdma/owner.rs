@@ -36,6 +36,8 @@ const LONGEST_PAUSE_MS: u64 = 15_000;
 /// taking an earlier message. They get one to two times this long.
 const STALL_MS: u64 = 15_000;
 const STALE_ATTEMPTS: u32 = 64;
+/// The call of a typical read or write is shorter, and need not be fetched by the adapter.
+const SHORT_CALL: u32 = 320;
 const ALLOCATION_PAUSE_MS: u64 = 100;
 /// There is no keep-alive, so it is the adapter that notices a silent server.
 const RETRIES: u8 = 6;
@@ -248,6 +250,7 @@ fn attempt(shared: &Arc<Shared>, connecting: &Connecting, link: Arc<Link>) -> Re
     ))?;
     let mut config = Config::new(&domain, Polling::Workqueue);
     config.send_depth = (2 * slots).next_power_of_two().max(256);
+    config.inline_len = SHORT_CALL;
     // One for each credit that we take, and for each callback.
     config.receive_depth = slots + 2 * CALLBACK_SLOTS as usize;
     config.vector = base::random::u32() as usize;

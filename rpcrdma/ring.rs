@@ -46,8 +46,9 @@ impl Ring {
         })
     }
 
-    pub(crate) fn is_empty(&self, queue: &SendQueue<'_>) -> bool {
-        (self.contexts.get(self.next)).is_none_or(|context| context.busy_until > queue.retired())
+    /// Whether no buffer is free when that many work requests have been `retired`.
+    pub(crate) fn is_empty(&self, retired: u64) -> bool {
+        (self.contexts.get(self.next)).is_none_or(|context| context.busy_until > retired)
     }
 
     /// Sends `header` and then those `parts` of `message`, with one work request. Returns the size
@@ -59,7 +60,7 @@ impl Ring {
         message: &Outgoing<'_>,
         parts: &[Range<usize>],
     ) -> Result<usize> {
-        if self.is_empty(queue) {
+        if self.is_empty(queue.retired()) {
             return Err(ENOSPC);
         }
         let context = self.contexts.get_mut(self.next).ok_or(ENOSPC)?;
@@ -73,7 +74,10 @@ impl Ring {
         }
         queue.send(context.window.at(0, len)?, None)?;
         context.busy_until = queue.added();
-        self.next = (self.next + 1) % self.contexts.len();
+        self.next += 1;
+        if self.next == self.contexts.len() {
+            self.next = 0;
+        }
         Ok(len - header.len())
     }
 }

@@ -49,7 +49,7 @@ pub struct Header<'a> {
 impl Header<'_> {
     /// Writes it to the start of `room`, and returns that part.
     pub fn encode<'a>(&self, room: &'a mut [u8; MAX_HEADER]) -> &'a [u8] {
-        let mut writer = Writer { room, len: 0 };
+        let mut writer = Writer(room);
         let kind = match self.read {
             Some((0, _)) => RDMA_NOMSG,
             Some(_) | None => RDMA_MSG,
@@ -73,24 +73,20 @@ impl Header<'_> {
             }
             Some((ReplyForm::Inline, _)) | None => writer.words([0, 0]),
         }
-        let len = writer.len;
+        let len = MAX_HEADER - writer.0.len();
         room.get(..len).unwrap_or_default()
     }
 }
 
-/// Two full chunks fit, so no word is ever dropped.
-struct Writer<'a> {
-    room: &'a mut [u8; MAX_HEADER],
-    len: usize,
-}
+/// The room that is left. Two full chunks fit, so no word is ever dropped.
+struct Writer<'a>(&'a mut [u8]);
 
 impl Writer<'_> {
+    #[inline]
     fn words<const N: usize>(&mut self, words: [u32; N]) {
-        for word in words {
-            if let Some(place) = self.room.get_mut(self.len..self.len + 4) {
-                place.copy_from_slice(&word.to_be_bytes());
-                self.len += 4;
-            }
+        if let Some((place, rest)) = core::mem::take(&mut self.0).split_at_mut_checked(4 * N) {
+            place.copy_from_slice(words.map(u32::to_be_bytes).as_flattened());
+            self.0 = rest;
         }
     }
 

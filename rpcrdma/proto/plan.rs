@@ -27,40 +27,62 @@ impl Shape {
         self.head + self.pages + self.tail
     }
 
-    /// Where the pages' padding ends.
-    fn padded_end(&self) -> usize {
-        (self.head + self.pages.next_multiple_of(4)).min(self.total())
+    /// How much of the tail pads the pages.
+    fn padding(&self) -> usize {
+        (self.pages.wrapping_neg() % 4).min(self.tail)
     }
 
-    /// Cuts `range` where a part ends, and so that no piece is longer than `longest`.
-    pub fn pieces(&self, range: Range<usize>, longest: usize) -> Pieces {
-        Pieces {
-            left: range,
-            borders: [self.head, self.head + self.pages],
-            longest: longest.max(1),
-        }
+    fn whole(&self, longest: usize) -> Pieces {
+        Pieces::new(0, [self.head, self.pages, self.tail], longest)
     }
 }
 
-/// Ranges that each fit one memory region.
-#[derive(Clone, Debug)]
+/// Ranges that each fit one memory region, and lie within one part of their buffer.
+#[derive(Clone, Debug, Default)]
 pub struct Pieces {
-    left: Range<usize>,
-    borders: [usize; 2],
+    start: usize,
+    /// What is left of each part.
+    parts: [usize; 3],
     longest: usize,
+    count: usize,
+}
+
+impl Pieces {
+    #[inline(always)]
+    fn new(start: usize, parts: [usize; 3], longest: usize) -> Self {
+        let longest = longest.max(1);
+        let cut = |len: usize| match len <= longest {
+            true => usize::from(len != 0),
+            false => len.div_ceil(longest),
+        };
+        Self {
+            start,
+            parts,
+            longest,
+            count: cut(parts[0]) + cut(parts[1]) + cut(parts[2]),
+        }
+    }
 }
 
 impl Iterator for Pieces {
     type Item = Range<usize>;
 
+    #[inline]
     fn next(&mut self) -> Option<Range<usize>> {
-        let start = self.left.start;
-        let most = self.left.end.min(start.saturating_add(self.longest));
-        let later = self.borders.into_iter().filter(|&border| border > start);
-        self.left.start = later.fold(most, usize::min);
-        (start < most).then_some(start..self.left.start)
+        self.count = self.count.checked_sub(1)?;
+        let part = self.parts.iter_mut().find(|len| **len != 0)?;
+        let (start, len) = (self.start, self.longest.min(*part));
+        *part -= len;
+        self.start += len;
+        Some(start..self.start)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.count, Some(self.count))
     }
 }
+
+impl ExactSizeIterator for Pieces {}
 
 /// How a reply comes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,49 +114,39 @@ impl Plan {
     /// Picks the cheapest forms that fit `terms`, for regions of up to `longest` bytes.
     ///
     /// There is none if a chunk would need more than [`MAX_SEGMENTS`].
+    #[inline]
     pub fn new(call: &Shape, reply: &Shape, terms: &Terms, longest: usize) -> Option<Self> {
-        let count = |pieces: &Pieces| pieces.clone().take(MAX_SEGMENTS + 1).count();
-
         // Some servers write the padding too, so it is part of the chunk.
-        let data = reply.pieces(reply.head..reply.padded_end(), longest);
-        let write_list = || 8 + count(&data) * WRITE_ENTRY;
-        let (form, written) = if PLAIN_HEADER + reply.total() <= terms.receive {
-            (ReplyForm::Inline, reply.pieces(0..0, longest))
-        } else if reply.separable
-            && PLAIN_HEADER + write_list() + reply.head + reply.tail <= terms.receive
-        {
-            (ReplyForm::WriteChunk, data)
+        let data = Pieces::new(reply.head, [reply.pages, reply.padding(), 0], longest);
+        let with_write_list = PLAIN_HEADER + 8 + data.count * WRITE_ENTRY;
+        let (form, header, written) = if PLAIN_HEADER + reply.total() <= terms.receive {
+            (ReplyForm::Inline, PLAIN_HEADER, Pieces::default())
+        } else if reply.separable && with_write_list + reply.head + reply.tail <= terms.receive {
+            (ReplyForm::WriteChunk, with_write_list, data)
         } else {
-            let whole = reply.pieces(0..reply.total(), longest);
-            (ReplyForm::ReplyChunk, whole)
-        };
-        let writes = count(&written);
-        let header = match form {
-            ReplyForm::Inline => PLAIN_HEADER,
-            ReplyForm::WriteChunk => PLAIN_HEADER + 8 + writes * WRITE_ENTRY,
-            ReplyForm::ReplyChunk => PLAIN_HEADER + 4 + writes * WRITE_ENTRY,
+            let whole = reply.whole(longest);
+            let header = PLAIN_HEADER + 4 + whole.count * WRITE_ENTRY;
+            (ReplyForm::ReplyChunk, header, whole)
         };
 
-        let data = call.pieces(call.head..call.head + call.pages, longest);
-        let rest = call.padded_end()..call.total();
         let (inline, read) = if header + call.total() <= terms.send {
-            ([0..call.total(), 0..0], call.pieces(0..0, longest))
-        } else if call.separable
-            && call.head != 0
-            && header + count(&data) * READ_ENTRY + call.head + rest.len() <= terms.send
-        {
-            ([0..call.head, rest], data)
+            ([0..call.total(), 0..0], Pieces::default())
         } else {
-            ([0..0, 0..0], call.pieces(0..call.total(), longest))
+            let data = Pieces::new(call.head, [call.pages, 0, 0], longest);
+            let rest = call.head + call.pages + call.padding()..call.total();
+            let message = header + data.count * READ_ENTRY + call.head + rest.len();
+            match call.separable && call.head != 0 && message <= terms.send {
+                true => ([0..call.head, rest], data),
+                false => ([0..0, 0..0], call.whole(longest)),
+            }
         };
-        let reads = count(&read);
 
-        (reads.max(writes) <= MAX_SEGMENTS).then_some(Self {
+        (read.count.max(written.count) <= MAX_SEGMENTS).then(|| Self {
+            regions: read.count + written.count,
             inline,
             read,
             form,
             written,
-            regions: reads + writes,
         })
     }
 

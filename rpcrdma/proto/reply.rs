@@ -18,10 +18,16 @@ const RPC_CALL: u32 = 0;
 struct Reader<'a>(&'a [u8]);
 
 impl Reader<'_> {
-    fn word(&mut self) -> Result<u32, Violation> {
-        let (word, rest) = (self.0.split_first_chunk()).ok_or(Violation("short header"))?;
+    #[inline(always)]
+    fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Violation> {
+        let (bytes, rest) = (self.0.split_first_chunk()).ok_or(Violation("short header"))?;
         self.0 = rest;
-        Ok(u32::from_be_bytes(*word))
+        Ok(*bytes)
+    }
+
+    #[inline(always)]
+    fn word(&mut self) -> Result<u32, Violation> {
+        self.bytes().map(u32::from_be_bytes)
     }
 
     fn present(&mut self) -> Result<bool, Violation> {
@@ -33,13 +39,14 @@ impl Reader<'_> {
     }
 
     /// Reads a chunk that is being returned, and says how many bytes were written to its start.
+    #[inline(always)]
     fn chunk(&mut self, offered: Option<&Chunk>) -> Result<usize, Violation> {
         let offered = offered.ok_or(Violation("chunk that was not offered"))?;
         let segments = offered.segments().get(..self.word()? as usize);
         let (mut written, mut full) = (0, true);
         for segment in segments.ok_or(Violation("more segments than were offered"))? {
             let (key, len) = (self.word()?, self.word()?);
-            let address = u64::from(self.word()?) << 32 | u64::from(self.word()?);
+            let address = u64::from_be_bytes(self.bytes()?);
             let same = (key, address) == (segment.key, segment.address);
             ensure(same || len == 0, "segment that was not offered")?;
             ensure(len <= segment.len, "segment is longer than was offered")?;
@@ -120,7 +127,8 @@ impl<'a> Message<'a> {
         }
         ensure(whole == 0, "reply is both inline and in its chunk")?;
         let inline = rest.0;
-        ensure(rest.word() == Ok(self.xid), "reply holds another RPC")?;
+        let same = inline.starts_with(&self.xid.to_be_bytes());
+        ensure(same, "reply holds another RPC")?;
         let placement = match data {
             0 => Placement::new(shape, inline.len(), 0, inline.len()),
             _ => {
@@ -147,6 +155,7 @@ pub struct Placement {
 }
 
 impl Placement {
+    #[inline(always)]
     fn new(shape: &Shape, split: usize, gap: usize, len: usize) -> Self {
         Self {
             head: shape.head,
@@ -156,15 +165,14 @@ impl Placement {
         }
     }
 
-    /// The pieces of `inline` to copy, each with its offset in the buffer.
-    pub fn copies<'a>(&self, inline: &'a [u8]) -> impl Iterator<Item = (usize, &'a [u8])> {
+    /// The pieces of `inline` to copy, each with its offset in the buffer. Either may be empty.
+    #[inline]
+    pub fn copies<'a>(&self, inline: &'a [u8]) -> [(usize, &'a [u8]); 2] {
         let (front, back) = inline.split_at(self.split.min(inline.len()));
-        let len = self.len;
-        let fitting = move |(at, bytes): (usize, &'a [u8])| {
-            let bytes = bytes.get(..bytes.len().min(len.checked_sub(at)?))?;
-            (!bytes.is_empty()).then_some((at, bytes))
+        let fitting = |at: usize, bytes: &'a [u8]| {
+            let at = at.min(self.len);
+            (at, bytes.get(..self.len - at).unwrap_or(bytes))
         };
-        let pieces = [(0, front), (self.split + self.gap, back)];
-        pieces.into_iter().filter_map(fitting)
+        [fitting(0, front), fitting(self.split + self.gap, back)]
     }
 }
