@@ -174,7 +174,7 @@ impl<H: Handler> Queues<H> {
             )
         })?;
 
-        let create = |cap| {
+        let create = |cap: sys::ib_qp_cap| {
             let mut attributes = sys::ib_qp_init_attr {
                 event_handler: Some(QueuePair::<H>::event),
                 qp_context: context,
@@ -187,19 +187,21 @@ impl<H: Handler> Queues<H> {
             };
             // SAFETY: The id has no queue pair. `drop` destroys the new one before its domain,
             // completion queue and context.
-            to_result(unsafe { sys::rdma_create_qp(id, domain.pd(), &mut attributes) })
+            to_result(unsafe { sys::rdma_create_qp(id, domain.pd(), &mut attributes) })?;
+            // Some drivers grant less inline data than is asked for, and still succeed.
+            let inline = attributes.cap.max_inline_data.min(cap.max_inline_data);
+            Ok::<_, Error>((cap.max_send_sge, inline))
         };
         // No attribute says whether a driver takes inline data from the kernel, or whether the
         // most gather entries still fit a work request beside what a registration needs.
-        if create(capacity).is_err() {
+        let (segments, inline) = create(capacity).or_else(|_| {
             capacity.max_inline_data = 0;
             capacity.max_send_sge = capacity.max_send_sge.min(MODEST_SEGMENTS);
-            create(capacity)?;
-        }
+            create(capacity)
+        })?;
         // SAFETY: The id is live, and only we change its queue pair.
         this.qp = unsafe { (*id).qp };
 
-        let (segments, inline) = (capacity.max_send_sge, capacity.max_inline_data);
         // SAFETY: It was created with these limits, and `close` shuts it first.
         unsafe {
             this.shared
