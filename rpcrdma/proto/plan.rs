@@ -32,7 +32,8 @@ impl Shape {
         (self.pages.wrapping_neg() % 4).min(self.tail)
     }
 
-    fn whole(&self, longest: usize) -> Pieces {
+    /// Cuts all three parts, so that no piece is longer than `longest`.
+    pub fn whole(&self, longest: usize) -> Pieces {
         Pieces::new(0, [self.head, self.pages, self.tail], longest)
     }
 }

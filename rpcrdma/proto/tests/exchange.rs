@@ -156,7 +156,7 @@ proptest! {
     #[test]
     fn no_piece_crosses_a_border_or_outgrows_a_region(shape in shapes(), most in 1..9000usize) {
         let mut end = 0;
-        for piece in shape.pieces(0..shape.total(), most) {
+        for piece in shape.whole(most) {
             prop_assert!(piece.start == end && (1..=most).contains(&piece.len()));
             for border in [shape.head, shape.head + shape.pages] {
                 prop_assert!(border <= piece.start || border >= piece.end);
@@ -176,7 +176,8 @@ const READ: Shape = Shape {
 
 /// Answers a read, which offered two segments, with a message that has `words` after its credits.
 fn answer(words: &[u32]) -> Result<(usize, usize), Violation> {
-    let offered = chunk(READ.pieces(128..128 + READ.pages, REGION));
+    let plan = Plan::new(&Shape::default(), &READ, &Terms::LEAST, REGION).unwrap();
+    let offered = chunk(plan.written);
     let wire = bytes(&[&[XID, 1, 1], words].concat());
     let (_, placement) = Message::decode(&wire)?.reply(&READ, ReplyForm::WriteChunk, &offered)?;
     Ok((placement.head, placement.len))
