@@ -18,8 +18,10 @@
 #   no_resources_left         true if only ib_core holds RDMA resources
 #   backing_slow NAME MIB     a backing_null that takes 10 ms, so I/O is in flight
 
+# The shortest silence that a busy guest does not cause by itself.
+QUICK_MS=$((2000 * SLOWNESS))
 # shellcheck disable=SC2034 # for tests
-QUICK=(heartbeat_timeout_ms=2000 retry_delay_ms=500)
+QUICK=("heartbeat_timeout_ms=$QUICK_MS" retry_delay_ms=500)
 
 # The first and the last netfilter hook patch the kernel's receive path. If
 # another emulated CPU is running it, QEMU may keep the temporary breakpoint,
