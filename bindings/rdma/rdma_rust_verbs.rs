@@ -22,6 +22,7 @@ mod sys;
 
 mod address;
 pub mod backoff;
+mod bounce;
 mod carrier;
 mod cause;
 mod cm;

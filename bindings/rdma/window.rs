@@ -2,7 +2,7 @@
 
 //! Memory that stays mapped for an adapter.
 
-use crate::{params, sys, Domain};
+use crate::{bounce::Bounce, params, sys, Domain};
 use base::pages::Pages;
 use core::ops::Range;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
@@ -39,14 +39,13 @@ impl Direction {
 /// # Invariants
 ///
 /// `offset + len` is within `pages`, and the domain maps the byte at `offset` to `address`: that
-/// of `bounce`, which is as long, if there is one.
+/// of the copy in `bounce`, which is as long, if there is one.
 #[derive(Clone)]
 pub struct Window {
     pub(crate) domain: u64,
     pages: Arc<Pages>,
-    /// What the adapter gets in place of `pages`. Software adapters need no syncs, and this makes
-    /// them miss one as a real adapter behind bounce buffers would.
-    bounce: Option<Arc<Pages>>,
+    /// What the adapter gets in place of `pages`.
+    bounce: Option<Bounce>,
     offset: usize,
     len: usize,
     address: u64,
@@ -72,10 +71,11 @@ impl Window {
             return Err(EINVAL);
         }
         let pages = Pages::new(len)?;
-        let bounce = params::bounce.get().then(|| Pages::new(len)).transpose()?;
+        let bounce = params::bounce.get().then(|| Bounce::new(len)).transpose()?;
+        let mapped = bounce.as_ref().map_or(&pages, |bounce| &bounce.copy);
         Ok(Self {
             domain: domain.serial,
-            address: domain.map(bounce.as_ref().unwrap_or(&pages).clone(), direction)?,
+            address: domain.map(mapped.clone(), direction)?,
             pages,
             bounce,
             offset: 0,
@@ -189,6 +189,8 @@ impl<'a> Span<'a> {
     }
 
     /// Makes what the adapter has written here visible to the CPU. Any context.
+    ///
+    /// The adapter must not write here again before [`Span::sync_for_device`].
     #[inline(always)]
     pub fn sync_for_cpu(&self, domain: &Domain) -> Result {
         domain.check(self.window.domain)?;
@@ -197,8 +199,9 @@ impl<'a> Span<'a> {
         unsafe {
             sys::ib_dma_sync_single_for_cpu(domain.device(), self.address(), self.len, direction)
         };
-        if self.window.bounce.is_some() {
-            self.bounce(Direction::Incoming);
+        if let Some(bounce) = &self.window.bounce {
+            let (pages, at) = self.pages();
+            bounce.to_cpu(pages, at..at + self.len, self.window.direction)?;
         }
         Ok(())
     }
@@ -207,8 +210,9 @@ impl<'a> Span<'a> {
     #[inline(always)]
     pub fn sync_for_device(&self, domain: &Domain) -> Result {
         domain.check(self.window.domain)?;
-        if self.window.bounce.is_some() {
-            self.bounce(Direction::Outgoing);
+        if let Some(bounce) = &self.window.bounce {
+            let (pages, at) = self.pages();
+            bounce.to_adapter(pages, at..at + self.len, self.window.direction)?;
         }
         let direction = self.window.direction.raw();
         // SAFETY: By the invariants the range is within a mapping of `domain`, made that way.
@@ -216,23 +220,6 @@ impl<'a> Span<'a> {
             sys::ib_dma_sync_single_for_device(domain.device(), self.address(), self.len, direction)
         };
         Ok(())
-    }
-
-    /// Copies to or from the adapter's copy, if the window moves data that `way`.
-    #[cold]
-    fn bounce(self, way: Direction) {
-        let (pages, at) = self.pages();
-        let (to, from) = match (&self.window.bounce, way, self.window.direction) {
-            (Some(copy), Direction::Incoming, Direction::Incoming | Direction::Both) => {
-                (pages, copy)
-            }
-            (Some(copy), Direction::Outgoing, Direction::Outgoing | Direction::Both) => {
-                (copy, pages)
-            }
-            _ => return,
-        };
-        // By the invariants, both have that range.
-        let _ = to.copy_from(at, from, at, self.len);
     }
 
     /// Where the adapter finds it.

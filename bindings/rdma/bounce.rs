@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! For tests: the adapter's own copy of a buffer.
+//!
+//! Software adapters need no DMA syncs. With this they miss each kind, as real ones may: what the
+//! CPU wrote does not reach the adapter, what the adapter wrote does not reach the CPU, and bytes
+//! that the CPU never handed back stay as they were.
+
+use crate::Direction;
+use base::pages::Pages;
+use core::ops::Range;
+use kernel::{prelude::*, sync::Arc};
+
+/// This many bytes share a mark.
+const GRAIN: usize = 8;
+
+const ADAPTERS: u8 = 0;
+const CPUS: u8 = 1;
+
+#[derive(Clone)]
+pub(crate) struct Bounce {
+    pub(crate) copy: Arc<Pages>,
+    /// Whose turn it is with each grain. One that the two share counts as the adapter's.
+    marks: Arc<Pages>,
+}
+
+impl Bounce {
+    /// For a buffer of `len` bytes. Sleeps.
+    pub(crate) fn new(len: usize) -> Result<Self> {
+        Ok(Self {
+            copy: Pages::new(len)?,
+            marks: Pages::new(len.div_ceil(GRAIN))?,
+        })
+    }
+
+    /// Gives the CPU `range` of `buffer`, unless it still has the start of it.
+    #[cold]
+    pub(crate) fn to_cpu(&self, buffer: &Pages, range: Range<usize>, way: Direction) -> Result {
+        let grains = range.start.div_ceil(GRAIN)..range.end / GRAIN;
+        let mut first = [ADAPTERS];
+        if !grains.is_empty() {
+            self.marks.read(grains.start, &mut first)?;
+        }
+        if way == Direction::Outgoing || first == [CPUS] {
+            return Ok(());
+        }
+        self.mark(grains, CPUS)?;
+        buffer.copy_from(range.start, &self.copy, range.start, range.len())
+    }
+
+    /// Gives the adapter `range` of `buffer`.
+    #[cold]
+    pub(crate) fn to_adapter(&self, buffer: &Pages, range: Range<usize>, way: Direction) -> Result {
+        if way != Direction::Outgoing {
+            self.mark(range.start / GRAIN..range.end.div_ceil(GRAIN), ADAPTERS)?;
+        }
+        if way != Direction::Incoming {
+            (self.copy).copy_from(range.start, buffer, range.start, range.len())?;
+        }
+        Ok(())
+    }
+
+    fn mark(&self, grains: Range<usize>, whose: u8) -> Result {
+        let marks = [whose; 256];
+        for start in grains.clone().step_by(marks.len()) {
+            let piece = marks.get(..grains.end - start).unwrap_or(&marks);
+            self.marks.write(start, piece)?;
+        }
+        Ok(())
+    }
+}
