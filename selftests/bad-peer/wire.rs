@@ -49,10 +49,12 @@ pub trait Fields: Sized {
         self.with(at, &value.to_le_bytes())
     }
 
-    /// Where the descriptor at `at` leads.
+    /// Where the descriptor at `at` leads. No module may reveal an address of the kernel in one.
     fn remote(&self, at: usize) -> Remote {
+        let address = self.field(at, 8) as u64;
+        assert!(address >> 63 == 0, "{address:#x} is the kernel's address");
         Remote {
-            address: self.field(at, 8) as u64,
+            address,
             key: self.field(at + 8, 4) as u32,
         }
     }

@@ -291,7 +291,7 @@ path_files() {
 
 	TOPIC="the server disconnects"
 	UNSETTLED=1 send "$(server_path 1)/disconnect" 1
-	deadline=$((SECONDS + 3))
+	deadline=$((SECONDS + 3 * SLOWNESS))
 	until reads "$second/stats/reconnects" "2 0" || ((SECONDS > deadline)); do
 		read -rt 0.1 -u "$NEVER_READY" || true
 	done

@@ -16,6 +16,9 @@
 #                              never recovers, so link_up replaces the rxe device
 #   rxe_add IF, rxe_remove IF
 #   path_packets N             prints how many packets the client has sent on it
+#   rdma_resources             prints how many queue pairs, regions and domains
+#                              there are, but for ib_core's own
+#   no_resources_left          true if that is none
 #
 # The link_* and rxe_* functions act where they run: use on_server for srvN.
 
@@ -150,4 +153,12 @@ link_up() {
 
 path_packets() {
 	echo "$(<"/sys/class/net/clt$1/statistics/tx_packets")"
+}
+
+rdma_resources() {
+	{ rdma resource show qp && rdma resource show mr && rdma resource show pd; } | grep -vc 'ib_core' || true
+}
+
+no_resources_left() {
+	(($(rdma_resources) == 0))
 }

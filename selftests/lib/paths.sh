@@ -15,7 +15,6 @@
 #   logged TEXT               true if the kernel has logged TEXT during this case
 #   load_start DEVICE         fio_start with sizes that take each way of the protocol
 #   nothing_left              true if there is no session and no disk
-#   no_resources_left         true if only ib_core holds RDMA resources
 #   backing_slow NAME MIB     a backing_null that takes 10 ms, so I/O is in flight
 
 # The shortest silence that a busy guest does not cause by itself.
@@ -98,15 +97,6 @@ backing_slow() {
 	backing_null "$1" "$2" irqmode=2 completion_nsec=10000000
 }
 
-# All but ib_core's own.
-rdma_resources() {
-	{ rdma resource show qp && rdma resource show mr && rdma resource show pd; } | grep -vc 'ib_core' || true
-}
-
 nothing_left() {
 	absent "/sys/class/rtrs-client/*" && absent "/sys/class/rtrs-server/*" && absent "/sys/block/rnbd*"
-}
-
-no_resources_left() {
-	(($(rdma_resources) == 0))
 }

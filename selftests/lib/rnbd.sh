@@ -13,6 +13,8 @@
 #                                    loads both ends, unless they are so loaded
 #   use_client, use_server           the same arguments; one end, always afresh
 #   drop_stack                       unloads both ends
+#   add_unload_case                  a last case: both ends unload, and leave no RDMA
+#                                    resource. Only then can kmemleak see all leaks.
 #   map_disk DEVICE [OPTION...]      maps over all PATHS (or the path= options) in
 #                                    session $SESSION (or sessname=); sets DISK to
 #                                    /dev/rnbdN, and unmaps it when the case ends
@@ -93,6 +95,18 @@ drop_stack() {
 	: >"$LOADED_STACK"
 	selftests/lab/stack down
 	[[ ! ${LAB_REMOTE:-} ]] || on_server selftests/lab/stack down
+}
+
+# unloads_to COUNT: of RDMA resources in this guest.
+unloads_to() {
+	drop_stack
+	absent '/sys/module/r[tn][rb][sd]_*' || fail "a module is still loaded"
+	expect_eq "RDMA resources" "$(rdma_resources)" "$1"
+	[[ ! ${LAB_REMOTE:-} ]] || on_server no_resources_left
+}
+
+add_unload_case() {
+	add_case "the modules unload, and leave no RDMA resource" unloads_to "$(rdma_resources)"
 }
 
 map_now() {
