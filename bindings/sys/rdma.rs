@@ -57,8 +57,8 @@ pub fn immediate(completion: &ib_wc) -> Option<u32> {
 #[inline]
 pub fn invalidated_key(completion: &ib_wc) -> Option<u32> {
     let present = completion.wc_flags as ib_wc_flags & ib_wc_flags_IB_WC_WITH_INVALIDATE != 0;
-    // SAFETY: Both members are four bytes for which any value is valid.
-    present.then_some(unsafe { completion.ex.invalidate_rkey })
+    // SAFETY: The flag says that the driver has set this member.
+    present.then(|| unsafe { completion.ex.invalidate_rkey })
 }
 
 /// The bytes of a global identifier.
