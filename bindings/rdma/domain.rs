@@ -69,6 +69,8 @@ impl Drop for Pd {
 
 struct Mapping {
     pages: Arc<Pages>,
+    /// What `pages` are a copy of, or else they again. An inline send points here.
+    _original: Arc<Pages>,
     address: u64,
     direction: Direction,
 }
@@ -233,8 +235,14 @@ impl Domain {
         }
     }
 
-    /// Maps `pages` for the rest of the domain's life.
-    pub(crate) fn map(&self, pages: Arc<Pages>, direction: Direction) -> Result<u64> {
+    /// Maps the `copy`, or without one the `original`. Keeps both for the rest of the domain's life.
+    pub(crate) fn map(
+        &self,
+        original: &Arc<Pages>,
+        copy: Option<&Arc<Pages>>,
+        direction: Direction,
+    ) -> Result<u64> {
+        let pages = copy.unwrap_or(original).clone();
         let mut owned = self.owned.lock();
         owned.mappings.reserve(1, GFP_KERNEL)?;
         let (start, len) = (pages.as_ptr().cast(), pages.len());
@@ -246,6 +254,7 @@ impl Domain {
         }
         let mapping = Mapping {
             pages,
+            _original: original.clone(),
             address,
             direction,
         };
@@ -284,6 +293,7 @@ impl PinnedDrop for Domain {
             pages,
             address,
             direction,
+            ..
         } in owned.mappings
         {
             // SAFETY: `map` made this mapping, and neither a queue pair nor a region is left.

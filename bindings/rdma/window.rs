@@ -72,10 +72,10 @@ impl Window {
         }
         let pages = Pages::new(len)?;
         let bounce = params::bounce.get().then(|| Bounce::new(len)).transpose()?;
-        let mapped = bounce.as_ref().map_or(&pages, |bounce| &bounce.copy);
+        let copy = bounce.as_ref().map(|bounce| &bounce.copy);
         Ok(Self {
             domain: domain.serial,
-            address: domain.map(mapped.clone(), direction)?,
+            address: domain.map(&pages, copy, direction)?,
             pages,
             bounce,
             offset: 0,
