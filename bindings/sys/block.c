@@ -18,6 +18,16 @@ enum mq_rq_state rdma_rust_blk_mq_rq_state(struct request *request)
 	return blk_mq_rq_state(request);
 }
 
+void rdma_rust_percpu_ref_get(struct percpu_ref *ref)
+{
+	percpu_ref_get(ref);
+}
+
+void rdma_rust_percpu_ref_put(struct percpu_ref *ref)
+{
+	percpu_ref_put(ref);
+}
+
 int rdma_rust_register_blkdev(const char *name)
 {
 	return register_blkdev(0, name);

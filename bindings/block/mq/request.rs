@@ -301,7 +301,7 @@ unsafe impl<D: Driver> Lender for Loan<D> {
             Outcome::End(Ok(())) => sys::RUST_BLK_STS_OK,
             Outcome::End(Err(error)) => status_of(error),
             // SAFETY: The request is ours, and this is its last use.
-            Outcome::Retry => return unsafe { sys::blk_mq_requeue_request(request, true) },
+            Outcome::Retry => return unsafe { requeue(request) },
         };
 
         // SAFETY: The request is still ours.
@@ -320,4 +320,23 @@ unsafe impl<D: Driver> Lender for Loan<D> {
 pub(super) unsafe extern "C" fn end<D: Driver>(request: *mut sys::request) {
     // SAFETY: Only `Loan::complete` sends a request here, after it has set the status.
     unsafe { sys::blk_mq_end_request(request, (*private::<D>(request)).status) };
+}
+
+/// Has blk-mq dispatch `request` again.
+///
+/// # Safety
+///
+/// The request must have been dispatched to the caller, who gives it up.
+#[cold]
+pub(super) unsafe fn requeue(request: *mut sys::request) {
+    // blk-mq kicks the queue after it has let go of the request. That may have ended by then, and
+    // with it what kept the disk from being removed.
+    // SAFETY: The request keeps its queue alive.
+    let users = unsafe { &raw mut (*(*request).q).q_usage_counter };
+    // SAFETY: The request holds a count, so it is not zero.
+    unsafe { sys::percpu_ref_get(users) };
+    // SAFETY: By the caller's promise.
+    unsafe { sys::blk_mq_requeue_request(request, true) };
+    // SAFETY: This is the count that was taken above.
+    unsafe { sys::percpu_ref_put(users) };
 }

@@ -141,7 +141,7 @@ impl<D: Driver> TagSet<D> {
                     sys::blk_mq_end_request(request.as_ptr(), status)
                 },
                 // SAFETY: The request was not lent, so it is ours to give back.
-                _ => unsafe { sys::blk_mq_requeue_request(request.as_ptr(), true) },
+                _ => unsafe { request::requeue(request.as_ptr()) },
             }
             return;
         }
