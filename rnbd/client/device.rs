@@ -52,7 +52,7 @@ struct State {
     backing: Backing,
     /// The epoch in which a reopen last failed, and how.
     refused: Option<(Epoch, Error)>,
-    /// `None` exactly in [`Phase::Unmapped`].
+    /// `None` in [`Phase::Unmapped`], and while [`Device::publish`] makes the directory.
     mapped: Option<Mapped>,
 }
 
@@ -151,9 +151,12 @@ impl Device {
         link_name.push(b'@', GFP_KERNEL)?;
         link_name.extend_from_slice(self.session.name.as_bytes(), GFP_KERNEL)?;
 
+        // Not under the lock: a failure waits for readers of the files so far, who may want it.
+        let mapped = self.state.lock().mapped.take().ok_or(ENODEV)?;
+        let dir = mapped.disk.child_dir(b"rnbd", self.clone(), &sysfs::DISK);
         let mut state = self.state.lock();
-        let mapped = state.mapped.as_mut().ok_or(ENODEV)?;
-        mapped.dir = Some(mapped.disk.child_dir(b"rnbd", self.clone(), &sysfs::DISK)?);
+        let mapped = state.mapped.insert(mapped);
+        mapped.dir = Some(dir?);
         mapped.disk.announce(true);
         let links = mapped.lease.client.links.lock();
         mapped.link = Some(
