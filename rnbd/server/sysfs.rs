@@ -1,8 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The files of `/sys/class/rnbd-server/ctl`.
+//!
+//! What allocates under a lock that a reopen needs runs [`without_io`]: reclaim could wait for a
+//! disk of this host that waits for the reopen.
 
-use base::sysfs::{Attr, Page};
+use base::{
+    sysfs::{Attr, Page},
+    thread::without_io,
+};
 use kernel::{prelude::*, str::CString};
 
 use crate::{
@@ -20,13 +26,21 @@ const LISTING_BYTES: usize = 4000;
 
 pub(crate) static CTL: [Attr<Server>; 3] = [
     Attr::rw_detached(c"access_control", show_enforcement, set_enforcement),
-    Attr::rw_detached(c"allow", show_rules, |server, input| {
-        server.allow(&Rule::parse(input).map_err(|bad| refuse("allow", bad))?)
-    }),
+    Attr::rw_detached(
+        c"allow",
+        |server, page| without_io(|| show_rules(server, page)),
+        |server, input| {
+            let rule = Rule::parse(input).map_err(|bad| refuse("allow", bad))?;
+            without_io(|| server.allow(&rule))
+        },
+    ),
     Attr::rw_detached(
         c"revoke",
         |_, page| page.put(b"Usage: echo <client> <device> > revoke\n"),
-        |server, input| server.revoke(&Subject::parse(input).map_err(|bad| refuse("revoke", bad))?),
+        |server, input| {
+            let subject = Subject::parse(input).map_err(|bad| refuse("revoke", bad))?;
+            without_io(|| server.revoke(&subject))
+        },
     ),
 ];
 
@@ -62,14 +76,15 @@ fn show_enforcement(server: &Server, page: &mut Page<'_>) -> Result {
 }
 
 fn set_enforcement(server: &Server, input: &[u8]) -> Result {
-    server.set_enforcement(match text::only_word(input) {
+    let enforcement = match text::only_word(input) {
         Some(word) if word.eq_ignore_ascii_case(b"on") => Enforcement::On,
         Some(word) if word.eq_ignore_ascii_case(b"off") => Enforcement::Off,
         _ => {
             base::err_limited!("access_control takes on or off\n");
             return Err(EINVAL);
         }
-    });
+    };
+    without_io(|| server.set_enforcement(enforcement));
     Ok(())
 }
 
@@ -92,6 +107,6 @@ fn force_close(info: &Info, input: &[u8]) -> Result {
         base::err_limited!("force_close takes 1\n");
         return Err(EINVAL);
     }
-    info.session.force_close(info);
+    without_io(|| info.session.force_close(info));
     Ok(())
 }
