@@ -41,6 +41,24 @@ enum Leave {
     Reserved,
 }
 
+/// What the reply to an open is made from.
+struct Opened {
+    info: Arc<Info>,
+    device: Arc<BlockDevice>,
+    /// The client does not know the id yet.
+    new: bool,
+}
+
+impl Opened {
+    fn of(export: &Export, new: bool) -> Self {
+        Self {
+            info: export.info.clone(),
+            device: export.device.clone(),
+            new,
+        }
+    }
+}
+
 #[derive(Default)]
 struct Exports {
     /// By device id.
@@ -173,14 +191,21 @@ impl Session {
     }
 
     fn open(self: &Arc<Self>, open: &Open, client: Clients) -> Result<OpenReply, Refused> {
+        let Opened { info, device, new } = self.export(open, client)?;
+        // This reads sysfs. Stores there take `exports`, so lockdep forbids it under that lock.
+        export::describe(&device, info.id, self.gives_marks.load(Relaxed)).map_err(|error| {
+            if new {
+                self.close_export(&info, Leave::Free);
+            }
+            Refused(error, "its limits cannot be sent")
+        })
+    }
+
+    /// Finds or makes the export that `open` asks for.
+    fn export(self: &Arc<Self>, open: &Open, client: Clients) -> Result<Opened, Refused> {
         // The rights are read under this lock, so a change of the list cannot miss the export.
         let mut exports = self.exports.lock();
         let rights = self.server.authorize(&client, open)?;
-        let with_marks = self.gives_marks.load(Relaxed);
-        let describe = |device: &BlockDevice, id| {
-            export::describe(device, id, with_marks)
-                .map_err(|error| Refused(error, "its limits cannot be sent"))
-        };
 
         let earlier = exports.ids.get(&open.name).copied();
         if let Some(id) = earlier {
@@ -189,7 +214,7 @@ impl Session {
                 // what it sends next.
                 self.dispatcher.drain(&export.device);
                 export.opener = client;
-                return describe(&export.device, id);
+                return Ok(Opened::of(export, false));
             }
         }
         let ticket = Ticket::take()?;
@@ -199,7 +224,6 @@ impl Session {
 
         let device = self.server.open_device(&self.name, open)?;
         let id = exports.free_id()?;
-        let reply = describe(&device, id)?;
         let info = Info::new(self.clone(), open.name.clone(), id, open.mode)?;
         let seat = self.server.shares.join(&device, &info);
         let export = Export {
@@ -213,6 +237,7 @@ impl Session {
             opener: client,
             rights,
         };
+        let opened = Opened::of(&export, true);
         let published = exports
             .ids
             .try_create_and_insert(open.name.clone(), id, GFP_KERNEL)
@@ -221,7 +246,7 @@ impl Session {
         published.inspect_err(|_| self.close(&mut exports, id, Leave::Free))?;
         let mode = open.mode.keyword();
         base::info_limited!("{}: {client} opened {} {mode}\n", self.name, open.name);
-        Ok(reply)
+        Ok(opened)
     }
 
     /// Closes `id` once its I/O has ended. Only then can another session become its writer.
@@ -233,12 +258,17 @@ impl Session {
         }
     }
 
-    /// Closes the export of `info` without telling the client, unless it is gone already.
+    /// Closes the export of `info` without telling the client.
     pub(crate) fn force_close(&self, info: &Info) {
+        self.close_export(info, Leave::Reserved);
+    }
+
+    /// Closes the export of `info`, unless it is gone already.
+    fn close_export(&self, info: &Info, leave: Leave) {
         let mut exports = self.exports.lock();
         let export = exports.get_mut(info.id);
         if export.is_some_and(|export| core::ptr::eq(&*export.info, info)) {
-            self.close(&mut exports, info.id, Leave::Reserved);
+            self.close(&mut exports, info.id, leave);
         }
     }
 
