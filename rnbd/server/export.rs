@@ -62,6 +62,7 @@ pub(crate) struct Export {
     pub(crate) device: Arc<BlockDevice>,
     /// The address from which the device was last opened.
     pub(crate) opener: Clients,
+    pub(crate) opened_again: bool,
     pub(crate) rights: Rights,
 }
 

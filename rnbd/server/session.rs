@@ -45,16 +45,13 @@ enum Leave {
 struct Opened {
     info: Arc<Info>,
     device: Arc<BlockDevice>,
-    /// The client does not know the id yet.
-    new: bool,
 }
 
 impl Opened {
-    fn of(export: &Export, new: bool) -> Self {
+    fn of(export: &Export) -> Self {
         Self {
             info: export.info.clone(),
             device: export.device.clone(),
-            new,
         }
     }
 }
@@ -71,6 +68,11 @@ struct Exports {
 impl Exports {
     fn get_mut(&mut self, id: u32) -> Option<&mut Export> {
         self.slots.get_mut(id as usize)?.as_mut()?.export.as_mut()
+    }
+
+    /// The export of `info`, unless it is gone.
+    fn of(&mut self, info: &Info) -> Option<&mut Export> {
+        (self.get_mut(info.id)).filter(|export| core::ptr::eq(&*export.info, info))
     }
 
     /// Returns the lowest free id, which has a slot.
@@ -191,11 +193,13 @@ impl Session {
     }
 
     fn open(self: &Arc<Self>, open: &Open, client: Clients) -> Result<OpenReply, Refused> {
-        let Opened { info, device, new } = self.export(open, client)?;
+        let Opened { info, device } = self.export(open, client)?;
         // This reads sysfs. Stores there take `exports`, so lockdep forbids it under that lock.
         export::describe(&device, info.id, self.gives_marks.load(Relaxed)).map_err(|error| {
-            if new {
-                self.close_export(&info, Leave::Free);
+            let mut exports = self.exports.lock();
+            // Another open may have told the client this id, before or since.
+            if exports.of(&info).is_some_and(|export| !export.opened_again) {
+                self.close(&mut exports, info.id, Leave::Free);
             }
             Refused(error, "its limits cannot be sent")
         })
@@ -214,7 +218,8 @@ impl Session {
                 // what it sends next.
                 self.dispatcher.drain(&export.device);
                 export.opener = client;
-                return Ok(Opened::of(export, false));
+                export.opened_again = true;
+                return Ok(Opened::of(export));
             }
         }
         let ticket = Ticket::take()?;
@@ -235,9 +240,10 @@ impl Session {
             info,
             device,
             opener: client,
+            opened_again: false,
             rights,
         };
-        let opened = Opened::of(&export, true);
+        let opened = Opened::of(&export);
         let published = exports
             .ids
             .try_create_and_insert(open.name.clone(), id, GFP_KERNEL)
@@ -260,15 +266,9 @@ impl Session {
 
     /// Closes the export of `info` without telling the client.
     pub(crate) fn force_close(&self, info: &Info) {
-        self.close_export(info, Leave::Reserved);
-    }
-
-    /// Closes the export of `info`, unless it is gone already.
-    fn close_export(&self, info: &Info, leave: Leave) {
         let mut exports = self.exports.lock();
-        let export = exports.get_mut(info.id);
-        if export.is_some_and(|export| core::ptr::eq(&*export.info, info)) {
-            self.close(&mut exports, info.id, leave);
+        if exports.of(info).is_some() {
+            self.close(&mut exports, info.id, Leave::Reserved);
         }
     }
 
