@@ -11,7 +11,7 @@ use base::{
 use block::mq::{Disk, DiskConfig};
 use kernel::{
     prelude::*,
-    sync::{new_mutex, Arc, Mutex},
+    sync::{new_mutex, Arc, Mutex, MutexGuard},
 };
 use rtrs_client::Epoch;
 
@@ -169,6 +169,15 @@ impl Device {
         Ok(())
     }
 
+    /// The state, for a sysfs file. Fails while [`Self::publish`] is still making the others.
+    fn published(&self) -> Result<MutexGuard<'_, State>> {
+        let state = self.state.lock();
+        if state.mapped.is_none() && state.outage.phase() != Phase::Unmapped {
+            return Err(EAGAIN);
+        }
+        Ok(state)
+    }
+
     /// Applies `event`, and makes the I/O path follow.
     fn step(&self, state: &mut State, event: Event, now: u64) {
         let waiting = |state: &State| matches!(state.outage.phase(), Phase::Waiting { .. });
@@ -313,7 +322,7 @@ impl Device {
 
     /// Removes the disk. Without `force`, only if nobody has it open.
     pub(crate) fn unmap(&self, force: bool) -> Result {
-        let mut state = self.state.lock();
+        let mut state = self.published()?;
         let mapped = state.mapped.as_ref().ok_or(EALREADY)?;
         if !force {
             mapped.disk.refuse_opens_if_unused().inspect_err(|_| {
@@ -335,7 +344,7 @@ impl Device {
     }
 
     pub(crate) fn resize(&self, sectors: u64) -> Result {
-        let state = self.state.lock();
+        let state = self.published()?;
         let open = state.outage.phase() == Phase::Open;
         let mapped = state.mapped.as_ref().filter(|_| open).ok_or(ENOENT)?;
         mapped.disk.resize(sectors);
@@ -346,16 +355,17 @@ impl Device {
         self.state.lock().outage
     }
 
-    pub(crate) fn set_timeout(&self, timeout: NoPathTimeout) {
-        let mut state = self.state.lock();
+    pub(crate) fn set_timeout(&self, timeout: NoPathTimeout) -> Result {
+        let mut state = self.published()?;
         self.step(&mut state, Event::Timeout(timeout), now_ms());
         if state.outage.deadline().is_some() {
             self.session.signals.watch.ring();
         }
+        Ok(())
     }
 
     pub(crate) fn has_lost_writes(&self) -> Result<bool> {
-        let state = self.state.lock();
+        let state = self.published()?;
         let tenancy = state.mapped.as_ref().ok_or(ENODEV)?.disk.tenancy();
         Ok(self.channel.with_ledger(|ledger| ledger.has_lost(tenancy)))
     }

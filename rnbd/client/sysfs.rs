@@ -141,6 +141,5 @@ fn set_timeout(device: &Device, input: &[u8]) -> Result {
     let timeout = text::only_word(input)
         .and_then(NoPathTimeout::parse)
         .ok_or_else(|| invalid(device, "no_path_timeout", "seconds or forever"))?;
-    device.set_timeout(timeout);
-    Ok(())
+    device.set_timeout(timeout)
 }
