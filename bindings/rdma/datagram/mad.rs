@@ -348,7 +348,7 @@ unsafe extern "C" fn received(
         //
         // SAFETY: A buffer that is given is live during the call.
         if !cause.is_null() && unsafe { (*cause).mad_agent } == agent {
-            // SAFETY: It is from `post`, and this port's worker runs `sent` only after this call.
+            // SAFETY: It is from `post`, and ib_core runs `sent` for it only after this call.
             let sending = unsafe { &*(*cause).context[0].cast::<Sending>() };
             if let Some(outcome) = &sending.outcome {
                 outcome.offer(Ok(message));

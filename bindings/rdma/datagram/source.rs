@@ -39,14 +39,26 @@ pub struct Source {
 impl Source {
     pub(super) fn new(completion: &sys::ib_wc, mut header: Header, roce: bool) -> Self {
         let mut flags = completion.wc_flags as sys::ib_wc_flags;
-        let mut network = completion.network_hdr_type;
+        // Adapters leave a field unwritten unless they set its flag.
+        let has = |flag| completion.wc_flags as sys::ib_wc_flags & flag != 0;
+        let stated = has(sys::ib_wc_flags_IB_WC_WITH_NETWORK_HDR_TYPE);
+        let mut network = if stated {
+            completion.network_hdr_type
+        } else {
+            0
+        };
         let ipv4_network = sys::rdma_network_type_RDMA_NETWORK_IPV4 as u8;
         let ipv4 = roce
-            && match flags & sys::ib_wc_flags_IB_WC_WITH_NETWORK_HDR_TYPE {
+            && if stated {
+                network == ipv4_network
+            } else {
                 // SAFETY: The header has the size and alignment of the union, and is only read.
-                0 => 4 == unsafe { sys::ib_get_rdma_header_version((&raw const header).cast()) },
-                _ => network == ipv4_network,
+                4 == unsafe { sys::ib_get_rdma_header_version((&raw const header).cast()) }
             };
+        let mut vlan = None;
+        if has(sys::ib_wc_flags_IB_WC_WITH_VLAN) {
+            vlan = Some(completion.vlan_id);
+        }
         if ipv4 {
             // ib_core takes a reply's traffic class from these bytes.
             header.0[..20].fill(0);
@@ -62,7 +74,7 @@ impl Source {
             lid: if roce { 0 } else { completion.slid },
             path_bits: completion.dlid_path_bits,
             service_level: completion.sl,
-            vlan: (flags & sys::ib_wc_flags_IB_WC_WITH_VLAN != 0).then_some(completion.vlan_id),
+            vlan,
         }
     }
 
