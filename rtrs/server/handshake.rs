@@ -12,8 +12,9 @@ use crate::{
     slot::Slot,
     sysfs::PathDirs,
 };
+use base::{text::Escaped, time::now_ms};
 use kernel::{prelude::*, sync::Arc};
-use rdma::{Direction, Domain, QueuePair, SendQueue, Window};
+use rdma::{Direction, Domain, Exposure, QueuePair, SendQueue, Window};
 use rtrs::{
     proto::{
         info::{self, Descriptor},
@@ -22,6 +23,9 @@ use rtrs::{
     Cause, Inbox, Mailbox,
 };
 
+/// The pause between tries to allocate a chunk.
+const STARVED_PAUSE: Millis = 100;
+
 /// How long the client may take to get to the handshake, and each step of it.
 pub(crate) fn timeout() -> Millis {
     params::handshake_timeout_ms.get().into()
@@ -29,14 +33,33 @@ pub(crate) fn timeout() -> Millis {
 
 /// A link's memory and the means to open it to the client.
 pub(crate) struct Stock<'a> {
-    pub(crate) link: &'a Arc<Link>,
-    pub(crate) domain: &'a Domain,
-    pub(crate) queue_pairs: &'a [Arc<QueuePair<Conn>>],
+    link: &'a Arc<Link>,
+    domain: &'a Domain,
+    queue_pairs: &'a [Arc<QueuePair<Conn>>],
     /// How many chunks the client has.
     pub(crate) chunks: usize,
+    /// Memory for the next chunk. The domain would keep it even if it were dropped.
+    spare: Option<Window>,
+    /// Since when there has been no memory for the next chunk.
+    starved_at: Option<Millis>,
 }
 
-impl Stock<'_> {
+impl<'a> Stock<'a> {
+    pub(crate) fn new(
+        link: &'a Arc<Link>,
+        domain: &'a Domain,
+        queue_pairs: &'a [Arc<QueuePair<Conn>>],
+    ) -> Self {
+        Self {
+            link,
+            domain,
+            queue_pairs,
+            chunks: 0,
+            spare: None,
+            starved_at: None,
+        }
+    }
+
     /// Answers the info request in `bytes`. `dirs` gets the link's directory.
     pub(crate) fn shake_hands(
         &mut self,
@@ -64,7 +87,8 @@ impl Stock<'_> {
         };
 
         while self.chunks < chunks {
-            append(self.add_chunk(false)?)?;
+            let chunk = self.allocate_chunk()?;
+            append(self.add_chunk(chunk, false)?)?;
         }
         for (queue_pair, theirs) in self
             .queue_pairs
@@ -99,12 +123,53 @@ impl Stock<'_> {
         Ok(())
     }
 
-    /// Opens the next chunk. With `grant`, tells the client so.
-    pub(crate) fn add_chunk(&mut self, grant: bool) -> Result<Descriptor, Cause> {
+    /// Grants the next chunk, or pauses if there is no memory for it yet.
+    ///
+    /// Closing the path at once would fail I/O over a shortage that reclaim soon ends.
+    pub(crate) fn grow(&mut self) -> Result<(), Cause> {
+        match self.allocate_chunk() {
+            Err(error) if error == ENOMEM => self.starve(),
+            chunk => {
+                self.starved_at = None;
+                self.add_chunk(chunk?, true).map(drop)
+            }
+        }
+    }
+
+    fn starve(&mut self) -> Result<(), Cause> {
+        let (link, now) = (self.link, now_ms());
+        if self.starved_at.is_none() {
+            let name = Escaped(&link.ready()?.session.name);
+            base::warn_limited!("{}: path {} waits for memory\n", name, link.ends);
+        }
+        if now.saturating_sub(*self.starved_at.get_or_insert(now)) >= timeout() {
+            return Err(Cause::new(ENOMEM, "no memory for another chunk"));
+        }
+        link.health.bell.wait(Some(STARVED_PAUSE));
+        Ok(())
+    }
+
+    /// Allocates the next chunk, still closed.
+    fn allocate_chunk(&mut self) -> Result<(Window, Exposure)> {
+        let size = self.link.terms.geometry.chunk_size() as usize;
+        let window = match self.spare.take() {
+            Some(window) => window,
+            None => Window::new(self.domain, size, Direction::Both)?,
+        };
+        match Exposure::new(self.domain, &window) {
+            Ok(exposure) => Ok((window, exposure)),
+            Err(error) => {
+                self.spare = Some(window);
+                Err(error)
+            }
+        }
+    }
+
+    /// Opens `chunk` as the next one. With `grant`, tells the client so.
+    fn add_chunk(&mut self, chunk: (Window, Exposure), grant: bool) -> Result<Descriptor, Cause> {
         let id = self.chunks as u16;
         let slot = self.link.ready()?.slot(id)?;
-        let size = self.link.terms.geometry.chunk_size() as usize;
-        let mut chunk = Some(Slot::allocate_chunk(self.domain, size)?);
+        let mut chunk = Some(chunk);
         let descriptor = self.post(2, |queue| {
             let descriptor = slot.open_chunk(queue, chunk.take().ok_or(EINVAL)?)?;
             if grant {

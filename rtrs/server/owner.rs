@@ -47,7 +47,7 @@ pub(crate) fn run(directory: &Arc<Directory>, link: &Arc<Link>) {
         let name = Escaped(link.ready().map_or(&b"-"[..], |ready| &ready.session.name));
         match link.ready() {
             // Ordinary closes must not drown this one.
-            Ok(_) if cause.error == ENOBUFS => {
+            Ok(_) if cause.error == ENOBUFS || cause.error == ENOMEM => {
                 base::warn_limited!("{}: path {} closed: {}\n", name, link.ends, cause)
             }
             Ok(_) => base::info_limited!("{}: path {} closed: {}\n", name, link.ends, cause),
@@ -69,12 +69,7 @@ fn serve(directory: &Arc<Directory>, link: &Arc<Link>, owned: &mut Owned) -> Res
     let queue_pairs = queue_pairs(parts)?;
     let admin = queue_pairs.first().ok_or(EINVAL)?;
 
-    let mut stock = Stock {
-        link,
-        domain: &parts.domain,
-        queue_pairs: &queue_pairs,
-        chunks: 0,
-    };
+    let mut stock = Stock::new(link, &parts.domain, &queue_pairs);
     stock.shake_hands(directory, &request, &mut owned.dirs)?;
     let worker = Worker {
         directory: directory.clone(),
@@ -105,7 +100,7 @@ fn serve(directory: &Arc<Directory>, link: &Arc<Link>, owned: &mut Owned) -> Res
         }
         if stock.chunks < wanted {
             directory.grow(link, stock.chunks + 1)?;
-            stock.add_chunk(true)?;
+            stock.grow()?;
             // One at a time, with the heartbeat in between.
             health.bell.ring();
         }

@@ -7,7 +7,7 @@ use kernel::{
     prelude::*,
     sync::{new_spinlock_irq, SetOnce, SpinLockIrq},
 };
-use rdma::{Domain, Exposure, Remote, SendQueue, Span, Window};
+use rdma::{Exposure, Remote, SendQueue, Span, Window};
 use rtrs::{
     proto::{
         connect::Accept,
@@ -113,13 +113,6 @@ impl Slot {
             false => self.chunk.as_ref(),
         };
         buffer.ok_or(Violation("request in a chunk that was not granted"))
-    }
-
-    /// Allocates the chunk, still closed. Sleeps.
-    pub(crate) fn allocate_chunk(domain: &Domain, size: usize) -> Result<(Window, Exposure)> {
-        let chunk = Window::new(domain, size, rdma::Direction::Both)?;
-        let exposure = Exposure::new(domain, &chunk)?;
-        Ok((chunk, exposure))
     }
 
     /// Opens a new chunk, with one work request, and describes it.
