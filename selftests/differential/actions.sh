@@ -16,6 +16,24 @@ map() {
 	act "map $1" "$MAP" "$2"$'\n'
 }
 
+# unmap DIRECTORY [send|put]: the C client may end a session, with a uevent, only
+# after its last unmap has returned.
+unmap() {
+	local session
+	content "$1/rnbd/session"
+	session=${CONTENT%$'\n'}
+	"${2:-send}" "$1/rnbd/unmap_device" normal
+	wait_for 30 is_used_or_gone "$session"
+}
+
+is_used_or_gone() {
+	local file
+	for file in /sys/block/rnbd*/rnbd/session; do
+		! reads "$file" "$1" || return 0
+	done
+	[[ ! -e /sys/devices/virtual/rtrs-client/$1 ]]
+}
+
 # try_map NAME LINE: notes what LINE maps, and unmaps it. A "%" in LINE is a new
 # session name, since the C server takes a while to free the last.
 try_map() {
@@ -30,7 +48,7 @@ try_map() {
 		for path in /sys/class/rtrs-{client,server}/*/paths/*; do
 			OUTCOME+=" ${path##*/}"
 		done
-		put "$link/rnbd/unmap_device" normal
+		unmap "$link" put
 	done
 	end_action "map $1" "$OUTCOME"
 }
@@ -111,8 +129,8 @@ defaults() {
 		run "synthetic uevent of ${file#/sys/class/}" put "$file/uevent" change
 	done
 	unload rtrs_client
-	send "$DISK1/rnbd/unmap_device" normal
-	send "$DISK0/rnbd/unmap_device" normal
+	unmap "$DISK1"
+	unmap "$DISK0"
 	snapshot unmapped
 
 	# Sessions are quicker to make with few buffers.
@@ -177,7 +195,7 @@ access_modes() {
 		done
 		map "its partition" "sessname=mode$((++count)) ${line}p1"
 		for link in "$RNBD_CTL"/devices/*; do
-			send "$link/rnbd/unmap_device" normal
+			unmap "$link"
 		done
 	done
 
@@ -185,12 +203,12 @@ access_modes() {
 	map "one device" "sessname=polls $line nr_poll_queues=1"
 	snapshot polling
 	map "a second" "sessname=polls device_path=/dev/disk1"
-	send "$DISK0/rnbd/unmap_device" normal
+	unmap "$DISK0"
 	map "a device that does not poll" "sessname=plain $line"
 	map "a second that does" "sessname=plain device_path=/dev/disk1 nr_poll_queues=1"
 	map "a second with a path that is ignored" "sessname=plain path=ip:10.77.9.2 device_path=/dev/disk1"
-	send "$DISK0/rnbd/unmap_device" normal
-	send "$DISK1/rnbd/unmap_device" normal
+	unmap "$DISK0"
+	unmap "$DISK1"
 }
 
 disk_files() {
@@ -216,7 +234,7 @@ disk_files() {
 
 	map "it to be used" "sessname=used path=${PATHS[0]} device_path=/dev/disk1"
 	exec {user}</dev/rnbd0
-	send "$DISK0/rnbd/unmap_device" normal
+	unmap "$DISK0"
 	unload rnbd_client
 	send "$DISK0/rnbd/unmap_device" force
 	show /sys/class/rtrs-client/used/mpath_policy
@@ -257,7 +275,7 @@ statistics() {
 	send "$server/rdma" 1
 	run "flush" sync /dev/rnbd1
 	run "discard" blkdiscard --force --length 64k /dev/rnbd1
-	send "$DISK1/rnbd/unmap_device" normal
+	unmap "$DISK1"
 	show {"$client","$server"}/rdma
 	send "$client/reset_all" 1
 	show "$client/rdma"
@@ -349,7 +367,7 @@ path_files() {
 	send "$dir/add_path" "${PATHS[1]}"
 	await_uevent 'block online'
 	read_block rnbd0
-	send "$DISK0/rnbd/unmap_device" normal
+	unmap "$DISK0"
 }
 
 # These leave C and Rust in different states, so they have sessions of their own.
