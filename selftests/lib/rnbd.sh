@@ -15,6 +15,8 @@
 #   drop_stack                       unloads both ends
 #   add_unload_case                  a last case: both ends unload, and leave no RDMA
 #                                    resource. Only then can kmemleak see all leaks.
+#   c_client_may_slip                false on the debug kernel, which reports two faults
+#                                    of the C client: see Documentation/lab.md
 #   map_disk DEVICE [OPTION...]      maps over all PATHS (or the path= options) in
 #                                    session $SESSION (or sessname=); sets DISK to
 #                                    /dev/rnbdN, and unmaps it when the case ends
@@ -107,6 +109,10 @@ unloads_to() {
 
 add_unload_case() {
 	add_case "the modules unload, and leave no RDMA resource" unloads_to "$(rdma_resources)"
+}
+
+c_client_may_slip() {
+	[[ $LAB_FLAVOUR != debug ]]
 }
 
 map_now() {
