@@ -62,7 +62,8 @@ pub(crate) struct Export {
     pub(crate) device: Arc<BlockDevice>,
     /// The address from which the device was last opened.
     pub(crate) opener: Clients,
-    pub(crate) opened_again: bool,
+    /// The opens that have told the client the id, or still may.
+    pub(crate) opens: u64,
     pub(crate) rights: Rights,
 }
 

@@ -197,9 +197,11 @@ impl Session {
         // This reads sysfs. Stores there take `exports`, so lockdep forbids it under that lock.
         export::describe(&device, info.id, self.gives_marks.load(Relaxed)).map_err(|error| {
             let mut exports = self.exports.lock();
-            // Another open may have told the client this id, before or since.
-            if exports.of(&info).is_some_and(|export| !export.opened_again) {
-                self.close(&mut exports, info.id, Leave::Free);
+            if let Some(export) = exports.of(&info) {
+                export.opens = export.opens.saturating_sub(1);
+                if export.opens == 0 {
+                    self.close(&mut exports, info.id, Leave::Free);
+                }
             }
             Refused(error, "its limits cannot be sent")
         })
@@ -218,7 +220,7 @@ impl Session {
                 // what it sends next.
                 self.dispatcher.drain(&export.device);
                 export.opener = client;
-                export.opened_again = true;
+                export.opens = export.opens.saturating_add(1);
                 return Ok(Opened::of(export));
             }
         }
@@ -240,7 +242,7 @@ impl Session {
             info,
             device,
             opener: client,
-            opened_again: false,
+            opens: 1,
             rights,
         };
         let opened = Opened::of(&export);
