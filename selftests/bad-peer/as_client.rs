@@ -21,16 +21,16 @@ use std::{fs, process::Command, time::Instant};
 /// The good client's session.
 const GOOD: &str = "lab";
 /// A device of 1 MiB that keeps its data.
-const SCRATCH: &str = "/dev/scratch";
+pub const SCRATCH: &str = "/dev/scratch";
 /// A device whose reads succeed and leave their buffer as it was.
-const HOLLOW: &str = "/dev/hollow";
+pub const HOLLOW: &str = "/dev/hollow";
 /// A device-mapper device over [`SCRATCH`].
 const HELD: &str = "/dev/mapper/held";
 
 type Step = fn(&mut Client) -> Result;
 
 /// Runs a case, after which the server must let go of all but the good client.
-fn case(runner: &mut Runner, name: &str, run: impl FnOnce() -> Result) {
+pub fn case(runner: &mut Runner, name: &str, run: impl FnOnce() -> Result) {
     let only_one = |dir| fs::read_dir(dir).is_ok_and(|entries| entries.count() == 1);
     runner.case(name, || {
         let result = run();

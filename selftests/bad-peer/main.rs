@@ -20,6 +20,7 @@ mod as_client;
 mod as_server;
 mod client;
 mod disk;
+mod overlap;
 mod path;
 mod server;
 mod wire;
@@ -42,13 +43,14 @@ const PATIENCE: Duration = Duration::from_secs(20);
 
 type Group = fn(&mut Runner);
 
-const GROUPS: [(&str, Group); 11] = [
+const GROUPS: [(&str, Group); 12] = [
     ("connect", as_client::connect),
     ("handshake", as_client::handshake),
     ("signals", as_client::signals),
     ("chunks", as_client::chunks),
     ("mail", as_client::mail),
     ("rnbd", as_client::rnbd),
+    ("overlap", overlap::opens),
     ("silence", as_client::silence),
     ("accept", as_server::accept),
     ("info", as_server::info),
