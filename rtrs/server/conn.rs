@@ -165,7 +165,10 @@ impl Conn {
                 return Ok(());
             }
             Imm::HeartbeatAck => return Ok(()),
-            Imm::Grow(chunks) if features.mailbox => link.wishes.lock().chunks = chunks as usize,
+            Imm::Grow(chunks) if features.mailbox => {
+                let mut wishes = link.wishes.lock();
+                wishes.chunks = wishes.chunks.max(chunks as usize);
+            }
             Imm::Fence if features.fence => {
                 link.wishes.lock().fence = Some(Fence::decode(message.data)?);
             }

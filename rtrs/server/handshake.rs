@@ -42,6 +42,8 @@ pub(crate) struct Stock<'a> {
     spare: Option<Window>,
     /// Since when there has been no memory for the next chunk.
     starved_at: Option<Millis>,
+    /// When to try again. The client can ring the bell, and must not set the pace of reclaim.
+    retry_at: Millis,
 }
 
 impl<'a> Stock<'a> {
@@ -57,6 +59,7 @@ impl<'a> Stock<'a> {
             chunks: 0,
             spare: None,
             starved_at: None,
+            retry_at: 0,
         }
     }
 
@@ -127,6 +130,11 @@ impl<'a> Stock<'a> {
     ///
     /// Closing the path at once would fail I/O over a shortage that reclaim soon ends.
     pub(crate) fn grow(&mut self) -> Result<(), Cause> {
+        let pause = self.retry_at.saturating_sub(now_ms());
+        if pause > 0 {
+            self.link.health.bell.wait(Some(pause));
+            return Ok(());
+        }
         match self.allocate_chunk() {
             Err(error) if error == ENOMEM => self.starve(),
             chunk => {
@@ -145,7 +153,7 @@ impl<'a> Stock<'a> {
         if now.saturating_sub(*self.starved_at.get_or_insert(now)) >= timeout() {
             return Err(Cause::new(ENOMEM, "no memory for another chunk"));
         }
-        link.health.bell.wait(Some(STARVED_PAUSE));
+        self.retry_at = now.saturating_add(STARVED_PAUSE);
         Ok(())
     }
 
