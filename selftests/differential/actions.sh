@@ -19,11 +19,11 @@ map() {
 # unmap DIRECTORY [send|put]: the C client may end a session, with a uevent, only
 # after its last unmap has returned.
 unmap() {
-	local session
+	local name
 	content "$1/rnbd/session"
-	session=${CONTENT%$'\n'}
+	name=${CONTENT%$'\n'}
 	"${2:-send}" "$1/rnbd/unmap_device" normal
-	wait_for 30 is_used_or_gone "$session"
+	wait_for 30 is_used_or_gone "$name"
 }
 
 is_used_or_gone() {
