@@ -33,6 +33,11 @@ int rdma_rust_register_blkdev(const char *name)
 	return register_blkdev(0, name);
 }
 
+void rdma_rust_disk_set_strict_limit(struct gendisk *disk)
+{
+	set_mask_bits(&disk->bdi->capabilities, 0, BDI_CAP_STRICTLIMIT);
+}
+
 unsigned int rdma_rust_disk_openers(struct gendisk *disk)
 {
 	return disk_openers(disk);

@@ -165,8 +165,18 @@ impl Device {
                 .link_from(links.as_ref().ok_or(ENODEV)?, &link_name)?,
         );
         drop(links);
-        self.step(&mut state, Event::Timeout(timeout), now_ms());
+        self.apply_timeout(&mut state, timeout);
         Ok(())
+    }
+
+    fn apply_timeout(&self, state: &mut State, timeout: NoPathTimeout) {
+        let turns_on =
+            timeout != NoPathTimeout::OFF && state.outage.timeout() == NoPathTimeout::OFF;
+        if let Some(mapped) = state.mapped.as_ref().filter(|_| turns_on) {
+            // While writeback waits, dirty pages could fill the memory that a reconnect needs.
+            mapped.disk.limit_dirty_pages();
+        }
+        self.step(state, Event::Timeout(timeout), now_ms());
     }
 
     /// The state, for a sysfs file. Fails while [`Self::publish`] is still making the others.
@@ -357,7 +367,7 @@ impl Device {
 
     pub(crate) fn set_timeout(&self, timeout: NoPathTimeout) -> Result {
         let mut state = self.published()?;
-        self.step(&mut state, Event::Timeout(timeout), now_ms());
+        self.apply_timeout(&mut state, timeout);
         if state.outage.deadline().is_some() {
             self.session.signals.watch.ring();
         }

@@ -237,6 +237,13 @@ impl<D: Driver> Disk<D> {
         unsafe { sys::set_capacity_and_notify(self.raw.as_ptr(), sectors) };
     }
 
+    /// Holds writers strictly to the disk's share of dirty pages, as 1 in `bdi/strict_limit` does.
+    pub fn limit_dirty_pages(&self) {
+        // SAFETY: By the type invariant, and a gendisk keeps its `bdi`. The update is atomic, and
+        // the only other writer, that sysfs file, changes the same bit at any time.
+        unsafe { sys::disk_set_strict_limit(self.raw.as_ptr()) };
+    }
+
     /// Sends an `online` or `offline` uevent. Sleeps.
     pub fn announce(&self, online: bool) {
         let action = match online {
