@@ -77,6 +77,13 @@ put() {
 	printf '%s\n' "$2" >"$1"
 }
 
+# prepare_injector DIRECTORY: lets it fail allocations that may sleep, and without
+# the stack dump that would count as a fault of the kernel.
+prepare_injector() {
+	put "$1/verbose" 0
+	put "$1/ignore-gfp-wait" N
+}
+
 defer() {
 	DEFERRED+=("${*@Q}")
 }
