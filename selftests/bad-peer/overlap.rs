@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Two opens of one device at once, on two connections.
+//! An open that overlaps another one of the same device, or a forced close.
 //!
 //! The server reads a device's label after it has chosen the id, and without a lock. A FIFO in
 //! place of the label holds an open at that point.
@@ -90,5 +90,16 @@ pub fn opens(runner: &mut Runner) {
         second.fail(&mut client)?;
         ensure!(!Path::new(EXPORT).exists(), "the device is still open");
         Ok(())
+    });
+    case(runner, "an open fails after a forced close", || {
+        let lowest = Client::ready(Plain)?.open(HOLLOW, false)?;
+        let mut client = Client::ready(Plain)?;
+        let open = Held::open(&mut client, 1)?;
+        for session in fs::read_dir(format!("{EXPORT}/sessions"))? {
+            fs::write(session?.path().join("force_close"), "1")?;
+        }
+        ensure!(!Path::new(EXPORT).exists(), "the device is still open");
+        open.fail(&mut client)?;
+        expect("the next id", client.open(HOLLOW, false)?, lowest)
     });
 }
