@@ -62,8 +62,6 @@ pub(crate) struct Export {
     pub(crate) device: Arc<BlockDevice>,
     /// The address from which the device was last opened.
     pub(crate) opener: Clients,
-    /// The opens that have told the client the id, or still may.
-    pub(crate) opens: u64,
     pub(crate) rights: Rights,
 }
 

@@ -30,6 +30,10 @@ use crate::{
 /// A device id that the client holds.
 struct Slot {
     export: Option<Export>,
+    /// Tells this use of the id from a later one, also once the export is closed.
+    info: Arc<Info>,
+    /// The opens that have told the client the id, or still may.
+    opens: u64,
     _ticket: Ticket,
 }
 
@@ -70,9 +74,10 @@ impl Exports {
         self.slots.get_mut(id as usize)?.as_mut()?.export.as_mut()
     }
 
-    /// The export of `info`, unless it is gone.
-    fn of(&mut self, info: &Info) -> Option<&mut Export> {
-        (self.get_mut(info.id)).filter(|export| core::ptr::eq(&*export.info, info))
+    /// The slot of `info`, unless its id has been freed.
+    fn slot_of(&mut self, info: &Info) -> Option<&mut Slot> {
+        let slot = self.slots.get_mut(info.id as usize)?.as_mut();
+        slot.filter(|slot| core::ptr::eq(&*slot.info, info))
     }
 
     /// Returns the lowest free id, which has a slot.
@@ -93,7 +98,9 @@ impl Exports {
     fn insert(&mut self, export: Export, ticket: Ticket) {
         if let Some(slot) = self.slots.get_mut(export.info.id as usize) {
             *slot = Some(Slot {
+                info: export.info.clone(),
                 export: Some(export),
+                opens: 1,
                 _ticket: ticket,
             });
         }
@@ -197,9 +204,9 @@ impl Session {
         // This reads sysfs. Stores there take `exports`, so lockdep forbids it under that lock.
         export::describe(&device, info.id, self.gives_marks.load(Relaxed)).map_err(|error| {
             let mut exports = self.exports.lock();
-            if let Some(export) = exports.of(&info) {
-                export.opens = export.opens.saturating_sub(1);
-                if export.opens == 0 {
+            if let Some(slot) = exports.slot_of(&info) {
+                slot.opens = slot.opens.saturating_sub(1);
+                if slot.opens == 0 {
                     self.close(&mut exports, info.id, Leave::Free);
                 }
             }
@@ -220,8 +227,11 @@ impl Session {
                 // what it sends next.
                 self.dispatcher.drain(&export.device);
                 export.opener = client;
-                export.opens = export.opens.saturating_add(1);
-                return Ok(Opened::of(export));
+                let opened = Opened::of(export);
+                if let Some(slot) = exports.slot_of(&opened.info) {
+                    slot.opens = slot.opens.saturating_add(1);
+                }
+                return Ok(opened);
             }
         }
         let ticket = Ticket::take()?;
@@ -242,7 +252,6 @@ impl Session {
             info,
             device,
             opener: client,
-            opens: 1,
             rights,
         };
         let opened = Opened::of(&export);
@@ -269,7 +278,7 @@ impl Session {
     /// Closes the export of `info` without telling the client.
     pub(crate) fn force_close(&self, info: &Info) {
         let mut exports = self.exports.lock();
-        if exports.of(info).is_some() {
+        if exports.slot_of(info).is_some() {
             self.close(&mut exports, info.id, Leave::Reserved);
         }
     }
