@@ -252,6 +252,7 @@ impl Device {
 
     /// Carries out a write to `remap_device`.
     pub(crate) fn remap(&self) -> Result {
+        drop(self.published()?);
         let this = self
             .session
             .get(&self.name)
