@@ -333,7 +333,7 @@ pub(super) unsafe fn requeue(request: *mut sys::request) {
     // with it what kept the disk from being removed.
     // SAFETY: The request keeps its queue alive.
     let users = unsafe { &raw mut (*(*request).q).q_usage_counter };
-    // SAFETY: The request holds a count, so it is not zero.
+    // SAFETY: The request holds a count, or those that wait for this flush do, so it is not zero.
     unsafe { sys::percpu_ref_get(users) };
     // SAFETY: By the caller's promise.
     unsafe { sys::blk_mq_requeue_request(request, true) };
