@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The server's allow-list. Rules only grant: a client has the best right of any that matches.
+//! The server's allow-list. The order of its rules does not matter.
 
 use super::{name::Name, text};
 use core::{
@@ -135,10 +135,40 @@ impl fmt::Display for Clients {
 /// What a client may do. The greater includes the lesser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Right {
+    /// Nothing. A rule with it cuts its subject out of wider rules.
+    None,
     /// Map `ro`.
     Read,
     /// Map in any mode.
     Write,
+}
+
+impl Right {
+    /// The right's name in a rule.
+    pub fn keyword(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Read => "ro",
+            Self::Write => "rw",
+        }
+    }
+}
+
+/// The best right that `rules` give all of `client` on the device called `name`.
+///
+/// A rule with [`Right::None`] cancels each grant but those that lie within its own subject.
+pub fn right(rules: &[Rule], client: &Clients, name: &Name) -> Right {
+    let matching = || {
+        (rules.iter())
+            .filter(|rule| rule.subject.clients.contains(client) && rule.subject.covers(name))
+    };
+    let stands = |grant: &&Rule| {
+        matching()
+            .filter(|rule| rule.right == Right::None)
+            .all(|cut| cut.subject.contains(&grant.subject) && cut.subject != grant.subject)
+    };
+    let rights = matching().filter(stands).map(|rule| rule.right);
+    rights.max().unwrap_or(Right::None)
 }
 
 /// A right of some clients on one device.
@@ -185,7 +215,7 @@ impl BadRule {
             Self::Words => "wrong number of words",
             Self::Clients => "the client is not *, an address or an exact prefix",
             Self::Device => "the device name is too long or contains \"..\"",
-            Self::Right => "the right is neither ro nor rw",
+            Self::Right => "the right is not ro, rw or none",
         }
     }
 }
@@ -224,6 +254,21 @@ impl Subject {
     pub fn covers(&self, name: &Name) -> bool {
         self.device.as_ref().is_none_or(|own| own.same_path(name))
     }
+
+    /// Whether it is about every client and name that `other` is about.
+    pub fn contains(&self, other: &Self) -> bool {
+        self.clients.contains(&other.clients) && self.has_names_of(other)
+    }
+
+    /// Whether both are about some one client and name.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.clients.overlaps(&other.clients)
+            && (self.has_names_of(other) || other.has_names_of(self))
+    }
+
+    fn has_names_of(&self, other: &Self) -> bool {
+        (other.device.as_ref()).map_or(self.device.is_none(), |name| self.covers(name))
+    }
 }
 
 impl PartialEq for Subject {
@@ -246,7 +291,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// Parses `<client> <device> <ro|rw>`.
+    /// Parses `<client> <device> <ro|rw|none>`.
     pub fn parse(line: &[u8]) -> Result<Self, BadRule> {
         let mut words = text::words(line);
         let [Some(clients), Some(device), Some(right), None] = [(); 4].map(|()| words.next())
@@ -255,11 +300,10 @@ impl Rule {
         };
         Ok(Self {
             subject: Subject::new(clients, device)?,
-            right: match right {
-                _ if right.eq_ignore_ascii_case(b"ro") => Right::Read,
-                _ if right.eq_ignore_ascii_case(b"rw") => Right::Write,
-                _ => return Err(BadRule::Right),
-            },
+            right: [Right::None, Right::Read, Right::Write]
+                .into_iter()
+                .find(|known| right.eq_ignore_ascii_case(known.keyword().as_bytes()))
+                .ok_or(BadRule::Right)?,
         })
     }
 
@@ -274,11 +318,7 @@ impl Rule {
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let clients = self.subject.clients;
-        let right = match self.right {
-            Right::Read => "ro",
-            Right::Write => "rw",
-        };
+        let (clients, right) = (self.subject.clients, self.right.keyword());
         match &self.subject.device {
             Some(device) => write!(f, "{clients} {device} {right}"),
             None => write!(f, "{clients} * {right}"),
