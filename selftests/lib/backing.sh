@@ -11,8 +11,26 @@
 #       /dev/mapper/NAME over a loop device. It advertises a write cache,
 #       discard and write-zeroes, and `dmsetup suspend NAME` holds its I/O.
 #       TARGET is "linear @ 0" by default; @ is the loop device: "delay @ 0 50".
+#   release_claims DEVICE
+#       where it runs, ends the claims that absent writers have on DEVICE. A Rust
+#       server holds the device until then. The removal of the above does this.
 
 NULLB=/sys/kernel/config/nullb
+
+release_claims() {
+	local ctl=/sys/class/rnbd-server/ctl claims key state backing
+	local -A keys=()
+	[[ -e $ctl/claims ]] || return 0
+	claims=$(<$ctl/claims)
+	[[ $claims && -b $1 ]] || return 0
+	while read -r key state backing _; do
+		[[ $1 -ef /dev/$backing && ${keys[$key]:-} != attached ]] || continue
+		keys[$key]=$state
+	done <<<"$claims"
+	for key in "${!keys[@]}"; do
+		[[ ${keys[$key]} == attached ]] || put $ctl/release "$key"
+	done
+}
 
 null_add() {
 	local name=$1 setting
@@ -27,9 +45,14 @@ null_remove() {
 	rmdir "$NULLB/$1"
 }
 
+null_clean_up() {
+	release_claims "/dev/$1"
+	null_remove "$1"
+}
+
 backing_null() {
 	on_server null_add "$@"
-	defer on_server null_remove "$1"
+	defer on_server null_clean_up "$1"
 }
 
 dm_add() {
@@ -43,7 +66,17 @@ dm_add() {
 	losetup --detach "$loop"
 }
 
+dm_try_remove() {
+	release_claims "/dev/$(dmsetup info -c --noheadings -o blkdevname "$1")"
+	dmsetup remove "$1"
+}
+
+# A session that has just ended may still have the device open.
+dm_clean_up() {
+	wait_for 5 dm_try_remove "$1"
+}
+
 backing_dm() {
 	on_server dm_add "$@"
-	defer on_server dmsetup remove --retry "$1"
+	defer on_server dm_clean_up "$1"
 }

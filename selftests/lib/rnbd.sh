@@ -10,8 +10,12 @@
 #                                    the same for slow cases: each pairing with one
 #                                    of the two values, or with both if LAB_LONG=1
 #   use_stack PAIRING Y|N [MODULE.PARAMETER=VALUE...]
-#                                    loads both ends, unless they are so loaded
-#   use_client, use_server           the same arguments; one end, always afresh
+#                                    loads both ends, unless they are so loaded. A Rust
+#                                    server knows of no writer, and admits everybody by
+#                                    a rule, unless rules=none or a value for
+#                                    rnbd_server.access_control is among the settings.
+#   use_client, use_server           the same arguments; one end, always afresh. The
+#                                    server keeps its record of writers.
 #   drop_stack                       unloads both ends
 #   add_unload_case                  a last case: both ends unload, and leave no RDMA
 #                                    resource. Only then can kmemleak see all leaks.
@@ -62,7 +66,9 @@ stack_arguments() {
 	fi
 	[[ ! $plain ]] || STACK_ARGUMENTS+=("rtrs_$end.extensions=N")
 	for setting in "${@:4}"; do
-		[[ ${setting%%.*} != *_"$end" ]] || STACK_ARGUMENTS+=("$setting")
+		case $end:${setting%%.*} in
+		client:*_client | server:*_server | server:rules=* | server:record=*) STACK_ARGUMENTS+=("$setting") ;;
+		esac
 	done
 }
 
@@ -83,13 +89,22 @@ server_is_idle() {
 	[[ -e /sys/class/rnbd-server ]] && absent '/sys/class/rtrs-server/*'
 }
 
+# server_is_fresh SETTING...: true if no case has left a session, a claim or a rule.
+server_is_fresh() {
+	local ctl=/sys/class/rnbd-server/ctl
+	server_is_idle || return
+	[[ ! -e $ctl/claims ]] || { reads $ctl/record kept && [[ ! $(<$ctl/claims) ]]; } || return
+	[[ $* != *@(rules|access_control)=* ]] || return
+	[[ ! -e $ctl/allow ]] || { reads $ctl/access_control on && [[ $(<$ctl/allow) == '* * rw' ]]; }
+}
+
 use_stack() {
 	if reads "$LOADED_STACK" "$*" && [[ -e $RNBD_CTL ]] && absent "$RNBD_CTL/devices/*" &&
-		on_server server_is_idle; then
+		on_server server_is_fresh "${@:3}"; then
 		return
 	fi
 	use_client "$@"
-	use_server "$@"
+	use_server "$@" record=empty
 	put "$LOADED_STACK" "$*"
 }
 
