@@ -1,312 +1,363 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The server's side: the allow-list, and closing an export.
+//! The allow-list. The configuration file has the rules, and the kernel is given a copy.
 
-use rnbd_proto::allow::{Clients, Right, Rule, Subject};
-use serde_json::json;
+mod cuts;
+mod leaks;
+pub mod list;
+
+use std::{collections::BTreeSet, fs::File, path::Path};
+
+use rnbd_proto::allow::{Right, Rule, Subject};
 
 use crate::{
-    causes, cli,
-    error::{bail, Result},
-    name::Name,
-    output::{self, Format},
-    state::{Export, Host, Implementation, Server},
+    cli,
+    config::Editor,
+    error::{bail, Error, Result, Status},
+    output::Format,
+    rules,
+    state::Host,
     steps::{Outcome, Steps},
-    sysfs::Dir,
-    values::{components, Access, DeviceName},
 };
+use cuts::Holder;
+use list::{Enforcement, List};
 
-/// Parses the clients of a rule, for which `ip:` is optional.
-pub fn clients(text: &str) -> Result<Clients> {
-    let clients = Clients::parse(text.as_bytes());
-    match clients.or_else(|| Clients::parse(format!("ip:{text}").as_bytes())) {
-        Some(clients) => Ok(clients),
-        None => bail!("'{text}' is not an address, a prefix without host bits, or '*'"),
-    }
+const LOAD: &str = "load the allow-list";
+
+/// The kernel's list, and who depends on it.
+struct Kernel {
+    list: List,
+    holders: Vec<Holder>,
 }
 
-fn subject(clients: Clients, device: &DeviceName) -> Subject {
-    let device = Some(device.0.as_bytes()).filter(|name| *name != b"*");
-    Subject {
-        clients,
-        // A `DeviceName` is neither too long nor has a NUL.
-        device: device.map(|name| rnbd_proto::name::Name::new(name).expect("a checked name")),
-    }
-}
-
-pub fn rule(clients: Clients, device: &DeviceName, access: Access) -> Rule {
-    Rule {
-        subject: subject(clients, device),
-        right: match access {
-            Access::Ro => Right::Read,
-            Access::Rw => Right::Write,
-        },
-    }
-}
-
-fn device_of(subject: &Subject) -> Name {
-    Name::new(
-        subject
-            .device
-            .as_ref()
-            .map_or(&b"*"[..], |name| name.as_bytes()),
-    )
-}
-
-fn access_of(rule: &Rule) -> Access {
-    match rule.right {
-        Right::Read => Access::Ro,
-        Right::Write => Access::Rw,
-    }
-}
-
-/// The list as the kernel shows it, which is at most a page of it.
-struct List {
-    ctl: Dir,
-    state: String,
+/// The kernel's list with only the change that `allow` or `revoke` was asked for.
+struct Amendment<'a> {
+    subject: &'a Subject,
     rules: Vec<Rule>,
-    not_shown: usize,
 }
 
-impl List {
+impl Kernel {
     fn read(host: &Host) -> Result<Self> {
-        let ctl = host.server_ctl()?;
-        let (Some(state), Some(lines)) = (ctl.text("access_control"), ctl.lines("allow")) else {
-            bail!("the C server has no allow-list, and admits everybody");
-        };
-        let (mut rules, mut not_shown) = (Vec::new(), 0);
-        for line in lines {
-            let count = line
-                .strip_prefix("# and ")
-                .and_then(|l| l.strip_suffix(" more"));
-            match count.and_then(|count| count.parse().ok()) {
-                Some(count) => not_shown = count,
-                None => match Rule::parse(Name::unescape(&line).as_bytes()) {
-                    Ok(rule) => rules.push(rule),
-                    Err(bad) => bail!("cannot read the rule '{line}': {}", bad.reason()),
-                },
-            }
-        }
         Ok(Self {
-            ctl,
-            state,
-            rules,
-            not_shown,
+            list: List::read(host)?,
+            holders: Holder::all(host)?,
         })
     }
 
-    fn write(&self, file: &str, subject: &Subject, rest: &str) -> Result {
-        let (clients, device) = (format!("{} ", subject.clients), device_of(subject));
-        let line = [clients.as_bytes(), device.as_bytes(), rest.as_bytes()].concat();
-        let causes = if file == "revoke" {
-            causes::REVOKE
-        } else {
-            &[]
-        };
-        self.ctl.write(file, line, causes)
+    fn is(&self, enforcement: Enforcement) -> bool {
+        self.list.enforcement == enforcement
     }
 
-    fn allow(&self, rule: &Rule) -> Result {
-        self.write("allow", &rule.subject, &format!(" {}", access_of(rule)))
+    fn cuts(&self, rules: &[Rule], chosen: impl Fn(&Holder) -> bool) -> Vec<String> {
+        let holders = self.holders.iter().filter(|holder| chosen(holder));
+        let cuts = holders.filter_map(|holder| holder.cut(&self.list, rules));
+        cuts.collect()
     }
 
-    /// Sees that a rule is gone, whether or not another still lets its clients write.
-    fn remove(&self, subject: &Subject) -> Result {
-        match self.write("revoke", subject, "") {
-            Err(error) if error.is(libc::EBUSY) || error.is(libc::ENOENT) => Ok(()),
-            result => result,
+    /// The rules that say whom it admits, also if it is off.
+    fn in_force(&self) -> Vec<Rule> {
+        match self.is(Enforcement::Off) {
+            true => vec![rules::everybody()],
+            false => self.list.rules.clone(),
         }
     }
 
-    fn show(&self, format: Format) -> Result {
-        let fields = |rule: &Rule| {
-            let Rule { subject, .. } = rule;
-            [
-                subject.clients.to_string(),
-                device_of(subject).to_string(),
-                access_of(rule).to_string(),
-            ]
-        };
-        if format == Format::Json {
-            let rules = self.rules.iter().map(fields).map(|[client, device, access]| {
-                json!({ "client": client, "device": device, "access": access })
-            });
-            return output::json(&json!({
-                "access_control": self.state,
-                "rules": rules.collect::<Vec<_>>(),
-                "rules_not_shown": self.not_shown,
-            }));
+    /// Why the file's rules should not replace the list unasked. What `asked` would do to the
+    /// holders within its subject is no reason.
+    fn objection(&self, file: Option<&[Rule]>, asked: Option<&Amendment<'_>>) -> Option<Error> {
+        let rules = file.unwrap_or_default();
+        let cuts = self.cuts(rules, |holder| {
+            let asked = asked.filter(|asked| holder.is_within(asked.subject));
+            asked.is_none_or(|a| holder.cut(&self.list, &a.rules) != holder.cut(&self.list, rules))
+        });
+        let cuts = (!cuts.is_empty()).then(|| format!("it would {}", cuts.join(", ")));
+        let count = self.list.rules.len();
+        let lost = (file.is_none() && count != 0)
+            .then(|| format!("the file has no [server] table, but the kernel has rules ({count})"));
+        let reasons: Vec<_> = lost.into_iter().chain(cuts).collect();
+        (!reasons.is_empty()).then(|| Error::new(reasons.join(", and ")))
+    }
+
+    /// Makes `rules` the list, and switches that on.
+    fn replace(&self, rules: &[Rule], steps: &mut Steps) -> Result {
+        let changes = rules::changes(&self.list.rules, rules);
+        if changes.is_empty() && self.is(Enforcement::On) {
+            return Ok(());
         }
-        output::line(format_args!("access control: {}", self.state))?;
-        let rows: Vec<_> = self
-            .rules
-            .iter()
-            .map(|rule| fields(rule).to_vec())
-            .collect();
-        output::table(&rows, 3).iter().try_for_each(output::line)?;
-        if self.not_shown != 0 {
-            output::line(format_args!(
-                "and {} more, which the kernel does not show",
-                self.not_shown
-            ))?;
+        if !steps.dry_run {
+            self.list.replace(rules)?;
         }
+        let switch = (!self.is(Enforcement::On)).then(|| "switch access control on".into());
+        let actions = changes.iter().map(ToString::to_string).chain(switch);
+        for action in actions.chain(self.cuts(rules, |_| true)) {
+            steps.record(action);
+        }
+        Ok(())
+    }
+
+    /// Makes `rules` the list one rule at a time, which leaves it pending if it is.
+    fn amend(&self, rules: &[Rule], steps: &mut Steps) -> Result {
+        for change in rules::changes(&self.list.rules, rules) {
+            if !steps.dry_run {
+                self.list.change(&change)?;
+            }
+            steps.record(change.to_string());
+        }
+        Ok(())
+    }
+
+    /// Changes only what was asked for, since loading the whole file would do harm.
+    fn amend_for(&self, asked: &Amendment<'_>, steps: &mut Steps) -> Result {
+        self.amend(&asked.rules, steps)?;
+        let cuts = self.cuts(&asked.rules, |holder| holder.is_within(asked.subject));
+        cuts.into_iter().for_each(|cut| steps.record(cut));
         Ok(())
     }
 }
 
-/// The exports that `rules` would close or restrict on some path.
-fn cut_off(server: &Server, rules: &[Rule]) -> Vec<String> {
-    let grants = |export: &Export, source: &str| {
-        let client = Clients::parse(source.as_bytes());
-        let device = rnbd_proto::name::Name::new(export.device.as_bytes());
-        client.zip(device).is_some_and(|(client, device)| {
-            rules.iter().any(|Rule { subject, right }| {
-                subject.clients.contains(&client)
-                    && subject.covers(&device)
-                    && (*right == Right::Write || export.mode == "ro")
-            })
-        })
-    };
-    let mut cut = Vec::new();
-    for session in &server.sessions {
-        for export in &session.exports {
-            if !session
-                .paths
-                .iter()
-                .all(|path| grants(export, &path.source))
-            {
-                cut.push(format!("{}@{}", export.device, session.name));
-            }
-        }
-    }
-    cut
+fn leave_unequal(objection: Error, steps: &mut Steps) {
+    let why = objection.hint("`rnbdctl apply --dry-run` shows how the file and the kernel differ");
+    steps.cannot(Outcome::Ignored, "load the rest of the file".into(), why);
 }
 
-pub fn allow(host: &Host, command: &cli::Allow, format: Format) -> Result {
-    let mut list = List::read(host)?;
-    let (Some(client), Some(device), Some(access)) =
-        (command.client, &command.device, command.access)
-    else {
-        return list.show(format);
-    };
-    let rule = rule(client, device, access);
-    if list.state == "off" && !command.force {
-        list.rules.retain(|old| old.subject != rule.subject);
-        list.rules.push(rule.clone());
-        let cut = host.server().map(|server| cut_off(&server, &list.rules));
-        if let Some(cut) = cut.filter(|cut| !cut.is_empty()) {
-            bail!(
-                "this rule would switch access control on, and cut off {}; \
-                 load all rules at once with `rnbdctl apply`, or add --force",
-                cut.join(", ")
-            );
-        }
-    }
-    list.allow(&rule)
+fn leave_unloaded(steps: &mut Steps) {
+    let why = Error::new("rnbd_server is not loaded");
+    let why = why.hint("run `modprobe rnbd_server`, and then `rnbdctl apply`");
+    steps.cannot(Outcome::Ignored, LOAD.into(), why);
 }
 
-pub fn revoke(host: &Host, client: Clients, device: &DeviceName) -> Result {
-    List::read(host)?.write("revoke", &subject(client, device), "")
-}
-
-/// Revokes the listed rules that are not `wanted`, and returns whether any went.
-fn revoke_others(list: &List, wanted: &[Rule], steps: &mut Steps) -> bool {
-    let mut revoked = false;
-    for Rule { subject, .. } in &list.rules {
-        if !wanted.iter().any(|rule| rule.subject == *subject) {
-            let action = format!("revoke {} {}", subject.clients, device_of(subject));
-            revoked |= steps.run(action, || list.remove(subject));
-        }
-    }
-    revoked
-}
-
-fn replace_list(host: &Host, wanted: &[Rule], steps: &mut Steps) -> Result {
-    let mut list = List::read(host)?;
-
-    // The first rule switches the list on, and would close what only later ones grant. This one
-    // stands in for "off" until they are all there.
-    let everybody = Rule {
-        subject: Subject {
-            clients: Clients::ALL,
-            device: None,
-        },
-        right: Right::Write,
-    };
-    let was_off = list.state == "off";
-    if was_off && !steps.dry_run {
-        list.allow(&everybody)?;
-    }
-    // Grants come before restrictions, so that no client is without its right in between.
-    for right in [Right::Write, Right::Read] {
-        for rule in wanted
-            .iter()
-            .filter(|r| r.right == right && !list.rules.contains(r))
-        {
-            steps.run(format!("allow {rule}"), || list.allow(rule));
-        }
-    }
-    revoke_others(&list, wanted, steps);
-    if list.state != "on" {
-        steps.run("switch access control on".into(), || {
-            match wanted.iter().find(|rule| rule.subject == everybody.subject) {
-                Some(rule) if was_off => list.allow(rule),
-                None if was_off => list.remove(&everybody.subject),
-                _ => list.ctl.write("access_control", "on", &[]),
-            }
-        });
-    }
-
-    // In a long list, each revoke brings further rules into view.
-    if list.not_shown != 0 && !steps.dry_run {
-        list = List::read(host)?;
-        while revoke_others(&list, wanted, steps) {
-            list = List::read(host)?;
-        }
-        let extra = (list.rules.len() + list.not_shown).saturating_sub(wanted.len());
-        if extra != 0 {
-            bail!(
-                "{extra} rules that are not in the file lie beyond what the kernel shows; \
-                 remove each with `rnbdctl revoke`"
-            );
-        }
+fn save(file: &Editor, rules: &[Rule], steps: &mut Steps) -> Result {
+    if file.save(rules)? {
+        steps.record(format!("edit {file}"));
     }
     Ok(())
 }
 
-/// Makes `wanted` the allow-list, and switches that on.
-pub fn apply(host: &Host, wanted: &[Rule], steps: &mut Steps) {
-    if let Err(error) = replace_list(host, wanted, steps) {
-        steps.cannot(Outcome::Failed, "load the allow-list".into(), error);
+/// Names the rules that keep `rule` from meaning what it seems to.
+fn warn_of_overlaps(rules: &[Rule], rule: &Rule, steps: &mut Steps) {
+    let own = &rule.subject;
+    let prevails = |other: &&Rule| match (rule.right, other.right) {
+        (Right::None, theirs) => theirs != Right::None && own.contains(&other.subject),
+        (_, Right::None) => !other.subject.contains(own),
+        (ours, theirs) => theirs > ours,
+    };
+    let others = rules.iter().filter(|other| other.subject.overlaps(own));
+    for other in others.filter(prevails) {
+        let action = format!("override the rule '{}'", rules::words(other).join(" "));
+        let why = Error::new("it prevails wherever both rules match");
+        steps.cannot(Outcome::Ignored, action, why);
     }
 }
 
-pub fn close(host: &Host, device: &Name, session: Option<&Name>) -> Result {
-    host.server_ctl()?;
-    let sessions = host.server().into_iter().flat_map(|server| server.sessions);
-    let exports: Vec<_> = sessions
-        .flat_map(|session| session.exports)
-        .filter(|export| session.is_none_or(|session| export.session == *session))
-        .filter(|export| {
-            export.backing == *device || components(&export.device) == components(device)
-        })
-        .collect();
-    match exports.as_slice() {
-        [] => bail!("no such session has {device} open; `rnbdctl list` shows what is"),
-        [export] => {
-            export.dir.write("force_close", "1", &[])?;
-            // The C server reports success without closing, while the session opens or closes.
-            if host.implementation("rnbd_server") == Implementation::C && export.dir.exists() {
-                bail!("{device} is still open, since its session was busy; try again");
-            }
-            Ok(())
+fn add_rule(host: &Host, rule: &Rule, command: &cli::Allow, steps: &mut Steps) -> Result {
+    let file = Editor::open(&command.config)?;
+    let wanted = rules::with(file.rules().unwrap_or_default(), rule);
+    if host.server_ctl().is_err() {
+        save(&file, &wanted, steps)?;
+        warn_of_overlaps(&wanted, rule, steps);
+        leave_unloaded(steps);
+        return Ok(());
+    }
+    let _lock = list::lock(host)?;
+    let kernel = Kernel::read(host)?;
+    let asked = Amendment {
+        subject: &rule.subject,
+        rules: rules::with(&kernel.in_force(), rule),
+    };
+    let objection = match file.rules() {
+        None if !kernel.list.rules.is_empty() && !kernel.is(Enforcement::Off) => {
+            Some(Error::new("the kernel has rules that the file lacks"))
         }
-        _ => {
-            let all = exports
+        _ => kernel.objection(Some(&wanted), Some(&asked)),
+    };
+    match objection.filter(|_| !command.force) {
+        None => {
+            save(&file, &wanted, steps)?;
+            kernel.replace(&wanted, steps)?;
+        }
+        Some(objection) if kernel.is(Enforcement::Off) => bail!(
+            "this would switch access control on, and {objection}; \
+             put all rules in {file} and run `rnbdctl apply`, or add --force"
+        ),
+        Some(objection) => {
+            save(&file, &wanted, steps)?;
+            kernel.amend_for(&asked, steps)?;
+            leave_unequal(objection, steps);
+        }
+    }
+    warn_of_overlaps(&wanted, rule, steps);
+    Ok(())
+}
+
+/// Reports the steps that were taken, also if a later one failed.
+fn conclude(mut steps: Steps, action: String, result: Result, format: Format) -> Result<Status> {
+    match result {
+        Err(error) if error.status == Status::Usage => return Err(error),
+        Err(error) => steps.cannot(Outcome::Failed, action, error),
+        Ok(()) => {}
+    }
+    steps.report(format)
+}
+
+pub fn allow(host: &Host, command: &cli::Allow, format: Format) -> Result<Status> {
+    let (Some(client), Some(device), Some(access)) =
+        (command.client, &command.device, command.access)
+    else {
+        return List::read(host)?.show(format).map(|()| Status::Success);
+    };
+    let (rule, mut steps) = (rules::rule(client, device, access), Steps::default());
+    let result = add_rule(host, &rule, command, &mut steps);
+    let action = format!("allow {}", rules::words(&rule).join(" "));
+    conclude(steps, action, result, format)
+}
+
+/// Whether a revoke of `subject` finds something to do in `rules`, or finds that it has been done.
+fn concerns(rules: &[Rule], subject: &Subject) -> bool {
+    rules.iter().any(|rule| match rule.right {
+        Right::None => subject.contains(&rule.subject),
+        _ => subject.overlaps(&rule.subject),
+    })
+}
+
+/// The file after a revoke, which nobody else may edit until the kernel has followed.
+struct Revoked {
+    _editor: Editor,
+    rules: Vec<Rule>,
+    was_concerned: bool,
+}
+
+/// Returns `None` if the file has no rules to take `subject` out of.
+fn revoke_in_file(path: &Path, subject: &Subject, steps: &mut Steps) -> Result<Option<Revoked>> {
+    if !path.try_exists()? {
+        return Ok(None);
+    }
+    let editor = Editor::open(path)?;
+    let Some(old) = editor.rules() else {
+        return Ok(None);
+    };
+    let (rules, was_concerned) = (rules::without(old, subject), concerns(old, subject));
+    save(&editor, &rules, steps)?;
+    Ok(Some(Revoked {
+        _editor: editor,
+        rules,
+        was_concerned,
+    }))
+}
+
+fn revoke_in_kernel(
+    host: &Host,
+    subject: &Subject,
+    file: Option<&Revoked>,
+    force: bool,
+    steps: &mut Steps,
+) -> Result {
+    let was_in_file = file.is_some_and(|file| file.was_concerned);
+    if was_in_file && host.server_ctl().is_err() {
+        leave_unloaded(steps);
+        return Ok(());
+    }
+    let _lock = list::lock(host)?;
+    let (kernel, server) = (Kernel::read(host)?, host.server());
+    let is_off = kernel.is(Enforcement::Off);
+    if !was_in_file && !is_off && !concerns(&kernel.list.rules, subject) {
+        bail!("there is no such rule; `rnbdctl allow` lists them");
+    }
+    let wanted = file.map(|file| &*file.rules);
+    let asked = Amendment {
+        subject,
+        rules: rules::without(&kernel.in_force(), subject),
+    };
+    let objection = wanted.and_then(|rules| kernel.objection(Some(rules), Some(&asked)));
+    let mut amended = Vec::new();
+    match (wanted, objection.filter(|_| !force)) {
+        (Some(rules), None) => kernel.replace(rules, steps)?,
+        (None, _) if is_off => bail!("access control is off, so everybody may still write"),
+        (_, Some(objection)) if is_off => bail!(
+            "access control is off, so everybody may still write, and if it were switched on \
+             {objection}; add the missing rules to the file, or add --force"
+        ),
+        (_, objection) => {
+            kernel.amend_for(&asked, steps)?;
+            amended = asked.rules;
+            objection.into_iter().for_each(|o| leave_unequal(o, steps));
+        }
+    }
+
+    // A way in that only the file has would open at the next boot.
+    let mut leaks = BTreeSet::new();
+    for rules in [wanted.unwrap_or_default(), &amended] {
+        leaks.extend(
+            server
                 .iter()
-                .map(|e| format!("{} in session {}", e.backing, e.session));
-            let all = all.collect::<Vec<_>>().join(", ");
-            bail!("{device} is ambiguous: {all}; name the kernel's device and give --session")
+                .flat_map(|server| leaks::find(host, server, rules, subject)),
+        );
+    }
+    if !leaks.is_empty() {
+        let leaks = Vec::from_iter(leaks).join(", and ");
+        bail!("the client may still write {leaks}; revoke that too before another host writes");
+    }
+    Ok(())
+}
+
+/// Edits the file first, so that the revoke lasts whatever becomes of the rest. It cuts the client
+/// off also if the file cannot be edited.
+pub fn revoke(host: &Host, command: &cli::Revoke, format: Format) -> Result<Status> {
+    let subject = rules::subject(command.client, &command.device);
+    let mut steps = Steps::default();
+    let file = revoke_in_file(&command.config, &subject, &mut steps).unwrap_or_else(|error| {
+        let why = error.hint("until the file is edited, `apply` or a reboot lets the client in");
+        steps.cannot(Outcome::Failed, "make the revoke last".into(), why);
+        None
+    });
+    let result = revoke_in_kernel(host, &subject, file.as_ref(), command.force, &mut steps);
+    let action = format!("shut out {}", rules::label(&subject));
+    conclude(steps, action, result, format)
+}
+
+fn load(
+    host: &Host,
+    lock: Result<Option<File>>,
+    wanted: Option<&[Rule]>,
+    force: bool,
+    steps: &mut Steps,
+) -> Result {
+    // A host without rules need not be a server, or may be one that admits everybody.
+    if wanted.is_none() && !list::is_enforced(host) {
+        return Ok(());
+    }
+    let kernel = Kernel::read(host)?;
+    let objection = kernel.objection(wanted, None);
+    if wanted.is_none() && objection.is_none() {
+        if kernel.is(Enforcement::Pending) {
+            let why = Error::new("the file has no [server] table, so every client is told to wait");
+            let why = why.hint("admit one with `rnbdctl allow`");
+            steps.cannot(Outcome::Ignored, LOAD.into(), why);
         }
+        return Ok(());
+    }
+    let (_lock, rules) = (lock?, wanted.unwrap_or_default());
+    let Some(objection) = objection.filter(|_| !force) else {
+        return kernel.replace(rules, steps);
+    };
+    if steps.dry_run {
+        kernel.replace(rules, steps)?;
+    } else if kernel.is(Enforcement::Pending) && kernel.list.rules.is_empty() {
+        // At boot, one claim without a rule must not keep all other clients waiting.
+        kernel.amend(rules, steps)?;
+    }
+    Err(objection.hint("correct the file, or run `rnbdctl apply --force` if that is meant"))
+}
+
+/// Makes `wanted` the allow-list, and switches that on. `lock` dates from before the file was read,
+/// so that no revoke falls in between. A dry run has none.
+pub fn apply(
+    host: &Host,
+    lock: Result<Option<File>>,
+    wanted: Option<&[Rule]>,
+    force: bool,
+    steps: &mut Steps,
+) {
+    if let Err(error) = load(host, lock, wanted, force, steps) {
+        steps.cannot(Outcome::Failed, LOAD.into(), error);
     }
 }

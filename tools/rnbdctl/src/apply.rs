@@ -102,6 +102,7 @@ impl Attempt<'_> {
                 routes: std::slice::from_ref(route),
                 session_options: &self.wanted.options,
                 disk_options: &disk.options,
+                takes_over: false,
             };
             match request.send(self.host) {
                 Err(error) if !joins && map::is_unreachable(&error) => {
@@ -265,6 +266,8 @@ fn retry(
 }
 
 pub fn run(host: &Host, command: &cli::Apply, format: Format) -> Result<Status> {
+    let loads = !command.dry_run && !command.undo;
+    let lock = loads.then(|| access::list::lock(host)).transpose();
     let config = config::read(&command.config)?;
     let mut all = Steps::new(command.dry_run);
     if command.undo {
@@ -272,10 +275,8 @@ pub fn run(host: &Host, command: &cli::Apply, format: Format) -> Result<Status> 
         return all.report(format);
     }
 
-    // Never repeated, since that would bring back a rule that was revoked meanwhile.
-    if let Some(rules) = &config.rules {
-        access::apply(host, rules, &mut all);
-    }
+    // First, since clients wait for the rules and a map can take minutes.
+    access::apply(host, lock, config.rules.as_deref(), command.force, &mut all);
     let server_status = all.status();
     let (mut progress, mut client) = (Progress::new(), Steps::new(command.dry_run));
     map_all(host, &config.sessions, &mut progress, &mut client);

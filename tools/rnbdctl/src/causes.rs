@@ -65,7 +65,8 @@ pub const UNMAP: Causes<'_> = &[
 
 pub const RESIZE: Causes<'_> = &[(ENOENT, "the disk is closed; try `rnbdctl recover`")];
 
-pub const REVOKE: Causes<'_> = &[
-    (ENOENT, "there is no such rule; `rnbdctl allow` lists them"),
-    (EBUSY, "the rule is gone, but the client may still write: another rule covers it, or access control is off; see `rnbdctl allow`"),
+pub const RELEASE: Causes<'_> = &[
+    (ENOENT, "the record has no such entry"),
+    (EBUSY, "a client has the device open for writing; unmount and unmap it there, or revoke that client"),
+    (EREMOTEIO, "the server cannot store its record of writers; `rnbdctl doctor` says where"),
 ];

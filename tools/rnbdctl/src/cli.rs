@@ -9,11 +9,11 @@ use clap_complete::Shell;
 use rnbd_proto::allow::Clients;
 
 use crate::{
-    access,
     address::PathSpec,
     error::{bail, Result},
     map::{DiskOptions, SessionOptions},
     name::Name,
+    rules,
     values::{self, Access, DeviceName, SessionName, DEFAULT_PORT},
 };
 
@@ -85,17 +85,11 @@ pub enum Command {
     /// Change the paths of a session
     #[command(subcommand)]
     Path(PathCommand),
-    /// On the server: add a rule to the allow-list, or show the list
+    /// On the server: add a rule to the configuration file and load it, or show the allow-list
     Allow(Allow),
-    /// On the server: remove a rule, and make sure that its clients stop writing
-    Revoke {
-        /// An address, a prefix or '*', as in the rule
-        #[arg(value_parser = access::clients)]
-        client: Clients,
-        /// A device's name or '*', as in the rule
-        device: DeviceName,
-    },
-    /// On the server: close a device behind its client's back, until that reconnects
+    /// On the server: take rights away for good, and make sure that those clients stop writing
+    Revoke(Revoke),
+    /// On the server: close a device behind its client's back, until that reconnects or remaps
     Close {
         /// The name that the client mapped, or the kernel's name for the device
         device: Name,
@@ -103,6 +97,8 @@ pub enum Command {
         #[arg(short, long, value_name = "NAME")]
         session: Option<Name>,
     },
+    /// On the server: free a claimed device for local use, which stops its clients' disks
+    Release(Release),
     /// Map the disks and load the allow-list of the configuration file
     Apply(Apply),
     /// Show IOPS, bandwidth, latency and state as they change
@@ -211,16 +207,44 @@ pub struct OnePath {
 #[derive(Args)]
 pub struct Allow {
     /// An address, a prefix such as 10.0.0.0/24, or '*'
-    #[arg(value_parser = access::clients, requires_all = ["device", "access"])]
+    #[arg(value_parser = rules::clients, requires_all = ["device", "access"])]
     pub client: Option<Clients>,
     /// The name that the client maps, or '*'
     pub device: Option<DeviceName>,
     /// What the client may do
     #[arg(ignore_case = true)]
     pub access: Option<Access>,
-    /// Also if this switches the list on, and so cuts other clients off
+    /// Load the whole file also if that cuts other clients off
     #[arg(short, long, requires = "client")]
     pub force: bool,
+    /// The configuration file
+    #[arg(short, long, value_name = "FILE", default_value = CONFIG)]
+    pub config: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Revoke {
+    /// An address, a prefix or '*'; it may be part of a rule's prefix
+    #[arg(value_parser = rules::clients)]
+    pub client: Clients,
+    /// The name that the client maps, or '*' for all
+    pub device: DeviceName,
+    /// Load the whole file also if that cuts other clients off
+    #[arg(short, long)]
+    pub force: bool,
+    /// The configuration file
+    #[arg(short, long, value_name = "FILE", default_value = CONFIG)]
+    pub config: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Release {
+    /// The name that the client mapped, the device's node or kernel name, or the claim's key
+    #[arg(required_unless_present = "damaged")]
+    pub device: Option<Name>,
+    /// Drop the damaged entries of the record instead, whoever's claims those were
+    #[arg(long, conflicts_with = "device")]
+    pub damaged: bool,
 }
 
 #[derive(Args)]
@@ -231,6 +255,9 @@ pub struct Apply {
     /// Only say what would change
     #[arg(short = 'n', long)]
     pub dry_run: bool,
+    /// Load the rules also if they cut clients off, or if the file has no [server] table
+    #[arg(short, long, conflicts_with = "undo")]
+    pub force: bool,
     /// Keep trying the disks and paths that fail, until all are in place
     #[arg(long, conflicts_with_all = ["dry_run", "undo"])]
     pub retry: bool,

@@ -2,27 +2,31 @@
 
 //! The configuration file.
 
-use std::{fmt::Display, fs, ops::Range, path::Path};
+mod editor;
+mod rewrite;
+
+use std::{collections::BTreeSet, fmt::Display, fs, ops::Range, path::Path};
 
 use rnbd_proto::allow::Rule;
 use serde::Deserialize;
 use toml::Spanned;
 
 use crate::{
-    access,
     address::PathSpec,
     error::{Error, Result},
     map::{DiskOptions, SessionOptions},
     name::{plain, Name},
+    rules,
     values::{
         components, Access, Attempts, DeviceName, HeartbeatTimeout, Mode, Policy, PollQueues,
         RetryDelay, SessionName, Timeout, Tos, Within,
     },
 };
+pub use editor::Editor;
 
 pub struct Config {
     pub sessions: Vec<Session>,
-    /// `None` leaves the server alone; an empty list admits nobody.
+    /// `None` without a `[server]` table. An empty list admits nobody.
     pub rules: Option<Vec<Rule>>,
 }
 
@@ -167,7 +171,7 @@ impl SessionTable {
 
 impl ServerTable {
     fn check(self) -> Checked<Vec<Rule>> {
-        let mut rules: Vec<Rule> = Vec::new();
+        let (mut rules, mut subjects) = (Vec::new(), BTreeSet::new());
         for RuleTable {
             client,
             device,
@@ -175,9 +179,9 @@ impl ServerTable {
         } in self.allow
         {
             let clients =
-                access::clients(client.get_ref()).or_else(|why| mistake(client.span(), why))?;
-            let rule = access::rule(clients, &device, access);
-            if rules.iter().any(|old| old.subject == rule.subject) {
+                rules::clients(client.get_ref()).or_else(|why| mistake(client.span(), why))?;
+            let rule = rules::rule(clients, &device, access);
+            if !subjects.insert(rules::key(&rule.subject)) {
                 return mistake(
                     client.span(),
                     format!("a second rule for {clients} {}", device.0),
@@ -214,7 +218,12 @@ fn parse(bytes: &[u8]) -> Checked<Config> {
 
 pub fn read(path: &Path) -> Result<Config> {
     let bytes = fs::read(path).map_err(|error| Error::usage(error).context(path.display()))?;
-    parse(&bytes).map_err(|Mistake(offset, message)| {
+    check(path, &bytes)
+}
+
+/// Parses what was read from `path`.
+fn check(path: &Path, bytes: &[u8]) -> Result<Config> {
+    parse(bytes).map_err(|Mistake(offset, message)| {
         let line = 1 + bytes
             .iter()
             .take(offset)

@@ -9,11 +9,13 @@ mod address;
 mod apply;
 mod boot;
 mod causes;
+mod claim;
 mod cli;
 mod config;
 mod disk;
 mod doctor;
 mod error;
+mod export;
 mod list;
 mod manual;
 mod map;
@@ -21,6 +23,7 @@ mod metrics;
 mod name;
 mod output;
 mod path;
+mod rules;
 mod state;
 mod steps;
 mod sysfs;
@@ -51,9 +54,10 @@ fn run(cli: Cli) -> Result<Status> {
         } => return disk::recover(host, target.as_deref(), accept_lost_writes)?.report(format),
         Command::List => list::run(host, format)?,
         Command::Path(command) => path::run(host, &command)?,
-        Command::Allow(allow) => access::allow(host, &allow, format)?,
-        Command::Revoke { client, device } => access::revoke(host, client, &device)?,
-        Command::Close { device, session } => access::close(host, &device, session.as_ref())?,
+        Command::Allow(allow) => return access::allow(host, &allow, format),
+        Command::Revoke(revoke) => return access::revoke(host, &revoke, format),
+        Command::Close { device, session } => export::close(host, &device, session.as_ref())?,
+        Command::Release(release) => return export::release(host, &release, format),
         Command::Apply(apply) => return apply::run(host, &apply, format),
         Command::Top { interval, count } => top::run(host, interval, count, format)?,
         Command::Doctor {

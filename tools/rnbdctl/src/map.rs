@@ -48,7 +48,7 @@ pub struct DiskOptions {
     /// rw is the only writer; migration is one of at most two
     #[arg(short, long, default_value_t, ignore_case = true)]
     pub mode: Mode,
-    /// How long I/O waits when every path is lost, or 'forever'; 0 by default
+    /// How long I/O waits when every path is lost, or 'forever'; 600 by default
     #[arg(long, value_name = "SECONDS")]
     pub no_path_timeout: Option<Timeout>,
     /// Queues for polled I/O, or -1 for one per CPU; the disk needs a session to itself
@@ -64,7 +64,7 @@ pub struct SessionOptions {
     /// How a request's path is chosen; min-inflight by default
     #[arg(long, ignore_case = true)]
     pub policy: Option<Policy>,
-    /// How long a path may be silent; 35000 by default
+    /// How long a path may be silent; by default 9000 between Rust ends, and else 35000
     #[arg(long, value_name = "MS")]
     pub heartbeat_timeout_ms: Option<HeartbeatTimeout>,
     /// The longest pause between attempts to reconnect; 30000 by default
@@ -139,6 +139,8 @@ pub struct Request<'a> {
     pub routes: &'a [Route],
     pub session_options: &'a SessionOptions,
     pub disk_options: &'a DiskOptions,
+    /// Whether it may take the claim of another host whose session has ended.
+    pub takes_over: bool,
 }
 
 impl Request<'_> {
@@ -160,6 +162,9 @@ impl Request<'_> {
                 .filter(|s| RUST_ONLY.contains(&s.file) && s.check_support(host).is_ok())
                 .map(|Setting { file, value }| format!("{file}={value}")),
         );
+        if !self.takes_over && host.client_has("takeover") {
+            words.push("takeover=no".into());
+        }
         [
             words.join(" ").as_bytes(),
             b" sessname=",
@@ -215,8 +220,11 @@ pub fn probe(host: &Host, route: &Route, port: u16, device: &Name) -> Result<u64
         },
         disk_options: &DiskOptions {
             mode: Mode::Ro,
+            // The scan for partitions must not wait for a server that goes away.
+            no_path_timeout: Some(Timeout::Seconds(0)),
             ..Default::default()
         },
+        takes_over: false,
     };
     let disk = request.send_once(host)?;
     disk.dir
@@ -326,6 +334,7 @@ pub fn run(host: &Host, command: cli::Map, format: Format) -> Result {
         routes: &specs.map(PathSpec::resolve).collect::<Result<Vec<_>>>()?,
         session_options: &command.session_options,
         disk_options: &command.disk_options,
+        takes_over: true,
     };
     let disk = map(host, &request)
         .map_err(|error| error.context(format_args!("cannot map {}@{session}", request.device)))?;

@@ -2,7 +2,9 @@
 
 //! Names that a peer may have chosen.
 
-use std::{convert::Infallible, fmt, str::FromStr};
+use std::{
+    convert::Infallible, ffi::OsStr, fmt, os::unix::ffi::OsStrExt, path::Path, str::FromStr,
+};
 
 use serde::{Serialize, Serializer};
 
@@ -17,6 +19,19 @@ impl Name {
 
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
+    }
+
+    pub fn as_path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.0))
+    }
+
+    /// Undoes `escape_ascii`, which also has letters for three kinds of white space.
+    pub fn from_kernel(text: &str) -> Self {
+        let parts = text.split(r"\\").map(|part| {
+            let part = part.replace(r"\t", "\t").replace(r"\r", "\r");
+            Self::unescape(&part.replace(r"\n", "\n")).0
+        });
+        Self(parts.collect::<Vec<_>>().join(&b'\\'))
     }
 
     /// Undoes our escapes, and those of the kernel's allow-list. Any other backslash stays.
@@ -85,6 +100,8 @@ mod tests {
             let shown = name.to_string();
             assert!(shown.bytes().all(|byte| byte.is_ascii_graphic()), "{shown}");
             assert_eq!(Name::unescape(&shown), name);
+            let escaped = name.as_bytes().escape_ascii().to_string();
+            assert_eq!(Name::from_kernel(&escaped), name);
         }
     }
 

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::{
     address::Route,
+    claim::Claim,
     error::{bail, Result},
     name::Name,
     sysfs::Dir,
@@ -95,7 +96,9 @@ pub struct Server {
     pub port: Option<u64>,
     pub search_path: Option<Name>,
     pub access_control: Option<String>,
+    pub record: Option<String>,
     pub sessions: Vec<ServerSession>,
+    pub claims: Option<Vec<Claim>>,
 }
 
 #[derive(Serialize)]
@@ -141,6 +144,11 @@ impl Host {
             Some(version) if version.contains("rust") => Implementation::Rust,
             _ => Implementation::C,
         }
+    }
+
+    pub fn client_has(&self, feature: &str) -> bool {
+        let features = self.client_ctl().ok().and_then(|ctl| ctl.text("features"));
+        features.is_some_and(|all| all.split(' ').any(|word| word == feature))
     }
 
     pub fn disks(&self) -> Vec<Disk> {
@@ -255,8 +263,21 @@ impl Host {
             port: parameters.number("port_nr"),
             search_path: parameters.name("dev_search_path"),
             access_control: ctl.text("access_control"),
+            record: ctl.text("record"),
             sessions: sessions.collect(),
+            claims: Claim::read_all(&ctl).ok(),
         })
+    }
+}
+
+impl Server {
+    /// Where the search path begins, and whether each session has its own directory there.
+    pub fn search_root(&self) -> (path::PathBuf, bool) {
+        const TOKEN: &[u8] = b"%SESSNAME%";
+        let text = self.search_path.as_ref().map_or(&[][..], Name::as_bytes);
+        let token = text.windows(TOKEN.len()).position(|part| part == TOKEN);
+        let root = Name::new(&text[..token.unwrap_or(text.len())]);
+        (path::Path::new("/").join(root.as_path()), token.is_some())
     }
 }
 

@@ -15,7 +15,7 @@ pub enum Outcome {
     Done,
     /// It would be done, but for `--dry-run`.
     Planned,
-    /// The loaded modules lack the feature, and the disks work without it.
+    /// It is left undone, and what was asked for works without it.
     Ignored,
     /// A path is down, and the disks work without it.
     Deferred,

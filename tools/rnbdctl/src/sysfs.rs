@@ -10,6 +10,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use rustix::fs::{flock, FlockOperation};
+
 use crate::{
     error::{bail, Error, Result},
     name::{plain, Name},
@@ -17,6 +19,9 @@ use crate::{
 
 /// What the errnos of a file mean.
 pub type Causes<'a> = &'a [(i32, &'a str)];
+
+/// How often a long file is read before giving up on one that keeps changing.
+const LISTING_ATTEMPTS: usize = 100;
 
 /// A directory. It can go at any moment, so a read that fails is no error.
 #[derive(Clone, Debug)]
@@ -59,6 +64,10 @@ impl Dir {
         Some(plain(target.file_name()?.as_bytes()))
     }
 
+    pub fn real_path(&self) -> Option<PathBuf> {
+        fs::canonicalize(&self.0).ok()
+    }
+
     /// The names of all entries.
     pub fn entries(&self) -> Vec<String> {
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
@@ -86,9 +95,24 @@ impl Dir {
 
     /// The lines that are not empty, safe to print.
     pub fn lines(&self, file: &str) -> Option<Vec<String>> {
-        let bytes = self.bytes(file)?;
-        let lines = bytes.split(|&byte| byte == b'\n');
-        Some(lines.filter(|line| !line.is_empty()).map(plain).collect())
+        self.listing(file).ok()
+    }
+
+    /// The same for a file of any length, whose absence must not pass for an empty list.
+    pub fn listing(&self, file: &str) -> Result<Vec<String>> {
+        let path = self.0.join(file);
+        for _ in 0..LISTING_ATTEMPTS {
+            match fs::read(&path) {
+                // It has changed between two pages.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => bail!("{}: {error}", shown(&path)),
+                Ok(bytes) => {
+                    let lines = bytes.split(|&byte| byte == b'\n');
+                    return Ok(lines.filter(|line| !line.is_empty()).map(plain).collect());
+                }
+            }
+        }
+        bail!("{} keeps changing", shown(&path))
     }
 
     /// The first `N` words, if they are numbers.
@@ -103,25 +127,38 @@ impl Dir {
         self.numbers(file).map(|[number]| number)
     }
 
+    fn open_to_write(&self, file: &str) -> Result<fs::File> {
+        let path = self.0.join(file);
+        match fs::File::options().append(true).open(&path) {
+            Ok(file) => Ok(file),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                bail!("only root may write to {}", shown(&path))
+            }
+            Err(error) => bail!("{}: {error}", shown(&path)),
+        }
+    }
+
+    /// Waits for whoever else has locked `file`, and keeps them waiting until the result is dropped.
+    pub fn lock(&self, file: &str) -> Result<fs::File> {
+        let file = self.open_to_write(file)?;
+        flock(&file, FlockOperation::LockExclusive).map_err(io::Error::from)?;
+        Ok(file)
+    }
+
     /// Writes one line, and blocks for as long as the kernel works on it.
     pub fn write(&self, file: &str, line: impl AsRef<[u8]>, causes: Causes<'_>) -> Result {
-        let path = self.0.join(file);
-        let shown = plain(path.as_os_str().as_bytes());
-        let mut file = match fs::File::options().append(true).open(&path) {
-            Ok(file) => file,
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                bail!("only root may write to {shown}")
-            }
-            Err(error) => bail!("{shown}: {error}"),
-        };
         // Not `write_all`: the kernel would take a second write for another command.
         let line = [line.as_ref(), b"\n"].concat();
-        match file.write(&line) {
+        match self.open_to_write(file)?.write(&line) {
             Ok(written) if written == line.len() => Ok(()),
-            Ok(_) => bail!("{shown} took only part of the line"),
+            Ok(_) => bail!("{} took only part of the line", shown(&self.0.join(file))),
             Err(error) => Err(refusal(&error, causes)),
         }
     }
+}
+
+fn shown(path: &Path) -> String {
+    plain(path.as_os_str().as_bytes())
 }
 
 fn refusal(error: &io::Error, causes: Causes<'_>) -> Error {

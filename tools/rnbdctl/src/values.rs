@@ -122,6 +122,7 @@ pub enum Mode {
 pub enum Access {
     Ro,
     Rw,
+    None,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -273,6 +273,7 @@ fn a_dry_run_plans_the_same_with_a_bom_or_crlf_and_writes_nothing() {
 /// How many `read` calls `line` makes on a host with `count` sessions of two disks each.
 fn reads(line: &str, count: usize) -> u64 {
     let tree = Tree::new();
+    tree.put("class/rnbd-server/ctl/rules", "");
     // The shell's counters include those of the children that it has waited for.
     let script = r#"
         for n in $(seq "$1"); do
@@ -358,6 +359,7 @@ fn a_mistake_in_the_file_names_its_line() {
 fn the_shipped_file_does_nothing_until_it_is_uncommented() {
     let (tree, shipped) = (Tree::new(), include_str!("../../rnbd.toml"));
     tree.put("rnbd.toml", shipped);
+    tree.put("class/rnbd-server/ctl/rules", "");
     assert_eq!(tree.ok("apply -c rnbd.toml"), "");
     let lines = shipped.lines().filter(|line| !line.starts_with("# "));
     let lines: Vec<_> = lines.map(|line| line.trim_start_matches('#')).collect();

@@ -1,0 +1,97 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What another list of rules would take from the server's present clients.
+
+use rnbd_proto::{
+    allow::{right, Clients, Right, Rule, Subject},
+    name::Name,
+};
+
+use super::list::{Enforcement, List};
+use crate::{
+    claim::Claim,
+    error::{bail, Result},
+    state::{Host, Server},
+};
+
+/// A live mapping, or one whose claim waits for it.
+pub struct Holder {
+    label: String,
+    device: Name,
+    addresses: Vec<Clients>,
+    needs: Right,
+    is_live: bool,
+}
+
+pub fn addresses<'a>(shown: impl IntoIterator<Item = &'a String>) -> Vec<Clients> {
+    let parse = |address: &String| Clients::parse(address.as_bytes());
+    shown.into_iter().filter_map(parse).collect()
+}
+
+impl Holder {
+    fn live(server: &Server) -> impl Iterator<Item = Self> + '_ {
+        server.sessions.iter().flat_map(|session| {
+            session.exports.iter().filter_map(|export| {
+                Some(Self {
+                    label: format!("{}@{}", export.device, session.name),
+                    device: Name::new(export.device.as_bytes())?,
+                    addresses: addresses(session.paths.iter().map(|path| &path.source)),
+                    needs: match &*export.mode {
+                        "ro" => Right::Read,
+                        _ => Right::Write,
+                    },
+                    is_live: true,
+                })
+            })
+        })
+    }
+
+    fn away(claim: &Claim) -> Option<Self> {
+        Some(Self {
+            label: claim.label(),
+            device: Name::new(claim.device.as_bytes())?,
+            addresses: addresses(&claim.addresses),
+            needs: Right::Write,
+            is_live: false,
+        })
+    }
+
+    pub fn all(host: &Host) -> Result<Vec<Self>> {
+        let claims = Claim::read_all(&host.server_ctl()?)?;
+        let Some(server) = host.server() else {
+            bail!("rnbd_server has been unloaded");
+        };
+        let away = claims.iter().filter(|claim| claim.awaits_its_client());
+        let away = away.filter_map(Self::away);
+        Ok(Self::live(&server).chain(away).collect())
+    }
+
+    pub fn is_within(&self, subject: &Subject) -> bool {
+        let mut addresses = self.addresses.iter();
+        subject.covers(&self.device) && addresses.any(|own| subject.clients.contains(own))
+    }
+
+    /// What going from `list` to `rules` would do to it, as an action.
+    pub fn cut(&self, list: &List, rules: &[Rule]) -> Option<String> {
+        let label = &self.label;
+        let before = |address| match list.enforcement {
+            Enforcement::Off => self.needs,
+            _ => self.needs.min(right(&list.rules, address, &self.device)),
+        };
+        let after = |address| right(rules, address, &self.device);
+        let left = self.addresses.iter().map(after).max()?;
+        if !self.is_live {
+            return (left < self.needs).then(|| format!("end the claim of {label}"));
+        }
+        let had = self.addresses.iter().map(before).max()?;
+        if left < had {
+            return Some(match left {
+                Right::None => format!("cut off {label}"),
+                _ => format!("make {label} read-only"),
+            });
+        }
+        let lost = self.addresses.iter().filter(|own| after(own) < before(own));
+        let lost: Vec<_> = lost.map(Clients::to_string).collect();
+        (!lost.is_empty()).then(|| format!("close the path of {label} from {}", lost.join(" and ")))
+    }
+}

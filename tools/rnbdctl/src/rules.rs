@@ -1,0 +1,174 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Lists of rules as values, wherever they are kept.
+
+use std::{collections::BTreeMap, fmt};
+
+use rnbd_proto::allow::{Clients, Right, Rule, Subject};
+
+use crate::{
+    error::{bail, Result},
+    name::Name,
+    values::{components, Access, DeviceName},
+};
+
+/// Parses the clients of a rule, for which `ip:` is optional.
+pub fn clients(text: &str) -> Result<Clients> {
+    let clients = Clients::parse(text.as_bytes());
+    match clients.or_else(|| Clients::parse(format!("ip:{text}").as_bytes())) {
+        Some(clients) => Ok(clients),
+        None => bail!("'{text}' is not an address, a prefix without host bits, or '*'"),
+    }
+}
+
+pub fn subject(clients: Clients, device: &DeviceName) -> Subject {
+    let device = Some(device.0.as_bytes()).filter(|name| *name != b"*");
+    Subject {
+        clients,
+        // A `DeviceName` is neither too long nor has a NUL.
+        device: device.map(|name| rnbd_proto::name::Name::new(name).expect("a checked name")),
+    }
+}
+
+pub fn rule(clients: Clients, device: &DeviceName, access: Access) -> Rule {
+    Rule {
+        subject: subject(clients, device),
+        right: match access {
+            Access::None => Right::None,
+            Access::Ro => Right::Read,
+            Access::Rw => Right::Write,
+        },
+    }
+}
+
+pub fn everybody() -> Rule {
+    rule(Clients::ALL, &DeviceName(Name::new("*")), Access::Rw)
+}
+
+pub fn device_of(subject: &Subject) -> Name {
+    let name = subject.device.as_ref().map(|name| name.as_bytes());
+    Name::new(name.unwrap_or(b"*"))
+}
+
+/// The client, the device and the access, safe to print.
+pub fn words(Rule { subject, right }: &Rule) -> [String; 3] {
+    [
+        subject.clients.to_string(),
+        device_of(subject).to_string(),
+        right.keyword().into(),
+    ]
+}
+
+pub fn label(subject: &Subject) -> String {
+    format!("{} {}", subject.clients, device_of(subject))
+}
+
+/// Equal for equal subjects, and ordered, so that two long lists are quick to compare.
+pub type Key = (String, Option<Vec<u8>>);
+
+pub fn key(subject: &Subject) -> Key {
+    let path = |_| components(&device_of(subject)).join(&b'/');
+    let path = subject.device.as_ref().map(path);
+    (subject.clients.to_string(), path)
+}
+
+pub fn index(rules: &[Rule]) -> BTreeMap<Key, Right> {
+    let entries = rules.iter().map(|rule| (key(&rule.subject), rule.right));
+    entries.collect()
+}
+
+/// The list with `rule`, in the place of one that has the same subject.
+pub fn with(rules: &[Rule], rule: &Rule) -> Vec<Rule> {
+    let mut rules = rules.to_vec();
+    match rules.iter_mut().find(|old| old.subject == rule.subject) {
+        Some(old) => old.right = rule.right,
+        None => rules.push(rule.clone()),
+    }
+    rules
+}
+
+/// The rule that cuts `subject` out of wider ones.
+pub fn denial(subject: &Subject) -> Rule {
+    Rule {
+        subject: subject.clone(),
+        right: Right::None,
+    }
+}
+
+/// The list that grants nothing within `subject`, and the same as `rules` outside it.
+pub fn without(rules: &[Rule], subject: &Subject) -> Vec<Rule> {
+    let outside = |rule: &&Rule| !subject.contains(&rule.subject);
+    let mut rules: Vec<_> = rules.iter().filter(outside).cloned().collect();
+    let reaches_in = |rule: &Rule| rule.right != Right::None && rule.subject.overlaps(subject);
+    if rules.iter().any(reaches_in) {
+        rules.push(denial(subject));
+    }
+    rules
+}
+
+pub enum Change<'a> {
+    Put(&'a Rule),
+    Remove(&'a Subject),
+}
+
+impl fmt::Display for Change<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Put(rule) if rule.right == Right::None => {
+                write!(f, "deny {}", label(&rule.subject))
+            }
+            Self::Put(rule) => write!(f, "allow {}", words(rule).join(" ")),
+            Self::Remove(subject) => write!(f, "revoke {}", label(subject)),
+        }
+    }
+}
+
+/// What turns `old` into `new`. A denial comes before the grants that it narrows.
+pub fn changes<'a>(old: &'a [Rule], new: &'a [Rule]) -> Vec<Change<'a>> {
+    let (before, after) = (index(old), index(new));
+    let differs = |rule: &&Rule| before.get(&key(&rule.subject)) != Some(&rule.right);
+    let mut put: Vec<_> = new.iter().filter(differs).collect();
+    put.sort_by_key(|rule| rule.right != Right::None);
+    let subjects = old.iter().map(|rule| &rule.subject);
+    let gone = subjects.filter(|subject| !after.contains_key(&key(subject)));
+    let put = put.into_iter().map(Change::Put);
+    put.chain(gone.map(Change::Remove)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use rnbd_proto::{allow::right, name::Name};
+
+    use super::*;
+
+    /// Over every list of up to three rules from a small world.
+    #[test]
+    fn a_revoke_takes_all_rights_within_its_subject_and_changes_no_other() {
+        let clients = ["*", "ip:192.0.2.0/24", "ip:192.0.2.1"];
+        let subjects = clients.map(|c| ["*", "a"].map(|device| format!("{c} {device}")));
+        let subjects = subjects.as_flattened();
+        let lines =
+            (subjects.iter()).flat_map(|s| ["none", "ro", "rw"].map(|r| format!("{s} {r}")));
+        let all: Vec<_> = lines.map(|l| Rule::parse(l.as_bytes()).unwrap()).collect();
+        let hosts = [[192, 0, 2, 1], [192, 0, 2, 2], [198, 51, 100, 1]].map(Clients::v4);
+        let names = [b"a", b"b"].map(|name| Name::new(name).unwrap());
+
+        for n in 0..all.len().pow(3) {
+            let picks = [0, 1, 2].map(|digit| &all[n / all.len().pow(digit) % all.len()]);
+            let list = picks
+                .iter()
+                .fold(Vec::new(), |list, rule| with(&list, rule));
+            for line in subjects {
+                let subject = Subject::parse(line.as_bytes()).unwrap();
+                let after = without(&list, &subject);
+                for (host, name) in hosts.iter().flat_map(|h| names.iter().map(move |n| (h, n))) {
+                    let wanted = match subject.clients.contains(host) && subject.covers(name) {
+                        true => Right::None,
+                        false => right(&list, host, name),
+                    };
+                    assert_eq!(right(&after, host, name), wanted, "{line} from {list:?}");
+                }
+            }
+        }
+    }
+}
