@@ -158,6 +158,10 @@ impl Conn {
             }
             Imm::Reply { id, errno } => return Self::reply(completion, id, errno, message.data),
             Imm::Heartbeat => Self::drive(&queue_pair, |s| s.signals.raise(Imm::HeartbeatAck)),
+            Imm::News => {
+                Self::drive(&queue_pair, |s| s.signals.raise(Imm::HeartbeatAck));
+                link.transport.announce_news();
+            }
             Imm::HeartbeatAck => {
                 let probed_at = link.probed_at.xchg(0, Relaxed);
                 if probed_at != 0 {

@@ -157,7 +157,7 @@ impl Watcher for Link {
 
 fn rejection(error: Error) -> Cause {
     const REFUSED: &str = "the server refused the connection";
-    const REASONS: [(Error, &str); 6] = [
+    const REASONS: [(Error, &str); 7] = [
         (
             ENXIO,
             "it does not know the session, so it is another server or has restarted",
@@ -165,6 +165,11 @@ fn rejection(error: Error) -> Cause {
         (
             EEXIST,
             "the session already has a path between these addresses",
+        ),
+        (
+            EACCES,
+            "its allow-list has no rule for this path's address, for a device that the session \
+             has open",
         ),
         (EDQUOT, "it has reached max_sessions"),
         (EUSERS, "it has reached max_paths"),

@@ -109,6 +109,9 @@ impl Roster {
         inner.up.retain(|other| !Arc::ptr_eq(other, route));
         let last = inner.up.is_empty();
         self.publish(&mut inner, last);
+        if !last {
+            self.transport.announce_news();
+        }
         self.left.notify_all();
         route.link.fenced.ring();
         if route.link.inflight.load(Relaxed) != 0 {

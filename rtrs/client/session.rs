@@ -28,6 +28,10 @@ pub trait Events: Send + Sync {
 
     /// A request that was refused as busy may fit now. Runs in any context.
     fn room(&self);
+
+    /// The server has news of the session, or a path that may have carried some was lost while
+    /// others live. Runs in any context, and must not sleep.
+    fn noticed(&self) {}
 }
 
 /// How to open a session.
@@ -143,6 +147,7 @@ impl Shared {
         };
         // There is room.
         let _ = members.list.push_within_capacity(member);
+        this.roster.transport.set_paths(members.list.len());
         Ok(path)
     }
 
@@ -153,6 +158,7 @@ impl Shared {
         path.await_dead();
         let mut members = self.members.lock();
         members.list.retain(|m| !core::ptr::eq(&*m.path, path));
+        self.roster.transport.set_paths(members.list.len());
     }
 
     /// Has every path look at the settings again.

@@ -91,6 +91,8 @@ pub struct Transport {
     /// Emptied when the session closes, since its user may well hold the transport.
     pub(crate) events: Rcu<Arc<dyn Events>>,
     pub(crate) policy: Atomic<u32>,
+    /// How many paths the session has, up or not.
+    paths: Atomic<usize>,
     /// Fixed by the first path.
     terms: SetOnce<(Limits, Pin<KBox<Permits>>)>,
     turns: PerCpu<Atomic<usize>>,
@@ -104,6 +106,7 @@ impl Transport {
             table: Rcu::new(),
             events: Rcu::new(),
             policy: Atomic::new(Policy::default() as u32),
+            paths: Atomic::new(0),
             terms: SetOnce::new(),
             turns: PerCpu::new(|| Atomic::new(0))?,
             cpus: base::cpu::ids().max(1),
@@ -120,6 +123,17 @@ impl Transport {
     /// The present epoch, or `None` while no path is up.
     pub fn epoch(&self) -> Option<Epoch> {
         self.table.read(|table| table?.epoch)
+    }
+
+    /// Whether the session has paths and each of them carries requests.
+    pub fn all_paths_up(&self) -> bool {
+        let mut up = 0;
+        self.each_route(|route| up += usize::from(!route.link.health.has_failed()));
+        up != 0 && up >= self.paths.load(Relaxed)
+    }
+
+    pub(crate) fn set_paths(&self, paths: usize) {
+        self.paths.store(paths, Relaxed);
     }
 
     /// Sends a request: a `message` of up to 288 bytes, and data. Never sleeps.
@@ -247,6 +261,10 @@ impl Transport {
 
     pub(crate) fn announce_room(&self) {
         self.events.read(|events| events.map(|e| e.room()));
+    }
+
+    pub(crate) fn announce_news(&self) {
+        self.events.read(|events| events.map(|e| e.noticed()));
     }
 
     #[inline]

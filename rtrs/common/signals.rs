@@ -11,8 +11,8 @@ use rdma::{Remote, SendQueue};
 /// so a peer cannot make them pile up.
 #[derive(Default)]
 pub struct Signals {
-    /// Each end sends three kinds. The entries in use come first.
-    pending: [Option<Imm>; 3],
+    /// An end sends up to four kinds. The entries in use come first.
+    pending: [Option<Imm>; 4],
 }
 
 impl Signals {
@@ -28,12 +28,12 @@ impl Signals {
     /// Sends what fits.
     #[inline]
     pub fn flush(&mut self, queue: &mut SendQueue<'_>) -> Result {
-        while let [Some(signal), second, third] = self.pending {
+        while let [Some(signal), second, third, fourth] = self.pending {
             if queue.room() == 0 {
                 break;
             }
             queue.write(None, Remote::default(), Some(signal.encode()), None)?;
-            self.pending = [second, third, None];
+            self.pending = [second, third, fourth, None];
         }
         Ok(())
     }

@@ -7,6 +7,8 @@ use super::{ensure, mailbox::Notice, Violation};
 const PAYLOAD_BITS: u32 = 28;
 const PAYLOAD: u32 = (1 << PAYLOAD_BITS) - 1;
 const REPLY_ID_BITS: u32 = 19;
+/// A bit of a heartbeat's payload, all of which peers that do not know it ignore.
+const NEWS: u32 = 1;
 const EIO: u16 = 5;
 
 /// An immediate, in host byte order.
@@ -25,6 +27,8 @@ pub enum Imm {
     Heartbeat,
     /// The answer to [`Imm::Heartbeat`].
     HeartbeatAck,
+    /// Extension: a heartbeat that also tells the client to look at its session again.
+    News,
     /// Extension: a batch lies in the mailbox, or room in the other one is free again.
     Mail(Notice),
     /// Extension: the client wants this many chunks in all.
@@ -53,6 +57,7 @@ impl Imm {
                 (1, u32::from(errno) << REPLY_ID_BITS | id)
             }
             Self::Heartbeat => (8, 0),
+            Self::News => (8, NEWS),
             Self::HeartbeatAck => (9, 0),
             Self::Mail(notice) => (10, notice.encode()),
             Self::Grow(chunks) => (11, chunks),
@@ -75,6 +80,7 @@ impl Imm {
                 id: payload & ((1 << REPLY_ID_BITS) - 1),
                 errno: (payload >> REPLY_ID_BITS) as u16,
             },
+            8 if payload & NEWS != 0 => Self::News,
             8 => Self::Heartbeat,
             9 => Self::HeartbeatAck,
             10 => Self::Mail(Notice::decode(payload)),

@@ -2,7 +2,7 @@
 
 //! Listening, and the answer to each connection request.
 
-use crate::{conn::Conn, directory::Directory, link::Link, params, Service};
+use crate::{conn::Conn, directory::Directory, link::Link, params, path::BARRED, Service};
 use base::thread::without_io;
 use core::net::Ipv6Addr;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
@@ -71,6 +71,12 @@ fn answer(
 ) -> Result<(), Cause> {
     let request = Request::decode(incoming.private_data())?;
     let addresses = (Ends::address(client), Ends::address(server));
+    if request.cid == 0 {
+        let session = directory.begin_attempt(&request);
+        if session.is_some_and(|session| !session.handler.admits(addresses.0)) {
+            return Err(BARRED);
+        }
+    }
     let terms = Accept {
         geometry: crate::geometry()?,
         max_header_size: PAGE_SIZE as u32,

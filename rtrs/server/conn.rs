@@ -108,6 +108,16 @@ impl Conn {
         }
     }
 
+    /// The session's handler leaves request `id` unanswered. Any context.
+    pub(crate) fn abandon(&self, id: u16) {
+        self.link.path.bar();
+        if let Ok(ready) = self.link.ready() {
+            ready.session.leave(id);
+        }
+        self.serving.fetch_sub(1, Full);
+        self.link.health.bell.ring();
+    }
+
     fn pump(&self, queue: &mut SendQueue<'_>, state: &mut State) -> Result<(), Cause> {
         state.signals.flush(queue)?;
         while let Some(job) = state.waiting.front() {
@@ -158,7 +168,7 @@ impl Conn {
         match Imm::decode(immediate)? {
             Imm::Mail(notice) => return Self::mail(completion, notice),
             Imm::Request(place) => return admit::from_chunk(completion, place),
-            Imm::Heartbeat => {
+            Imm::Heartbeat | Imm::News => {
                 Self::drive(&completion.queue_pair(), |s| {
                     s.signals.raise(Imm::HeartbeatAck)
                 });

@@ -64,6 +64,16 @@ impl Entry {
     fn live_links(&self) -> impl Iterator<Item = &Arc<Link>> {
         self.links().filter(|link| !link.health.has_failed())
     }
+
+    /// Fails the links of the attempts that came before the one in `request`.
+    fn supersede(&self, request: &Request) {
+        let earlier = |old: &&Arc<Link>| {
+            old.request.path == request.path && is_later(request.attempt, old.request.attempt)
+        };
+        for old in self.live_links().filter(earlier) {
+            (old.health).fail(Cause::new(ECONNRESET, "the client has reconnected"));
+        }
+    }
 }
 
 impl Inner {
@@ -114,6 +124,17 @@ impl Directory {
             emptied <- new_condvar!(),
         });
         Arc::pin_init(directory, GFP_KERNEL)
+    }
+
+    /// Fails the links that the attempt in `request` supersedes. Returns its session, if open.
+    ///
+    /// A client without the fence extension takes the answer to an attempt, even most refusals,
+    /// as proof that the path's earlier links start no more requests.
+    pub(crate) fn begin_attempt(&self, request: &Request) -> Option<Arc<Session>> {
+        let mut inner = self.inner.lock();
+        let entry = inner.open_entry(&request.session)?;
+        entry.supersede(request);
+        entry.session.clone()
     }
 
     /// The link that a connection belongs to. If it is the first, `create` makes one.
@@ -170,10 +191,7 @@ impl Directory {
             return Err(UNKNOWN);
         }
         let link = Self::add(this, entry, request, create)?;
-        let earlier = |old: &&Arc<Link>| old.request.path == request.path && old.id != link.id;
-        for old in entry.links().filter(earlier) {
-            (old.health).fail(Cause::new(ECONNRESET, "the client has reconnected"));
-        }
+        entry.supersede(request);
         Ok(link)
     }
 

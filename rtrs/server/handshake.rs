@@ -8,6 +8,7 @@ use crate::{
     limits,
     link::{Link, Ready},
     params,
+    path::BARRED,
     session::Session,
     slot::Slot,
     sysfs::PathDirs,
@@ -63,12 +64,14 @@ impl<'a> Stock<'a> {
         }
     }
 
-    /// Answers the info request in `bytes`. `dirs` gets the link's directory.
+    /// Answers the info request in `bytes`. `dirs` gets the link's directory, and `told` the
+    /// session once its handler has taken the link.
     pub(crate) fn shake_hands(
         &mut self,
         directory: &Directory,
         bytes: &[u8],
         dirs: &mut Option<PathDirs>,
+        told: &mut Option<Arc<Session>>,
     ) -> Result<(), Cause> {
         let link = self.link;
         let request = info::Request::decode(bytes, link.mailboxes())?;
@@ -78,6 +81,11 @@ impl<'a> Stock<'a> {
                     directory.enrol(link, request.name, |parent| PathDirs::new(parent, link))
                 })?;
         *dirs = Some(made);
+        (session.handler.path_up(link.path.clone())).map_err(|error| match error == EACCES {
+            true => BARRED,
+            false => error.into(),
+        })?;
+        *told = Some(session.clone());
         self.make_ready(session)?;
 
         let chunks = limits::first_chunks(&link.terms);

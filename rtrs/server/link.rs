@@ -2,7 +2,7 @@
 
 //! A link: the connections of one attempt of a client's path, and the requests on them.
 
-use crate::{conn::Conn, session::Session, slot::Slot};
+use crate::{conn::Conn, session::Session, slot::Slot, Path};
 use base::sync::Bell;
 use kernel::{
     prelude::*,
@@ -55,8 +55,8 @@ pub(crate) struct Link {
     pub(crate) request: Request,
     pub(crate) terms: Accept,
     pub(crate) ends: Ends,
-    #[pin]
-    pub(crate) health: Health,
+    pub(crate) health: Arc<Health>,
+    pub(crate) path: Path,
     #[pin]
     pub(crate) parts: Mutex<Option<Parts>>,
     #[pin]
@@ -87,12 +87,15 @@ impl Link {
         }
         let bell = || Arc::pin_init(Bell::new(), GFP_KERNEL);
         let (owner, work, traffic) = (bell()?, bell()?, Traffic::new()?);
+        let health = Arc::pin_init(Health::new(owner), GFP_KERNEL)?;
+        let path = Path::new(request, ends.client, health.clone())?;
         let link = pin_init!(Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
             request,
             terms,
             ends,
-            health <- Health::new(owner),
+            health,
+            path,
             parts <- new_mutex!(Some(Parts { connections, domain })),
             wishes <- new_mutex!(Wishes::default()),
             ready: SetOnce::new(),

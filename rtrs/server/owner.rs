@@ -8,6 +8,7 @@ use crate::{
     handshake::{self, Stock},
     link::{Link, Parts},
     params,
+    session::Session,
     slot::Phase,
     sysfs::PathDirs,
     worker::Worker,
@@ -25,7 +26,7 @@ use kernel::{
 };
 use rdma::{Connection, QueuePair};
 use rtrs::{
-    proto::{imm::Imm, Violation},
+    proto::{connect::Features, imm::Imm, Violation},
     Cause,
 };
 
@@ -33,6 +34,8 @@ use rtrs::{
 #[derive(Default)]
 struct Owned {
     dirs: Option<PathDirs>,
+    /// The session, once its handler knows of the link.
+    told: Option<Arc<Session>>,
     worker: Option<Thread>,
     parts: Option<Parts>,
 }
@@ -47,7 +50,7 @@ pub(crate) fn run(directory: &Arc<Directory>, link: &Arc<Link>) {
         let name = Escaped(link.ready().map_or(&b"-"[..], |ready| &ready.session.name));
         match link.ready() {
             // Ordinary closes must not drown this one.
-            Ok(_) if cause.error == ENOBUFS || cause.error == ENOMEM => {
+            Ok(_) if [ENOBUFS, ENOMEM, EACCES].contains(&cause.error) => {
                 base::warn_limited!("{}: path {} closed: {}\n", name, link.ends, cause)
             }
             Ok(_) => base::info_limited!("{}: path {} closed: {}\n", name, link.ends, cause),
@@ -70,7 +73,7 @@ fn serve(directory: &Arc<Directory>, link: &Arc<Link>, owned: &mut Owned) -> Res
     let admin = queue_pairs.first().ok_or(EINVAL)?;
 
     let mut stock = Stock::new(link, &parts.domain, &queue_pairs);
-    stock.shake_hands(directory, &request, &mut owned.dirs)?;
+    stock.shake_hands(directory, &request, &mut owned.dirs, &mut owned.told)?;
     let worker = Worker {
         directory: directory.clone(),
         link: link.clone(),
@@ -82,6 +85,9 @@ fn serve(directory: &Arc<Directory>, link: &Arc<Link>, owned: &mut Owned) -> Res
     let signal = |signal| Conn::drive(admin, |state| state.signals.raise(signal));
     let mut fence = None;
     let tend = || {
+        if link.path.take_news() && link.terms.features != Features::default() {
+            signal(Imm::News);
+        }
         let wanted = {
             let mut wishes = link.wishes.lock();
             fence = wishes.fence.take().or(fence);
@@ -140,6 +146,9 @@ fn tear_down(directory: &Directory, link: &Link, mut owned: Owned) {
     }
     link.quiet.store(true, Release);
     directory.wake_siblings(link);
+    if let Some(session) = owned.told {
+        session.handler.path_down(&link.path);
+    }
 
     for connection in parts.connections.iter().flatten() {
         while connection.queue_pair().handler().serving.load(Acquire) != 0 {

@@ -2,7 +2,7 @@
 
 //! A request, from its delivery to its answer.
 
-use crate::{conn::Conn, slot::Arrival, trace, Address, Direction};
+use crate::{conn::Conn, slot::Arrival, trace, Address, Direction, Path};
 use base::pages::Pages;
 use kernel::{
     prelude::*,
@@ -73,6 +73,31 @@ impl Request {
     pub fn peer(&self) -> Address {
         let queue_pair = self.queue_pair.as_ref();
         queue_pair.map_or(Address::V4([0; 4]), |qp| qp.handler().link.ends.client)
+    }
+
+    /// The link that brought the request.
+    pub fn path(&self) -> Path {
+        match &self.queue_pair {
+            Some(queue_pair) => queue_pair.handler().link.path.clone(),
+            None => unreachable!("only the end of a request takes its queue pair"),
+        }
+    }
+
+    /// Whether [`Path::bar`] has closed that link.
+    #[inline]
+    pub fn is_barred(&self) -> bool {
+        (self.queue_pair.as_ref()).is_some_and(|qp| qp.handler().link.path.is_barred())
+    }
+
+    /// Ends the request without a reply, so that the client sends it again on another path.
+    ///
+    /// Bars the link if it is not barred yet. Any context; never sleeps.
+    pub fn abandon(mut self) {
+        // As in `answer`.
+        let _grace = rcu::read_lock();
+        if let Some(queue_pair) = self.queue_pair.take() {
+            queue_pair.handler().abandon(self.id);
+        }
     }
 
     /// Answers. Any context; never sleeps.

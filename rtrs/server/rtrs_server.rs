@@ -12,6 +12,7 @@ mod handshake;
 mod limits;
 mod link;
 mod owner;
+mod path;
 mod request;
 mod session;
 mod slot;
@@ -20,6 +21,7 @@ mod trace;
 mod worker;
 
 pub use accept::Server;
+pub use path::Path;
 pub use request::Request;
 pub use rtrs::proto::{address::Address, io::Direction};
 pub use session::{Service, SessionHandler};

@@ -2,7 +2,7 @@
 
 //! A session as its user sees it, and the gates that its paths share.
 
-use crate::Request;
+use crate::{Address, Path, Request};
 use base::sync::Bell;
 use kernel::{
     prelude::*,
@@ -34,6 +34,23 @@ pub trait SessionHandler: Send + Sync {
     fn batch(&self, deliver: &mut dyn FnMut()) {
         deliver();
     }
+
+    /// Whether a `client` at that address may begin another link. If not, it gets `EACCES`.
+    ///
+    /// May sleep. The session may be closing meanwhile, or have just closed.
+    fn admits(&self, _client: Address) -> bool {
+        true
+    }
+
+    /// A link is shaking hands, and has brought no request yet. An error closes it. May sleep.
+    fn path_up(&self, _path: Path) -> Result {
+        Ok(())
+    }
+
+    /// A link whose [`SessionHandler::path_up`] succeeded brings no more requests. May sleep.
+    ///
+    /// Some of them may still be unanswered, and the path's next link may be up already.
+    fn path_down(&self, _path: &Path) {}
 
     /// The last path is gone and every request has been answered. Runs in process context.
     fn closed(&self);

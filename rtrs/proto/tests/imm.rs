@@ -35,6 +35,7 @@ fn imm() -> impl Strategy<Value = Imm> {
         prop::sample::select(vec![
             Imm::Heartbeat,
             Imm::HeartbeatAck,
+            Imm::News,
             Imm::Fence,
             Imm::Fenced
         ]),
