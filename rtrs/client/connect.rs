@@ -9,7 +9,7 @@ use crate::{
     trace::Label,
     Limits, PathAddress,
 };
-use base::time::now_ms;
+use base::{sync::Bell, time::now_ms};
 use kernel::{
     prelude::*,
     sync::{new_spinlock_irq, Arc},
@@ -18,6 +18,7 @@ use rdma::{Carrier, Config, Connection, Direction, Domain, Id, Polling, SendQueu
 use rtrs::{
     proto::{
         connect::{Accept, Request},
+        failover::Answer,
         info::{self, Descriptor},
         io::{Fence, NewKey},
         mailbox, Millis, Violation,
@@ -54,6 +55,8 @@ pub(crate) struct Attempt {
     connections: KVec<Connection<Conn>>,
     pub(crate) domain: Option<Arc<Domain>>,
     steps: usize,
+    /// A link whose failure ends the attempt too. It rings the same bell.
+    sponsor: Option<Arc<Link>>,
 }
 
 impl Attempt {
@@ -63,6 +66,7 @@ impl Attempt {
             connections: KVec::new(),
             domain: None,
             steps: 0,
+            sponsor: None,
         }
     }
 
@@ -102,13 +106,35 @@ impl Attempt {
         let fence = terms.features.fence.then(fence).transpose()?;
         let ends = Ends::new(client, server, &domain);
         self.link.label.populate(Label::new(plan.name, ends)?);
-        let route = Route::new(self.link.clone(), domain, queue_pairs, plan.rank, fence)?;
+        let link = self.link.clone();
+        let route = Route::new(link, domain, queue_pairs, plan.rank, plan.address, fence)?;
         Ok(Some((route, ends)))
+    }
+
+    /// Asks for the first connection only, and closes it at once if it comes.
+    ///
+    /// Gives up when `sponsor` fails and `bell` is rung.
+    pub(crate) fn probe(plan: &Plan<'_>, sponsor: &Arc<Link>, bell: &Arc<Bell>) -> Result<Answer> {
+        let (transport, stats) = (sponsor.transport.clone(), sponsor.stats.clone());
+        let mut this = Self::new(Link::new(transport, stats, bell.clone())?);
+        this.sponsor = Some(sponsor.clone());
+        let opened = this.resolve(plan).and_then(|id| {
+            let domain = this.domain.insert(id.new_domain()?).clone();
+            this.open(plan, &domain, id, 0, 1)
+        });
+        let rejection = this.link.progress.lock().rejection;
+        Ok(match opened {
+            Ok(()) => Answer::Dropped,
+            Err(_) => rejection.map_or(Answer::Unknown, Answer::of_rejection),
+        })
     }
 
     fn step(&mut self, plan: &Plan<'_>, what: &'static str) -> Result<(), Cause> {
         self.steps += 1;
-        let done = || Ok((self.link.progress.lock().steps >= self.steps).then_some(()));
+        let done = || {
+            (self.sponsor.iter()).try_for_each(|sponsor| sponsor.health.check())?;
+            Ok((self.link.progress.lock().steps >= self.steps).then_some(()))
+        };
         self.link.health.wait_for(plan.timeout.into(), what, done)
     }
 

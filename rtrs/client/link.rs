@@ -8,7 +8,7 @@ use crate::{
     stats::Stats,
     trace::{self, Label},
     transport::{Order, Transport},
-    Refusal,
+    PathAddress, Refusal,
 };
 use base::{payload::Payload, sync::Bell};
 use kernel::{
@@ -38,6 +38,8 @@ pub(crate) struct Progress {
     pub(crate) accept: Option<Result<Accept, Violation>>,
     /// The server itself has refused a connection.
     pub(crate) rejected: bool,
+    /// The errno that it gave.
+    pub(crate) rejection: Option<u16>,
     pub(crate) disconnected: bool,
     /// Room for the info reply, and its length once it is there.
     pub(crate) reply: KVVec<u8>,
@@ -70,8 +72,7 @@ pub(crate) struct Link {
     /// Extension: a fence has been sent and not yet confirmed.
     pub(crate) fencing: Atomic<bool>,
     /// Rung on that confirmation, and when the link closes.
-    #[pin]
-    pub(crate) fenced: Bell,
+    pub(crate) fenced: Arc<Bell>,
 }
 
 impl Link {
@@ -80,6 +81,7 @@ impl Link {
         stats: Arc<Stats>,
         bell: Arc<Bell>,
     ) -> Result<Arc<Self>> {
+        let fenced = Arc::pin_init(Bell::new(), GFP_KERNEL)?;
         let link = pin_init!(Self {
             health <- Health::new(bell),
             transport,
@@ -92,7 +94,7 @@ impl Link {
             chunks_wanted: Atomic::new(0),
             chunks_came: Atomic::new(false),
             fencing: Atomic::new(false),
-            fenced <- Bell::new(),
+            fenced,
         });
         Arc::pin_init(link, GFP_KERNEL)
     }
@@ -143,6 +145,7 @@ impl Watcher for Link {
             } => {
                 progress.rejected = true;
                 if let Ok(errno) = connect::decode_reject(data) {
+                    progress.rejection = Some(errno);
                     self.health.fail(rejection(base::errno(errno.into())));
                 }
             }
@@ -194,9 +197,12 @@ pub(crate) struct Route {
     pub(crate) queue_pairs: KVec<Arc<QueuePair<Conn>>>,
     /// Its path's place in the session.
     pub(crate) rank: u64,
-    /// Where fences are sent from, one at a time, if the server takes them.
+    pub(crate) address: PathAddress,
+    /// Whether the server takes fences.
+    pub(crate) can_fence: bool,
+    /// Where they are sent from. Whoever holds the lock may wait for the link's `fenced`.
     #[pin]
-    fence: Mutex<Option<Window>>,
+    pub(crate) fence: Mutex<Option<Window>>,
 }
 
 impl Route {
@@ -205,6 +211,7 @@ impl Route {
         domain: Arc<Domain>,
         queue_pairs: KVec<Arc<QueuePair<Conn>>>,
         rank: u64,
+        address: PathAddress,
         fence: Option<Window>,
     ) -> Result<Arc<Self>> {
         let route = pin_init!(Self {
@@ -212,6 +219,8 @@ impl Route {
             domain,
             queue_pairs,
             rank,
+            address,
+            can_fence: fence.is_some(),
             fence <- new_mutex!(fence),
         });
         Arc::pin_init(route, GFP_KERNEL)
@@ -258,14 +267,14 @@ impl Route {
         }
     }
 
-    /// Has the server shut a lost link, and sleeps until it has. Does nothing if the server cannot.
+    /// Has the server shut a lost link, and sleeps until it has.
     ///
     /// An error means that this link has failed too. Its own owner, who keeps no heartbeat
     /// meanwhile, must give a `timeout`.
     pub(crate) fn fence(&self, fence: &Fence, timeout: Option<Millis>) -> Result<(), Cause> {
         let (turn, link) = (self.fence.lock(), &self.link);
         let (Some(window), Some(admin)) = (&*turn, self.queue_pairs.first()) else {
-            return Ok(());
+            return Err(EINVAL.into());
         };
         link.health.check()?;
         window.whole().write(&fence.encode())?;

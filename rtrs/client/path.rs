@@ -249,14 +249,15 @@ impl Path {
                 features: Features::all(crate::params::extensions.get()),
             },
             tos: settings.tos(),
-            timeout: (settings.heartbeat_timeout.load(Relaxed))
-                .clamp(STEP_TIMEOUTS.0, STEP_TIMEOUTS.1),
+            timeout: (settings.heartbeat_timeout(false)).clamp(STEP_TIMEOUTS.0, STEP_TIMEOUTS.1),
             rank: self.rank,
         }
     }
 
     /// Carries requests until the link fails, and then finds them another.
     fn serve(&self, attempt: &mut Attempt, route: &Arc<Route>, ends: Ends, epoch: Epoch, n: u16) {
+        let (roster, settings) = (&self.session.roster, &self.session.settings);
+        settings.fenced.store(route.can_fence, Relaxed);
         {
             let mut control = self.control.lock();
             if control.ends.replace(ends).is_some() {
@@ -275,15 +276,18 @@ impl Path {
             path: self.uuid,
             attempt: n,
         };
-        self.session.roster.leave(route, fence);
+        roster.leave(route, fence);
         attempt.close();
         if route.link.inflight.load(Relaxed) != 0 {
-            self.session.roster.fence(&fence, epoch);
+            roster.fence(&route.link, &fence, &self.plan(n, false), epoch);
             self.evacuate(route, epoch);
+        } else {
+            roster.forget(&fence);
         }
         if cause.error == ECANCELED {
             attempt.linger();
         }
+        roster.note_farewell(&route.link, &fence);
     }
 
     fn supervise(&self, route: &Route) -> Cause {
@@ -304,7 +308,7 @@ impl Path {
             }
             Ok(())
         };
-        let timeout = || self.session.settings.heartbeat_timeout.load(Relaxed);
+        let timeout = || self.session.settings.heartbeat_timeout(route.can_fence);
         link.health.supervise(timeout, probe, grow)
     }
 

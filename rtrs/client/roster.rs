@@ -4,7 +4,8 @@
 
 use crate::{
     connect::Plan,
-    link::Route,
+    link::{Link, Route},
+    lost::Lost,
     transport::{Table, Transport},
     Epoch, Events,
 };
@@ -14,7 +15,7 @@ use kernel::{
     sync::{atomic::Relaxed, new_condvar, new_mutex, Arc, CondVar, Mutex},
 };
 use rtrs::{
-    proto::{connect::MAX_PATHS, io::Fence, Millis},
+    proto::{connect::MAX_PATHS, io::Fence},
     Cause,
 };
 
@@ -26,8 +27,14 @@ struct Inner {
     /// Takes turns with the published table, so that losing a path needs no memory.
     spare: Option<KBox<Table>>,
     /// Links that were lost with requests on them, and that the server may still be serving.
-    unfenced: KVec<Fence>,
+    unfenced: KVec<Lost>,
     events: Option<Arc<dyn Events>>,
+}
+
+impl Inner {
+    fn lost(&mut self, fence: &Fence) -> Option<&mut Lost> {
+        self.unfenced.iter_mut().find(|lost| lost.fence == *fence)
+    }
 }
 
 /// Publishes the paths that are up to the session's [`Transport`].
@@ -79,6 +86,10 @@ impl Roster {
 
     /// Lets `route` carry requests, once the server has shut every link that was lost before.
     pub(crate) fn join(&self, route: &Arc<Route>, plan: &Plan<'_>) -> Result<Joined, Cause> {
+        if !route.can_fence {
+            // The server would not have taken this link beside an earlier one of its path.
+            (self.inner.lock().unfenced).retain(|lost| lost.fence.path != plan.request.path);
+        }
         let mut inner = loop {
             let inner = self.inner.lock();
             if plan.request.may_create && !inner.up.is_empty() {
@@ -86,9 +97,9 @@ impl Roster {
             }
             // While a path is up, the owner of each lost link sees to its fence.
             match inner.unfenced.first().copied() {
-                Some(fence) if inner.up.is_empty() => {
+                Some(lost) if inner.up.is_empty() => {
                     drop(inner);
-                    self.fence_through(route, &fence, Some(plan.timeout.into()))?;
+                    self.fence_through(route, lost, plan, true)?;
                 }
                 Some(_) | None => break inner,
             }
@@ -115,24 +126,28 @@ impl Roster {
         self.left.notify_all();
         route.link.fenced.ring();
         if route.link.inflight.load(Relaxed) != 0 {
-            inner.unfenced.retain(|old| old.path != fence.path);
+            inner.unfenced.retain(|old| old.fence.path != fence.path);
             // There is one entry per path, and a new epoch begins with none.
-            let _ = inner.unfenced.push_within_capacity(fence);
+            let _ = inner.unfenced.push_within_capacity(Lost::new(fence));
         }
     }
 
-    /// Sleeps until the server has shut the link that `fence` names, or `epoch` is over.
-    pub(crate) fn fence(&self, fence: &Fence, epoch: Epoch) {
+    /// Sleeps until the server has shut `link`, which `fence` names, or `epoch` is over.
+    pub(crate) fn fence(&self, link: &Link, fence: &Fence, plan: &Plan<'_>, epoch: Epoch) {
         loop {
-            let inner = self.inner.lock();
+            self.note_farewell(link, fence);
+            let mut inner = self.inner.lock();
+            let Some(lost) = inner.lost(fence).copied() else {
+                return;
+            };
             let Some(first) = inner.up.first().filter(|_| inner.epoch == epoch) else {
                 return;
             };
             let healthy = inner.up.iter().find(|up| !up.link.health.has_failed());
             let route = healthy.unwrap_or(first).clone();
             drop(inner);
-            if self.fence_through(&route, fence, None).is_ok() {
-                return;
+            if self.fence_through(&route, lost, plan, false).is_ok() {
+                continue;
             }
             let mut inner = self.inner.lock();
             while inner.up.iter().any(|up| Arc::ptr_eq(up, &route)) {
@@ -144,12 +159,30 @@ impl Roster {
     fn fence_through(
         &self,
         route: &Route,
-        fence: &Fence,
-        timeout: Option<Millis>,
+        mut lost: Lost,
+        plan: &Plan<'_>,
+        own: bool,
     ) -> Result<(), Cause> {
-        route.fence(fence, timeout)?;
-        self.inner.lock().unfenced.retain(|other| other != fence);
+        if lost.shut(route, plan, own)? {
+            self.forget(&lost.fence);
+        } else if let Some(entry) = self.inner.lock().lost(&lost.fence) {
+            lost.wait.confirmed |= entry.wait.confirmed;
+            *entry = lost;
+        }
         Ok(())
+    }
+
+    /// Notes whether the server has heard of the close of `link`, which `fence` names.
+    pub(crate) fn note_farewell(&self, link: &Link, fence: &Fence) {
+        let heard = link.progress.lock().disconnected;
+        if let Some(lost) = self.inner.lock().lost(fence) {
+            lost.wait.confirmed |= heard;
+        }
+    }
+
+    /// The link that `fence` names has left nothing to wait for.
+    pub(crate) fn forget(&self, fence: &Fence) {
+        (self.inner.lock().unfenced).retain(|lost| lost.fence != *fence);
     }
 
     /// Returns once the user has heard of every change that the transport shows.

@@ -13,6 +13,7 @@ mod conn;
 mod connect;
 mod history;
 mod link;
+mod lost;
 mod path;
 mod permits;
 mod roster;
@@ -31,6 +32,7 @@ pub use transport::{Epoch, Limits, Queue, Refusal, Transport};
 
 use base::{sync::Rcu, sysfs::Class};
 use kernel::{prelude::*, sync::Arc};
+use rtrs::proto::failover;
 
 base::module! {
     type: Client,
@@ -41,6 +43,12 @@ base::module! {
             default: true,
             mode: 0o644,
             description: "Offer the wire extensions on new connections (default: Y)",
+        },
+        failover_delay_ms: u32 {
+            default: failover::DEFAULT_DELAY,
+            mode: 0o644,
+            description: "How long requests wait for a C server to drop a silent path (default: 40000)",
+            check: |delay| *delay <= 3_600_000,
         },
     },
 }

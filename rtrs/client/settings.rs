@@ -12,7 +12,10 @@ use rtrs::proto::{heartbeat, path};
 pub(crate) struct Settings {
     /// Negative: no limit.
     pub(crate) max_reconnect_attempts: Atomic<i32>,
-    pub(crate) heartbeat_timeout: Atomic<u32>,
+    /// Zero: each link has its default.
+    heartbeat_timeout: Atomic<u32>,
+    /// Whether the latest link to come up has the fence extension.
+    pub(crate) fenced: Atomic<bool>,
     pub(crate) retry_delay: Atomic<u32>,
     /// Negative: the port's default.
     pub(crate) tos: Atomic<i32>,
@@ -39,7 +42,8 @@ impl Settings {
     pub(crate) fn new() -> Self {
         Self {
             max_reconnect_attempts: Atomic::new(-1),
-            heartbeat_timeout: Atomic::new(heartbeat::DEFAULT_TIMEOUT),
+            heartbeat_timeout: Atomic::new(0),
+            fenced: Atomic::new(false),
             retry_delay: Atomic::new(path::DEFAULT_RETRY_DELAY),
             tos: Atomic::new(-1),
         }
@@ -67,6 +71,15 @@ impl Settings {
         within("tos", value, -1..=255)?;
         self.tos.store(value as i32, Relaxed);
         Ok(())
+    }
+
+    /// The timeout of a link with the fence extension, or without.
+    pub(crate) fn heartbeat_timeout(&self, fenced: bool) -> u32 {
+        match (self.heartbeat_timeout.load(Relaxed), fenced) {
+            (0, true) => heartbeat::FENCED_TIMEOUT,
+            (0, false) => heartbeat::DEFAULT_TIMEOUT,
+            (chosen, _) => chosen,
+        }
     }
 
     pub(crate) fn tos(&self) -> Option<u8> {

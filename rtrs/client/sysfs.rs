@@ -69,7 +69,10 @@ static SESSION: [Attr<Arc<Shared>>; 6] = [
     ),
     Attr::rw_detached(
         c"heartbeat_timeout_ms",
-        |session, page| show_number(page, session.settings.heartbeat_timeout.load(Relaxed)),
+        |session, page| {
+            let fenced = session.settings.fenced.load(Relaxed);
+            show_number(page, session.settings.heartbeat_timeout(fenced))
+        },
         |session, input| {
             session.settings.set_heartbeat_timeout(number(input)?)?;
             session.wake_paths();

@@ -7,6 +7,8 @@ use core::ops::RangeInclusive;
 
 /// The timeout of the C modules, which tick every 5 s.
 pub const DEFAULT_TIMEOUT: u32 = 35_000;
+/// A client's timeout on a path with the fence extension, which makes a failover cheap and safe.
+pub const FENCED_TIMEOUT: u32 = 9_000;
 /// The timeouts that may be set, in milliseconds.
 pub const TIMEOUTS: RangeInclusive<u32> = 700..=3_600_000;
 

@@ -7,6 +7,7 @@
 
 pub mod address;
 pub mod connect;
+pub mod failover;
 pub mod gate;
 pub mod heartbeat;
 pub mod imm;
