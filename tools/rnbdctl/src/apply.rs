@@ -145,6 +145,13 @@ impl Attempt<'_> {
             let why = Error::new(format!("it is mapped {}; unmap it first", mapped.mode));
             return self.fail(format!("{action} {mode}"), why);
         }
+        // Only an admin may let it go on, so there is nothing to try again.
+        if let Some(trouble) = mapped.trouble().filter(|_| mapped.is_stopped()) {
+            self.fail(
+                format!("use {label}"),
+                Error::new(format!("it is {trouble}")),
+            );
+        }
         self.tune(&mapped.dir.join("rnbd"), &label, disk.options.settings());
         true
     }

@@ -28,9 +28,12 @@ pub const CONNECT: Causes<'_> = &[
 pub const OPEN: Causes<'_> = &[
     (ENOENT, "the server has no such device beneath its dev_search_path"),
     (ENOTBLK, "on the server, that is not a block device"),
-    (EPERM, "another session has the device open for writing; unmap it there, or use `rnbdctl close` on the server"),
+    (EPERM, "another session has the device open for writing, or has a claim on it; `rnbdctl list` on the server shows which; unmount and unmap it on that host, or revoke that host"),
+    (EBUSY, "the device is in use on the server: it is mounted or in an array or volume group there, or its disk or one of its partitions is exported; see `lsblk` there"),
+    (EREMOTEIO, "the server cannot store its record of writers; run `rnbdctl doctor` there"),
+    (EUCLEAN, "the server's record of writers is damaged, so another host may have the device; run `rnbdctl doctor` there"),
     (EACCES, "the server's allow-list forbids this access, or the device is read-only; see `rnbdctl allow` on the server"),
-    (EAGAIN, "the server has not loaded its allow-list yet; run `rnbdctl apply` there"),
+    (EAGAIN, "the server has not loaded its allow-list yet, and has no rule for this; run `rnbdctl apply` or `rnbdctl allow` there"),
     (EEXIST, "the session already has this device, perhaps by another name, or a path is given twice"),
     (ENFILE, "the server has reached its max_devices"),
     (EINVAL, "the kernel or the server rejects a name or a value; `dmesg` says which"),
@@ -39,6 +42,7 @@ pub const OPEN: Causes<'_> = &[
 /// `add_path`, before [`CONNECT`].
 pub const ADD_PATH: Causes<'_> = &[
     (EEXIST, "the session has this path already"),
+    (EACCES, "the server's allow-list does not give this address all of the session's devices; see `rnbdctl allow` on the server"),
     (ENOSPC, "the session has as many paths as it can"),
     (ECONNRESET, "the server refuses the connection: rnbd_server does not listen there, or it is not this session's server"),
 ];
@@ -53,8 +57,11 @@ pub const RECONNECT: Causes<'_> = &[
 
 /// `remap_device`, before [`OPEN`] and [`CONNECT`].
 pub const REMAP: Causes<'_> = &[
-    (EALREADY, "the disk is open; if the server has closed it, reconnect the session's paths"),
-    (ESTALE, "the server's device is smaller, has another block size or is another disk; put the right one back, or unmap and map again"),
+    (EALREADY, "the disk is open"),
+    (
+        ESTALE,
+        "it is not safe for the disk to go on; `rnbdctl list` says why",
+    ),
     (ENODEV, "the disk is being unmapped"),
 ];
 
@@ -63,7 +70,7 @@ pub const UNMAP: Causes<'_> = &[
     (EALREADY, "the disk is being unmapped already"),
 ];
 
-pub const RESIZE: Causes<'_> = &[(ENOENT, "the disk is closed; try `rnbdctl recover`")];
+pub const RESIZE: Causes<'_> = &[(ENOENT, "the disk is closed; `rnbdctl list` says what to do")];
 
 pub const RELEASE: Causes<'_> = &[
     (ENOENT, "the record has no such entry"),

@@ -60,7 +60,7 @@ pub enum Command {
     Unmap {
         #[arg(value_name = "DISK", required = true, help = "The disks")]
         disks: Vec<String>,
-        /// Also if they are in use: their I/O then fails
+        /// Also if they are in use: their I/O then fails, and what is not yet written is lost
         #[arg(short, long)]
         force: bool,
     },
@@ -68,6 +68,10 @@ pub enum Command {
     Remap {
         /// The disk
         disk: String,
+        /// Take whatever its name now leads to, even if that is other data, has lost writes or
+        /// is claimed by a host without a session; a program that has it open may then corrupt it
+        #[arg(short, long)]
+        force: bool,
     },
     /// Give a disk the size of the server's device, or another
     Resize(Resize),
@@ -75,7 +79,7 @@ pub enum Command {
     Recover {
         /// A session or a DISK; all by default
         target: Option<String>,
-        /// Let flushes succeed again although the server may have lost writes
+        /// Let a disk that is not mounted go on, although the server may have lost writes
         #[arg(long, requires = "target")]
         accept_lost_writes: bool,
     },
@@ -110,7 +114,7 @@ pub enum Command {
         #[arg(short = 'n', long, value_name = "N")]
         count: Option<u64>,
     },
-    /// Check modules, RDMA links, routes and servers, and say how to fix what fails
+    /// Check modules, links, routes, servers, disks and claims, and say how to fix what fails
     Doctor {
         /// Servers to try, in place of this host's sessions and configuration file
         #[arg(value_name = "PATH", value_hint = ValueHint::Hostname)]

@@ -4,6 +4,7 @@
 
 use std::{
     fs,
+    os::unix::fs::OpenOptionsExt,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -11,13 +12,12 @@ use std::{
 use crate::{
     address::PathSpec,
     causes, cli,
-    error::{bail, Error, Result, Status},
+    error::{bail, Result, Status},
     map,
-    name::{plain, Name},
+    name::plain,
     output::{self, Format},
-    path,
-    state::{Disk, Host, Session, SECTOR},
-    steps::{Outcome, Steps},
+    state::{Disk, Host, SECTOR},
+    steps::Steps,
 };
 
 /// How long to wait for a disk that is open for no visible reason, as while udev reads it.
@@ -77,13 +77,25 @@ pub fn unmap_all(host: &Host, names: &[String], force: bool, format: Format) -> 
     }
 }
 
-fn reopen(disk: &Disk) -> Result {
-    let causes = [causes::REMAP, causes::OPEN, causes::CONNECT].concat();
-    disk.dir.write("rnbd/remap_device", "1", &causes)
-}
-
-pub fn remap(disk: &Disk) -> Result {
-    reopen(disk).map_err(|error| error.context(format_args!("cannot remap {}", disk.node)))
+/// Fails if the kernel keeps content of the disk, as a filesystem, an array or swap does.
+pub fn check_unused(disk: &Disk) -> Result {
+    let mut users = users(disk);
+    // This also finds a mount in another namespace.
+    let mut exclusive = fs::File::options();
+    let opened = exclusive
+        .read(true)
+        .custom_flags(libc::O_EXCL)
+        .open(&disk.node);
+    if users.is_empty() && opened.is_err_and(|e| e.raw_os_error() == Some(libc::EBUSY)) {
+        users.push("in exclusive use".into());
+    }
+    if !users.is_empty() {
+        bail!(
+            "it is {}, and what that has cached could corrupt it; unmount or stop that first",
+            users.join(", ")
+        );
+    }
+    Ok(())
 }
 
 /// Only an open tells a device's size, and a session cannot open a device twice.
@@ -136,66 +148,4 @@ pub fn resize(host: &Host, command: &cli::Resize, format: Format) -> Result {
         Format::Text => output::line(format_args!("{}: {old} -> {new}", disk.node)),
         Format::Json => output::json(&disk),
     }
-}
-
-/// The sessions that `target` names, with only the disks that it names.
-fn select(host: &Host, target: Option<&str>) -> Result<Vec<Session>> {
-    host.client_ctl()?;
-    let Some(target) = target else {
-        return Ok(host.sessions());
-    };
-    if let Some(session) = host.session(&Name::unescape(target)) {
-        return Ok(vec![session]);
-    }
-    let disk = host
-        .find_disk(target)
-        .map_err(|error| error.context("no such session"))?;
-    let mut session = host.find_session(&disk.session)?;
-    session.disks = vec![disk];
-    Ok(vec![session])
-}
-
-pub fn recover(host: &Host, target: Option<&str>, accept_lost_writes: bool) -> Result<Steps> {
-    let mut steps = Steps::default();
-    for session in select(host, target)? {
-        for path in session.paths.iter().filter(|path| !path.is_up()) {
-            let action = format!("reconnect {} of {}", path.label(), session.name);
-            steps.run_or(Outcome::Deferred, action, || path::reconnect(path));
-        }
-        for disk in &session.disks {
-            if !disk.is_open() {
-                // A path's return reopens disks too.
-                steps.run(format!("reopen {}", disk.node), || match reopen(disk) {
-                    Err(error) if error.is(libc::EALREADY) => Ok(()),
-                    result => result,
-                });
-            }
-            // Only the reopen has shown whether writes were lost.
-            if disk.dir.number("rnbd/lost_writes") != Some(1) {
-                continue;
-            }
-            if accept_lost_writes {
-                let action = format!("accept the lost writes of {}", disk.node);
-                steps.run(action, || disk.dir.write("rnbd/lost_writes", "0", &[]));
-            } else {
-                let action = format!("make flushes work on {}", disk.node);
-                steps.cannot(
-                    Outcome::Failed,
-                    action,
-                    Error::new(LOST_WRITES).hint(lost_fix(disk)),
-                );
-            }
-        }
-    }
-    Ok(steps)
-}
-
-pub const LOST_WRITES: &str = "the server may have lost writes, so flushes fail";
-
-pub fn lost_fix(disk: &Disk) -> String {
-    format!(
-        "unmount it and check the filesystem, or, if the server kept its cache, run \
-         `rnbdctl recover --accept-lost-writes {}`",
-        disk.node
-    )
 }

@@ -5,6 +5,7 @@
 use serde::Serialize;
 
 use crate::{
+    claim::Claim,
     error::{bail, Result},
     output::{self, Format},
     state::{Client, Disk, Host, Path, Server},
@@ -39,6 +40,28 @@ fn disk_row(disk: &Disk) -> Vec<String> {
     row
 }
 
+/// What goes beneath a disk's row. A disk that has always been well has nothing there.
+fn disk_notes(disk: &Disk) -> Vec<String> {
+    let mut notes = Vec::new();
+    if let Some(next_step) = &disk.next_step {
+        notes.extend(disk.cause.as_ref().map(|_| disk.condition()));
+        notes.push(format!("next: {next_step}"));
+    }
+    notes.extend(disk.past_failures());
+    notes
+}
+
+fn claim_row(claim: &Claim) -> Vec<String> {
+    let backing = claim.backing.as_ref().map(ToString::to_string);
+    vec![
+        format!("claim {}", backing.as_deref().unwrap_or("-")),
+        claim.label(),
+        claim.mode.clone(),
+        claim.state.clone(),
+        claim.addresses.join(","),
+    ]
+}
+
 fn path_row(path: &Path) -> Vec<String> {
     let mut row = vec![
         format!("path {}", path.label()),
@@ -69,20 +92,25 @@ fn tree(title: String, children: Vec<Vec<String>>) -> Vec<String> {
     lines
 }
 
-fn session_tree(title: String, devices: &[Vec<String>], paths: &[Path]) -> Vec<String> {
-    let paths: Vec<_> = paths.iter().map(path_row).collect();
-    let rows = [devices, &paths].map(|rows| output::table(rows, usize::MAX));
-    tree(
-        title,
-        rows.into_iter().flatten().map(|row| vec![row]).collect(),
-    )
+/// Lines `rows` up, and gives each as a child for [`tree`].
+fn leaves(rows: impl Iterator<Item = Vec<String>>) -> Vec<Vec<String>> {
+    let lines = output::table(&rows.collect::<Vec<_>>(), usize::MAX);
+    lines.into_iter().map(|line| vec![line]).collect()
+}
+
+fn session_tree(title: String, mut devices: Vec<Vec<String>>, paths: &[Path]) -> Vec<String> {
+    devices.extend(leaves(paths.iter().map(path_row)));
+    tree(title, devices)
 }
 
 fn client_tree(client: &Client) -> Vec<String> {
     let sessions = client.sessions.iter().map(|session| {
-        let disks: Vec<_> = session.disks.iter().map(disk_row).collect();
+        let mut disks = leaves(session.disks.iter().map(disk_row));
+        for (lines, disk) in disks.iter_mut().zip(&session.disks) {
+            lines.extend(disk_notes(disk).iter().map(|note| format!("  {note}")));
+        }
         let title = format!("session {}  {}", session.name, session.policy);
-        session_tree(title, &disks, &session.paths)
+        session_tree(title, disks, &session.paths)
     });
     tree(
         format!("client ({})", client.implementation.as_str()),
@@ -100,7 +128,7 @@ fn server_tree(server: &Server) -> Vec<String> {
             ]
         });
         let title = format!("session {}", session.name);
-        session_tree(title, &exports.collect::<Vec<_>>(), &session.paths)
+        session_tree(title, leaves(exports), &session.paths)
     });
     let mut title = vec![format!("server ({})", server.implementation.as_str())];
     title.extend(server.port.map(|port| format!("port {port}")));
@@ -116,7 +144,14 @@ fn server_tree(server: &Server) -> Vec<String> {
             .as_ref()
             .map(|state| format!("access control {state}")),
     );
-    tree(title.join("  "), sessions.collect())
+    title.extend(
+        server
+            .record
+            .as_ref()
+            .map(|state| format!("record {state}")),
+    );
+    let claims = leaves(server.claims.iter().flatten().map(claim_row));
+    tree(title.join("  "), sessions.chain(claims).collect())
 }
 
 pub fn run(host: &Host, format: Format) -> Result {

@@ -6,6 +6,7 @@
 
 mod access;
 mod address;
+mod advice;
 mod apply;
 mod boot;
 mod causes;
@@ -23,6 +24,7 @@ mod metrics;
 mod name;
 mod output;
 mod path;
+mod recover;
 mod rules;
 mod state;
 mod steps;
@@ -46,12 +48,12 @@ fn run(cli: Cli) -> Result<Status> {
     match cli.command {
         Command::Map(map) => map::run(host, map, format)?,
         Command::Unmap { disks, force } => return disk::unmap_all(host, &disks, force, format),
-        Command::Remap { disk } => disk::remap(&host.find_disk(&disk)?)?,
+        Command::Remap { disk, force } => recover::remap(host, &host.find_disk(&disk)?, force)?,
         Command::Resize(resize) => disk::resize(host, &resize, format)?,
         Command::Recover {
             target,
             accept_lost_writes,
-        } => return disk::recover(host, target.as_deref(), accept_lost_writes)?.report(format),
+        } => return recover::run(host, target.as_deref(), accept_lost_writes)?.report(format),
         Command::List => list::run(host, format)?,
         Command::Path(command) => path::run(host, &command)?,
         Command::Allow(allow) => return access::allow(host, &allow, format),

@@ -20,7 +20,8 @@ const DESCRIPTION: &str = "rnbdctl drives the RNBD client and server, which carr
 const FILES: [(&str, &str); 2] = [
     (
         CONFIG,
-        "The disks and the allow-list that apply, and so rnbd.service, puts in place.",
+        "The disks and the allow-list that apply, and so rnbd.service, puts in place. allow and \
+        revoke edit it.",
     ),
     (
         "/dev/disk/by-id/rnbd-SESSION:DEVICE",
@@ -34,12 +35,12 @@ const EXAMPLES: [(&str, &str); 3] = [
         "Map the device vm1 of the host storage1.",
     ),
     (
-        "rnbdctl map 10.0.0.1@10.0.0.2 vm1 --path 10.0.1.1@10.0.1.2 --no-path-timeout 120",
-        "Use two links, and let I/O wait for two minutes if both fail.",
+        "rnbdctl map 10.0.0.1@10.0.0.2 vm1 --path 10.0.1.1@10.0.1.2 --no-path-timeout forever",
+        "Use two links, and let I/O wait without a limit if both fail.",
     ),
     (
         "rnbdctl allow 10.0.0.0/23 vm1 rw",
-        "On the server, admit that client.",
+        "On the server, admit that client, also after a reboot.",
     ),
 ];
 

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::{
     error::Result,
     output::{self, Format},
-    state::{Client, Disk, Host, Implementation, Path, Server},
+    state::{Client, Disk, FailedRequests, Host, Implementation, Path, Protection, Server},
 };
 
 /// A name, a type and a help text.
@@ -29,13 +29,48 @@ const DISK: Family = (
 const OPEN: Family = (
     "rnbd_disk_open",
     "gauge",
-    "Whether the server has the device open.",
+    "Whether the disk's requests go to the server.",
 );
 const SIZE: Family = ("rnbd_disk_size_bytes", "gauge", "The size of the disk.");
 const LOST: Family = (
     "rnbd_disk_lost_writes",
     "gauge",
-    "Whether flushes fail because writes may be lost.",
+    "Whether the disk is stopped because writes may be lost.",
+);
+const IO: Family = (
+    "rnbd_disk_io",
+    "gauge",
+    "What becomes of the disk's requests.",
+);
+const CAUSE: Family = (
+    "rnbd_disk_cause",
+    "gauge",
+    "Why the disk cannot do all of its I/O.",
+);
+const FAILED: Family = (
+    "rnbd_disk_failed_requests_total",
+    "counter",
+    "Requests that ended with an error.",
+);
+const LOSSES: Family = (
+    "rnbd_disk_losses_total",
+    "counter",
+    "Times that writes may have been lost.",
+);
+const PROTECTION: Family = (
+    "rnbd_disk_protection",
+    "gauge",
+    "What the server still knows of the disk after a reboot.",
+);
+const RECORD: Family = (
+    "rnbd_server_record",
+    "gauge",
+    "The state of the record of writers.",
+);
+const CLAIM: Family = (
+    "rnbd_claim_info",
+    "gauge",
+    "A writer in the server's record.",
 );
 const LATENCY: Family = (
     "rnbd_disk_request_duration_seconds",
@@ -112,6 +147,14 @@ impl Metrics {
     fn add(&mut self, family: Family, labels: &Labels, value: impl Into<Option<u64>>) {
         if let Some(value) = value.into() {
             self.push(family, "", labels, value as f64);
+        }
+    }
+
+    /// One sample for each of `states`, of which only `own` is 1.
+    fn one_of(&mut self, family: Family, labels: &Labels, states: &[&str], own: Option<&str>) {
+        for state in states {
+            let is = own.map(|own| u64::from(own == *state));
+            self.add(family, &with(labels, "state", state), is);
         }
     }
 
@@ -193,6 +236,27 @@ impl Metrics {
         self.add(OPEN, labels, u64::from(disk.is_open()));
         self.add(SIZE, labels, disk.size_bytes);
         self.add(LOST, labels, disk.lost_writes.map(u64::from));
+        let flows = ["running", "waiting", "failing", "stopped"];
+        self.one_of(IO, labels, &flows, disk.io.as_deref());
+        if let Some(cause) = &disk.cause {
+            self.add(CAUSE, &with(labels, "cause", cause), 1);
+        }
+        if let Some(FailedRequests {
+            reads,
+            writes,
+            others,
+        }) = disk.failed_requests
+        {
+            for (op, count) in [("read", reads), ("write", writes), ("other", others)] {
+                self.add(FAILED, &with(labels, "op", op), count);
+            }
+        }
+        self.add(LOSSES, labels, disk.losses);
+        if let Some(Protection { record, identity }) = disk.protection {
+            for (kind, has) in [("record", record), ("identity", identity)] {
+                self.add(PROTECTION, &with(labels, "kind", kind), u64::from(has));
+            }
+        }
         self.latency(labels, disk);
     }
 
@@ -210,12 +274,22 @@ impl Metrics {
 
     fn server(&mut self, server: &Server) {
         let end = self.end("server", server.implementation);
-        for state in ["off", "pending", "on"] {
-            let is = server
-                .access_control
-                .as_ref()
-                .map(|own| u64::from(own == state));
-            self.add(ACCESS, &with(&Labels::new(), "state", state), is);
+        let (none, states) = (&Labels::new(), ["off", "pending", "on"]);
+        self.one_of(ACCESS, none, &states, server.access_control.as_deref());
+        let states = ["kept", "none", "damaged", "unwritable"];
+        self.one_of(RECORD, none, &states, server.record.as_deref());
+        for claim in server.claims.iter().flatten() {
+            let backing = claim.backing.as_ref().map(ToString::to_string);
+            let labels = Labels::from([
+                ("key", claim.key.clone()),
+                ("session", claim.session.to_string()),
+                ("device", claim.device.to_string()),
+                ("backing", backing.unwrap_or_default()),
+                ("mode", claim.mode.clone()),
+                ("state", claim.state.clone()),
+                ("addresses", claim.addresses.join(",")),
+            ]);
+            self.add(CLAIM, &labels, 1);
         }
         for session in &server.sessions {
             let labels = with(&end, "session", &session.name);

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::{
     address::Route,
+    advice,
     claim::Claim,
     error::{bail, Result},
     name::Name,
@@ -63,9 +64,34 @@ pub struct Disk {
     pub size_bytes: u64,
     pub no_path_timeout: Option<String>,
     pub lost_writes: Option<bool>,
+    pub io: Option<String>,
+    /// The keyword for why it cannot do all of its I/O.
+    pub cause: Option<String>,
+    /// The same as a sentence.
+    pub reason: Option<String>,
+    pub next_step: Option<String>,
+    pub failed_requests: Option<FailedRequests>,
+    pub losses: Option<u64>,
+    pub protection: Option<Protection>,
     /// `/sys/block/rnbdN`.
     #[serde(skip)]
     pub dir: Dir,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct FailedRequests {
+    pub reads: u64,
+    pub writes: u64,
+    pub others: u64,
+}
+
+/// What the server still knows after a reboot.
+#[derive(Clone, Copy, Serialize)]
+pub struct Protection {
+    /// Who has had the device for writing.
+    pub record: bool,
+    /// Which device it is.
+    pub identity: bool,
 }
 
 #[derive(Serialize)]
@@ -160,18 +186,7 @@ impl Host {
 
     /// The disk that the kernel calls `name`.
     pub fn disk(&self, name: &str) -> Option<Disk> {
-        let dir = self.sysfs.join("block").join(name);
-        Some(Disk {
-            node: format!("/dev/{name}"),
-            session: dir.name("rnbd/session")?,
-            device: dir.name("rnbd/mapping_path")?,
-            mode: dir.text("rnbd/access_mode")?,
-            state: dir.text("rnbd/state")?,
-            size_bytes: dir.number("size")?.saturating_mul(SECTOR),
-            no_path_timeout: dir.text("rnbd/no_path_timeout"),
-            lost_writes: dir.number("rnbd/lost_writes").map(|lost| lost != 0),
-            dir,
-        })
+        Disk::read(name, self.sysfs.join("block").join(name))
     }
 
     /// The disk that `session` has mapped under exactly that name. It reads no other.
@@ -307,12 +322,76 @@ pub fn setting(dir: &Dir, file: &str) -> Option<String> {
 }
 
 impl Disk {
+    fn read(name: &str, dir: Dir) -> Option<Self> {
+        let cause = dir.text("rnbd/cause").unwrap_or_default();
+        let (cause, reason) = cause.split_once(": ").unzip();
+        let failed = dir.numbers("rnbd/failed_requests");
+        let mut disk = Self {
+            node: format!("/dev/{name}"),
+            session: dir.name("rnbd/session")?,
+            device: dir.name("rnbd/mapping_path")?,
+            mode: dir.text("rnbd/access_mode")?,
+            state: dir.text("rnbd/state")?,
+            size_bytes: dir.number("size")?.saturating_mul(SECTOR),
+            no_path_timeout: dir.text("rnbd/no_path_timeout"),
+            lost_writes: dir.number("rnbd/lost_writes").map(|lost| lost != 0),
+            io: dir.text("rnbd/io"),
+            cause: cause.map(String::from),
+            reason: reason.map(String::from),
+            next_step: None,
+            failed_requests: failed.map(|[reads, writes, others]| FailedRequests {
+                reads,
+                writes,
+                others,
+            }),
+            losses: dir.number("rnbd/losses"),
+            protection: dir.text("rnbd/protection").map(|words| Protection {
+                record: words.split(' ').any(|word| word == "record"),
+                identity: words.split(' ').any(|word| word == "identity"),
+            }),
+            dir,
+        };
+        disk.next_step = advice::next_step(&disk);
+        Some(disk)
+    }
+
     pub fn label(&self) -> String {
         format!("{}@{}", self.device, self.session)
     }
 
     pub fn is_open(&self) -> bool {
         self.state == "open"
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.io.as_deref() == Some("stopped")
+    }
+
+    /// How it stands and why, to follow "is".
+    pub fn condition(&self) -> String {
+        match (&self.io, &self.cause, &self.reason) {
+            (Some(io), Some(cause), Some(reason)) => format!("{io} ({cause}): {reason}"),
+            _ => self.state.clone(),
+        }
+    }
+
+    /// What has gone wrong since the map, if anything has.
+    pub fn past_failures(&self) -> Option<String> {
+        let FailedRequests {
+            reads,
+            writes,
+            others,
+        } = self.failed_requests?;
+        let losses = self.losses?;
+        ([reads, writes, others, losses] != [0; 4]).then(|| {
+            format!("failed reads {reads}, writes {writes}, others {others}; losses {losses}")
+        })
+    }
+
+    /// Its condition and the next step, if it cannot do all of its I/O.
+    pub fn trouble(&self) -> Option<String> {
+        let next_step = self.next_step.as_ref()?;
+        Some(format!("{}; {next_step}", self.condition()))
     }
 }
 

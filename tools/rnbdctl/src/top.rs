@@ -16,7 +16,7 @@ use crate::{
     list::Ends,
     name::Name,
     output::{self, Format},
-    state::{Disk, Host, Path, SECTOR},
+    state::{Disk, FailedRequests, Host, Path, SECTOR},
 };
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -37,6 +37,18 @@ struct Reading {
     counters: Counters,
     in_flight: Option<u64>,
     round_trip_ns: Option<u64>,
+    health: Health,
+}
+
+/// What only a disk has.
+#[derive(Clone, Default, Serialize)]
+struct Health {
+    io: Option<String>,
+    cause: Option<String>,
+    next_step: Option<String>,
+    failed_requests: Option<FailedRequests>,
+    #[serde(skip)]
+    trouble: Option<String>,
 }
 
 /// The kind, the session and the name.
@@ -54,6 +66,8 @@ struct Row {
     write_bytes_per_second: f64,
     in_flight: Option<u64>,
     latency_ns: Option<u64>,
+    #[serde(flatten)]
+    health: Health,
 }
 
 impl Reading {
@@ -69,6 +83,7 @@ impl Reading {
             },
             in_flight: path.in_flight,
             round_trip_ns: path.round_trip_ns.filter(|_| path.is_up()),
+            health: Health::default(),
         }
     }
 
@@ -86,6 +101,13 @@ impl Reading {
             },
             in_flight: Some(in_flight),
             round_trip_ns: None,
+            health: Health {
+                io: disk.io.clone(),
+                cause: disk.cause.clone(),
+                next_step: disk.next_step.clone(),
+                failed_requests: disk.failed_requests,
+                trouble: disk.trouble(),
+            },
         })
     }
 
@@ -110,6 +132,7 @@ impl Reading {
                 Some(_) => spent_ns.checked_div(requests),
                 None => self.round_trip_ns,
             },
+            health: self.health.clone(),
         }
     }
 }
@@ -161,7 +184,16 @@ fn table(rows: &[Row]) -> String {
             row.latency_ns.map_or("-".into(), output::duration),
         ]
     }));
-    output::table(&cells, 4).join("\n")
+    let mut lines = output::table(&cells, 4);
+    for Row { name, health, .. } in rows {
+        lines.extend(
+            health
+                .trouble
+                .as_ref()
+                .map(|what| format!("{name} is {what}")),
+        );
+    }
+    lines.join("\n")
 }
 
 pub fn run(host: &Host, interval: Duration, count: Option<u64>, format: Format) -> Result {
@@ -207,6 +239,7 @@ mod tests {
             counters,
             in_flight: None,
             round_trip_ns: None,
+            health: Health::default(),
         };
         reading.row(
             ("disk", Name::default(), String::new()),

@@ -1,20 +1,28 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! What rnbdctl prints and writes, given a tree of ordinary files. What depends on the kernel's
-//! answers is in selftests/guest/rnbdctl.
+//! answers is in selftests/guest/rnbdctl and selftests/guest/rules.
+
+mod editing;
+mod health;
+mod rules;
+mod tree;
 
 use std::{
     fs,
     os::unix::net::UnixDatagram,
-    path::PathBuf,
     process::{Command, Stdio},
     time::Duration,
 };
 
 use serde_json::{json, Value};
 
+use tree::Tree;
+
 const HOSTILE: &str = r#"e\x1b[2J"\x0a}\\\x20\xe2\x80\xae\xff"#;
 const MAP_DEVICE: &str = "class/rnbd-client/ctl/map_device";
+
+const SHIPPED: &str = include_str!("../../../rnbd.toml");
 
 const CONFIG: &str = r#"[[session]]
 name = "one"
@@ -49,76 +57,6 @@ would set no_path_timeout of vg/vm1@one to 120
 would map base@one
 would set mpath_policy of one to round-robin
 ";
-
-struct Tree(PathBuf);
-
-impl Tree {
-    fn new() -> Self {
-        let name = format!(
-            "rnbdctl-{}-{:?}",
-            std::process::id(),
-            std::thread::current().id()
-        );
-        let tree = Self(std::env::temp_dir().join(name));
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fake-sysfs");
-        assert!(Command::new(script)
-            .arg(&tree.0)
-            .status()
-            .unwrap()
-            .success());
-        tree
-    }
-
-    fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rnbdctl"));
-        command.current_dir(&self.0).env_remove("NOTIFY_SOCKET");
-        command.args(["--sysfs", "."]).args(line.split(' '));
-        command
-    }
-
-    /// Returns the standard output and error of a command that must end with `status`.
-    #[track_caller]
-    fn run(&self, line: &str, status: i32) -> (String, String) {
-        let output = self.command(line).output().unwrap();
-        let [out, error] = [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
-        assert_eq!(output.status.code(), Some(status), "{line}: {out}{error}");
-        (out, error)
-    }
-
-    #[track_caller]
-    fn ok(&self, line: &str) -> String {
-        self.run(line, 0).0
-    }
-
-    #[track_caller]
-    fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.ok(&format!("--json {line}"))).unwrap()
-    }
-
-    #[track_caller]
-    fn fails(&self, line: &str, status: i32, words: &str) {
-        let (_, error) = self.run(line, status);
-        assert!(error.contains(words), "{line}: {error}");
-    }
-
-    fn put(&self, file: &str, content: impl AsRef<[u8]>) {
-        fs::write(self.0.join(file), content).unwrap();
-    }
-
-    /// A file's content, without the empty line that it starts with.
-    fn get(&self, file: &str) -> String {
-        fs::read_to_string(self.0.join(file))
-            .unwrap()
-            .trim()
-            .to_owned()
-    }
-}
-
-impl Drop for Tree {
-    fn drop(&mut self) {
-        fs::remove_dir_all(&self.0).unwrap();
-    }
-}
 
 #[test]
 fn list_shows_a_tree() {
@@ -177,7 +115,12 @@ fn metrics_are_in_base_units_and_buckets_add_up() {
 fn doctor_gives_a_fix_for_each_failure() {
     let tree = Tree::new();
     tree.put("class/infiniband/rxe0/ports/1/state", "1: DOWN\n");
-    tree.put("block/rnbd0/rnbd/lost_writes", "1\n");
+    tree.disk(&[
+        "state=closed",
+        "io=stopped",
+        "cause=lost-writes: gone",
+        "lost_writes=1",
+    ]);
     tree.put("class/rnbd-server/ctl/access_control", "pending\n");
     tree.put("bad.toml", "\nsesion = 1\n");
     let findings: Vec<Value> =
@@ -264,7 +207,7 @@ fn a_dry_run_plans_the_same_with_a_bom_or_crlf_and_writes_nothing() {
     for file in [
         MAP_DEVICE,
         "class/rtrs-client/one/add_path",
-        "class/rnbd-server/ctl/revoke",
+        "class/rnbd-server/ctl/load_rules",
     ] {
         assert_eq!(tree.get(file), "");
     }
@@ -273,7 +216,7 @@ fn a_dry_run_plans_the_same_with_a_bom_or_crlf_and_writes_nothing() {
 /// How many `read` calls `line` makes on a host with `count` sessions of two disks each.
 fn reads(line: &str, count: usize) -> u64 {
     let tree = Tree::new();
-    tree.put("class/rnbd-server/ctl/rules", "");
+    tree.set_server("rules", "");
     // The shell's counters include those of the children that it has waited for.
     let script = r#"
         for n in $(seq "$1"); do
@@ -356,23 +299,72 @@ fn a_mistake_in_the_file_names_its_line() {
 }
 
 #[test]
-fn the_shipped_file_does_nothing_until_it_is_uncommented() {
-    let (tree, shipped) = (Tree::new(), include_str!("../../rnbd.toml"));
-    tree.put("rnbd.toml", shipped);
-    tree.put("class/rnbd-server/ctl/rules", "");
-    assert_eq!(tree.ok("apply -c rnbd.toml"), "");
-    let lines = shipped.lines().filter(|line| !line.starts_with("# "));
-    let lines: Vec<_> = lines.map(|line| line.trim_start_matches('#')).collect();
-    tree.put("rnbd.toml", lines.join("\n"));
-    let plan = tree.ok("apply -n -c rnbd.toml");
+fn the_shipped_files_do_nothing_until_they_are_uncommented() {
+    for shipped in [SHIPPED, include_str!("../fixtures/shipped-a37542a.toml")] {
+        let tree = Tree::new();
+        tree.put("rnbd.toml", shipped);
+        tree.set_server("rules", "");
+        assert_eq!(tree.ok("apply -c rnbd.toml"), "");
+        let lines = shipped.lines().filter(|line| !line.starts_with("# "));
+        let lines: Vec<_> = lines.map(|line| line.trim_start_matches('#')).collect();
+        tree.put("rnbd.toml", lines.join("\n"));
+        let plan = tree.ok("apply -n -c rnbd.toml");
+        for step in [
+            "map images/base@host1-storage1",
+            "allow ip:10.0.0.0/23 vm1 rw",
+        ] {
+            assert!(plan.contains(&format!("would {step}\n")), "{plan}");
+        }
+    }
+}
+
+#[test]
+fn the_example_of_an_earlier_manual_applies() {
+    let tree = Tree::new();
+    tree.put("rnbd.toml", include_str!("../fixtures/manual-a37542a.toml"));
+    // The disk that a kernel would make.
+    tree.disk(&["session=host1", "mapping_path=vm1"]);
+    let link = tree.0.join("class/rnbd-client/ctl/devices/vm1@host1");
+    std::os::unix::fs::symlink(tree.0.join("block/rnbd0"), link).unwrap();
+    let steps = tree.ok("apply -c rnbd.toml");
     assert!(
-        plan.contains("would map images/base@host1-storage1\n"),
-        "{plan}"
+        steps.ends_with("set no_path_timeout of vm1@host1 to 120\n"),
+        "{steps}"
     );
+    assert_eq!(
+        tree.server("load_rules"),
+        "begin\nip:10.0.0.0/23 vm1 rw\ncommit"
+    );
+}
+
+/// The line that `command` writes to `map_device`. No disk comes of it, so the command fails.
+fn map_line(tree: &Tree, command: &str) -> String {
+    tree.put(MAP_DEVICE, "");
+    tree.run(command, 1);
+    tree.get(MAP_DEVICE)
+}
+
+#[test]
+fn only_an_admins_map_may_take_a_claim() {
+    let tree = Tree::new();
+    tree.put("rnbd.toml", CONFIG);
+    assert!(map_line(&tree, "apply -c rnbd.toml").contains(" takeover=no "));
+    assert!(!map_line(&tree, "map 192.0.2.2 vm2 -s two").contains("takeover"));
+    fs::remove_file(tree.0.join("class/rnbd-client/ctl/features")).unwrap();
+    let line = map_line(&tree, "apply -c rnbd.toml");
     assert!(
-        plan.contains("would allow ip:10.0.0.0/23 vm1 rw\n"),
-        "{plan}"
+        line.ends_with("=base") && !line.contains("takeover"),
+        "{line}"
     );
+}
+
+#[test]
+fn a_probe_does_not_wait_for_a_path() {
+    let tree = Tree::new();
+    assert!(map_line(&tree, "resize rnbd0").contains(" no_path_timeout=0 "));
+    fs::remove_file(tree.0.join("module/rnbd_client/version")).unwrap();
+    let line = map_line(&tree, "resize rnbd0");
+    assert!(line.contains("=ro ") && !line.contains("timeout"), "{line}");
 }
 
 #[test]
@@ -398,7 +390,7 @@ fn systemd_is_told_after_the_first_attempt_even_if_that_fails() {
 fn a_shutdown_shortens_only_long_waits() {
     let tree = Tree::new();
     let file = "block/rnbd0/rnbd/no_path_timeout";
-    for (before, after) in [("forever", "forever\n20"), ("100", "100\n20"), ("5", "5")] {
+    for (before, after) in [("forever", "forever\n20"), ("600", "600\n20"), ("5", "5")] {
         tree.put(file, format!("{before}\n"));
         tree.ok("internal limit-waits 20");
         assert_eq!(tree.get(file), after);

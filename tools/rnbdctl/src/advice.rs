@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What to do about a disk that cannot do its I/O.
+//!
+//! Whoever follows these to the letter must not lose data. So none suggests `--force`, and none
+//! lets a disk go on beneath something that has cached its content.
+
+use crate::state::Disk;
+
+const LET_GO: &str = "unmount it and stop whatever else uses it";
+
+pub fn next_step(disk: &Disk) -> Option<String> {
+    let node = &disk.node;
+    let unmap = format!("{LET_GO}, and run `rnbdctl unmap {node}`");
+    let unless_written = |command: &str| {
+        format!(
+            "if nobody else has written to the device meanwhile, run `rnbdctl {command} {node}`; \
+             otherwise {unmap}"
+        )
+    };
+    Some(match disk.cause.as_deref() {
+        None if disk.is_open() => return None,
+        None => unless_written("recover"),
+        Some("no-path") => format!(
+            "bring the server or a link back; `rnbdctl recover {node}` tries each path at once"
+        ),
+        Some("server-starting") => "run `rnbdctl apply` on the server".into(),
+        Some("device-gone") => "bring the same device back under its name on the server".into(),
+        Some("device-busy") => format!(
+            "find what uses the device on the server; if that only reads, stop it; \
+             otherwise first {unmap}"
+        ),
+        Some("record-unwritable") => "run `rnbdctl doctor` on the server".into(),
+        Some("not-allowed" | "read-only") => format!(
+            "if the disk is still this host's, see on the server that `rnbdctl allow` has a rule \
+             for it and that the device is not read-only; otherwise {unmap}"
+        ),
+        Some("closed-by-server") => unless_written("remap"),
+        Some("lost-writes") => format!(
+            "{LET_GO}; if it then stays stopped, run `rnbdctl recover --accept-lost-writes {node}`; \
+             check its filesystem, or resync its mirror in full, before it is used again"
+        ),
+        Some("another-writer" | "local-writer" | "no-record") => format!(
+            "{unmap}; map it again only when neither the server nor another host uses the device"
+        ),
+        Some("another-device" | "unknown-device") => format!(
+            "{unmap}; make sure on the server that the name leads to the right device, \
+             and only then map it again"
+        ),
+        Some(_) => "see `dmesg` on the server".into(),
+    })
+}
+
+/// What may go wrong if the disk is reopened by force.
+pub fn at_stake(disk: &Disk) -> String {
+    let own = match disk.cause.as_deref() {
+        Some("lost-writes") => "writes that were acknowledged may be missing from it",
+        Some("another-device" | "unknown-device") => {
+            "its name may now lead to other data, which writes would destroy"
+        }
+        _ => "somebody else may have written to it, or may still need it",
+    };
+    format!(
+        "forcing {}: {own}; a host that has a claim on it but no session loses it, and a program \
+         that still has it open may corrupt it; check its content before it is used",
+        disk.node
+    )
+}

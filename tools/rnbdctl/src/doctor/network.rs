@@ -1,0 +1,179 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The checks of RDMA links, routes, and the way to a server.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+
+use super::{Doctor, Verdict};
+use crate::{
+    address::{Address, PathSpec, Route},
+    causes, map,
+    name::Name,
+    state::Host,
+};
+
+/// A server that answers that it has no such device has been reached.
+const NO_DEVICE: &str = "rnbdctl-probe-no-such-device";
+
+const ADD_LINK: &str = "load the adapter's driver, or add Soft-RoCE: \
+    `rdma link add rxe0 type rxe netdev INTERFACE`";
+
+/// A port of an RDMA device.
+pub struct Port {
+    name: String,
+    state: String,
+    /// Only a RoCE port has its IP addresses among its GIDs.
+    is_roce: bool,
+    gids: Vec<Ipv6Addr>,
+}
+
+impl Port {
+    fn is_active(&self) -> bool {
+        self.state == "ACTIVE"
+    }
+}
+
+pub fn ports(host: &Host) -> Vec<Port> {
+    let mut ports = Vec::new();
+    for (device, dir) in host.sysfs.join("class/infiniband").children() {
+        let is_iwarp = dir
+            .text("node_type")
+            .is_some_and(|kind| kind.ends_with("RNIC"));
+        for (number, port) in dir.join("ports").children() {
+            let (state, gids) = (port.text("state").unwrap_or_default(), port.join("gids"));
+            let indices = gids.entries().into_iter();
+            ports.push(Port {
+                name: format!("{device}/{number}"),
+                state: state.rsplit(' ').next().unwrap_or_default().into(),
+                is_roce: !is_iwarp && port.text("link_layer").is_some_and(|l| l == "Ethernet"),
+                gids: indices
+                    .filter_map(|index| gids.text(&index)?.parse().ok())
+                    .collect(),
+            });
+        }
+    }
+    ports
+}
+
+/// A host and port for the resolver, which knows how to read a scope.
+fn socket(address: &Address, port: u16) -> (String, u16) {
+    match &address.scope {
+        Some(scope) => (format!("{}%{scope}", address.ip), port),
+        None => (address.ip.to_string(), port),
+    }
+}
+
+impl Doctor<'_> {
+    pub fn links(&mut self) {
+        if self.ports.is_empty() {
+            self.fail("link", "there is no RDMA device", ADD_LINK);
+        }
+        // An adapter's second port is often unused.
+        let down = match self.ports.iter().any(Port::is_active) {
+            true => Verdict::Warn,
+            false => Verdict::Fail,
+        };
+        let ports = self.ports.iter().map(|port| {
+            let verdict = if port.is_active() { Verdict::Ok } else { down };
+            (verdict, format!("{} is {}", port.name, port.state))
+        });
+        for (verdict, detail) in ports.collect::<Vec<_>>() {
+            let fix = "check the cable, and run `ip link set INTERFACE up`; \
+                InfiniBand also needs a subnet manager";
+            self.note(verdict, "link", detail, fix);
+        }
+    }
+
+    /// Asks the routing table for the source address. No packet is sent.
+    fn source(&mut self, route: &Route, port: u16) -> Option<IpAddr> {
+        let bound = match (&route.source, route.destination.ip) {
+            (Some(source), _) => UdpSocket::bind(socket(source, 0)),
+            (None, IpAddr::V4(_)) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)),
+            (None, IpAddr::V6(_)) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)),
+        };
+        let (error, fix) = match bound {
+            Err(error) => (
+                error,
+                "give a source address of this host; `ip address` lists them",
+            ),
+            Ok(bound) => {
+                let connected = bound.connect(socket(&route.destination, port));
+                match connected.and_then(|()| bound.local_addr()) {
+                    Ok(local) => return Some(local.ip()),
+                    Err(error) => (
+                        error,
+                        "bring the interface up, or add a route; see `ip route`",
+                    ),
+                }
+            }
+        };
+        self.fail("route", format_args!("{route}: {error}"), fix);
+        None
+    }
+
+    /// Returns whether the route leaves by something that may be an RDMA port.
+    fn route(&mut self, route: &Route, port: u16) -> bool {
+        if route.destination.is_gid {
+            return true;
+        }
+        let Some(source) = self.source(route, port) else {
+            return false;
+        };
+        let gid = match source {
+            IpAddr::V4(source) => source.to_ipv6_mapped(),
+            IpAddr::V6(source) => source,
+        };
+        let start = format!("{route} leaves from {source}");
+        let owner = self.ports.iter().find(|port| port.gids.contains(&gid));
+        match owner.map(|port| (port.is_active(), port.name.clone())) {
+            Some((true, name)) => self.ok("route", format_args!("{start}, by {name}")),
+            Some((false, name)) => {
+                let fix = "bring that link up";
+                self.fail("route", format_args!("{start}, but {name} is down"), fix);
+                return false;
+            }
+            None if self.ports.iter().all(|port| port.is_roce) => {
+                let fix = format!("name another source as SOURCE@DESTINATION, {ADD_LINK}");
+                self.fail(
+                    "route",
+                    format_args!("{start}, which no RDMA device has"),
+                    &fix,
+                );
+                return false;
+            }
+            None => self.ok("route", start),
+        }
+        true
+    }
+
+    pub fn reach(&mut self, spec: &PathSpec, port: u16) {
+        let route = match spec.resolve() {
+            Ok(route) => route,
+            Err(error) => return self.fail("route", error, "correct the name, or give an address"),
+        };
+        if !self.route(&route, port) || self.host.client_ctl().is_err() {
+            return;
+        }
+        let server = format!("{route}, port {port}");
+        let error = match map::probe(self.host, &route, port, &Name::new(NO_DEVICE)) {
+            Err(error) if !causes::OPEN.iter().any(|(errno, _)| error.is(*errno)) => error,
+            Err(error) if error.is(libc::EAGAIN) => {
+                let detail = format!("{server} answers, but its allow-list is pending");
+                return self.warn("server", detail, "run `rnbdctl doctor` there");
+            }
+            _ => return self.ok("server", format_args!("{server} answers")),
+        };
+        let text = error.to_string();
+        let (cause, fix) = match error.errno {
+            None => (&*text, "run `rnbdctl doctor` as root"),
+            Some(libc::ECONNRESET) => (
+                "the connection is refused",
+                "run `modprobe rnbd_server` there, or give its port_nr as the port",
+            ),
+            Some(_) => text
+                .split_once("; ")
+                .unwrap_or((&text, "see `dmesg` on both hosts")),
+        };
+        self.fail("server", format_args!("{server}: {cause}"), fix);
+    }
+}

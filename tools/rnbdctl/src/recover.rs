@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The `recover` and `remap` commands. Both succeed only if the disk can do its I/O afterwards.
+
+use crate::{
+    advice, causes, disk,
+    error::{bail, Error, Result},
+    name::Name,
+    output, path,
+    state::{Disk, Host, Session},
+    steps::{Outcome, Steps},
+};
+
+/// The disk as it is now.
+fn refresh(host: &Host, disk: &Disk) -> Result<Disk> {
+    match host.disk_of(&disk.session, &disk.device) {
+        Some(disk) => Ok(disk),
+        None => bail!("it has been unmapped"),
+    }
+}
+
+/// Writes `how` to `remap_device`, and judges by what has become of the disk.
+fn reopen(host: &Host, disk: &Disk, how: &str) -> Result {
+    let causes = [causes::REMAP, causes::OPEN, causes::CONNECT].concat();
+    let result = disk.dir.write("rnbd/remap_device", how, &causes);
+    let disk = refresh(host, disk)?;
+    match (result, disk.trouble()) {
+        (result, None) => result,
+        (Err(error), _) if !disk.is_stopped() && !error.is(libc::EALREADY) => Err(error),
+        (_, Some(trouble)) => Err(Error::new(format_args!("it is {trouble}"))),
+    }
+}
+
+fn force(host: &Host, disk: &Disk) -> Result {
+    if disk.io.is_none() {
+        bail!("this client has no --force; unmap the disk, and map it again");
+    }
+    disk::check_unused(disk)?;
+    if disk.trouble().is_some() {
+        output::complain(advice::at_stake(disk));
+    }
+    reopen(host, disk, "force")
+}
+
+pub fn remap(host: &Host, disk: &Disk, by_force: bool) -> Result {
+    let result = match by_force {
+        true => force(host, disk),
+        false => reopen(host, disk, "1"),
+    };
+    result.map_err(|error| error.context(format_args!("cannot remap {}", disk.node)))
+}
+
+/// The sessions that `target` names, with only the disks that it names.
+fn select(host: &Host, target: Option<&str>) -> Result<Vec<Session>> {
+    host.client_ctl()?;
+    let Some(target) = target else {
+        return Ok(host.sessions());
+    };
+    if let Some(session) = host.session(&Name::unescape(target)) {
+        return Ok(vec![session]);
+    }
+    let disk = host
+        .find_disk(target)
+        .map_err(|error| error.context("no such session"))?;
+    let mut session = host.find_session(&disk.session)?;
+    session.disks = vec![disk];
+    Ok(vec![session])
+}
+
+fn recover_disk(host: &Host, disk: &Disk, accept_lost_writes: bool, steps: &mut Steps) -> Result {
+    // A path's return reopens disks too.
+    let reopen = || match reopen(host, disk, "1") {
+        Err(error) if error.is(libc::EALREADY) => Ok(()),
+        result => result,
+    };
+    if disk.trouble().is_none() && refresh(host, disk)?.trouble().is_none() {
+        return Ok(());
+    }
+    let mut result = reopen();
+    // Only the reopen has shown whether writes were lost.
+    if accept_lost_writes && refresh(host, disk)?.lost_writes == Some(true) {
+        disk::check_unused(disk)?;
+        disk.dir.write("rnbd/lost_writes", "0", &[])?;
+        steps.record(format!("accept the lost writes of {}", disk.node));
+        result = reopen();
+    }
+    result.map(|()| steps.record(format!("reopen {}", disk.node)))
+}
+
+pub fn run(host: &Host, target: Option<&str>, accept_lost_writes: bool) -> Result<Steps> {
+    let mut steps = Steps::default();
+    for session in select(host, target)? {
+        for path in session.paths.iter().filter(|path| !path.is_up()) {
+            let action = format!("reconnect {} of {}", path.label(), session.name);
+            steps.run_or(Outcome::Deferred, action, || path::reconnect(path));
+        }
+        for disk in &session.disks {
+            if let Err(error) = recover_disk(host, disk, accept_lost_writes, &mut steps) {
+                steps.cannot(Outcome::Failed, format!("reopen {}", disk.node), error);
+            }
+        }
+    }
+    Ok(steps)
+}

@@ -1,0 +1,253 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What is said of a disk that cannot do its I/O, and of the server's claims.
+
+use std::fs;
+
+use serde_json::{json, Value};
+
+use crate::tree::Tree;
+
+const CLAIMS: &str = r"00aa attached dm-0 no rw ip:192.0.2.9 e\x1b\n\x20 vm1
+00bb unheld - yes rw ip:192.0.2.7,ip:192.0.2.8 two /vm2
+00cc away dm-2 yes rw ip:192.0.2.6 three vm2";
+
+const CAUSES: [(&str, &str, &str); 15] = [
+    ("no-path", "waiting", "rnbdctl recover /dev/rnbd0"),
+    ("server-starting", "waiting", "rnbdctl apply"),
+    ("device-gone", "failing", "the same device"),
+    ("device-busy", "waiting", "what uses the device"),
+    ("record-unwritable", "waiting", "rnbdctl doctor"),
+    ("refused", "failing", "dmesg"),
+    ("not-allowed", "failing", "rnbdctl allow"),
+    ("read-only", "running", "rnbdctl allow"),
+    ("closed-by-server", "failing", "if nobody else has written"),
+    ("lost-writes", "stopped", "check its filesystem"),
+    ("another-writer", "stopped", "rnbdctl unmap /dev/rnbd0"),
+    ("local-writer", "stopped", "rnbdctl unmap /dev/rnbd0"),
+    ("no-record", "stopped", "rnbdctl unmap /dev/rnbd0"),
+    ("another-device", "stopped", "the right device"),
+    ("unknown-device", "stopped", "the right device"),
+];
+
+impl Tree {
+    /// A host on which `doctor` finds nothing.
+    fn healthy() -> Self {
+        let tree = Self::new();
+        let down = "class/rtrs-client/one/paths/ip:198.51.100.1@ip:198.51.100.2";
+        fs::remove_dir_all(tree.0.join(down)).unwrap();
+        tree.set_server("rules", "");
+        tree.put("rnbd.toml", "[server]");
+        tree
+    }
+
+    fn ail(&self, cause: &str, io: &str) {
+        let state = if io == "running" { "open" } else { "closed" };
+        let files = [
+            format!("state={state}"),
+            format!("io={io}"),
+            format!("cause={cause}: so"),
+        ];
+        self.disk(&files.each_ref().map(String::as_str));
+    }
+
+    /// The findings that are not `ok`, each as one line.
+    #[track_caller]
+    fn findings(&self, status: i32) -> Vec<String> {
+        let (text, _) = self.run("doctor --json -c rnbd.toml", status);
+        let findings: Vec<Value> = serde_json::from_str(&text).unwrap();
+        let line = |f: &Value| {
+            ["status", "check", "detail", "fix"]
+                .map(|k| f[k].as_str().unwrap())
+                .join("|")
+        };
+        findings
+            .iter()
+            .filter(|f| f["status"] != "ok")
+            .map(line)
+            .collect()
+    }
+
+    /// `doctor` must have one finding, which begins with `start` and has `words`.
+    #[track_caller]
+    fn finds(&self, start: &str, words: &str) {
+        let findings = self.findings(start.starts_with("fail").into());
+        assert!(
+            matches!(&findings[..], [one] if one.starts_with(start) && one.contains(words)),
+            "{findings:#?}"
+        );
+    }
+
+    #[track_caller]
+    fn has_metrics(&self, lines: &[&str]) {
+        let text = self.ok("metrics").replace(r#"device="/vg/vm1","#, "");
+        for line in lines {
+            assert!(text.lines().any(|own| own == *line), "{line}\n{text}");
+        }
+    }
+}
+
+#[test]
+fn every_cause_shows_everywhere_with_a_safe_next_step() {
+    let tree = Tree::healthy();
+    assert_eq!(tree.findings(0), [""; 0]);
+    for (cause, io, words) in CAUSES {
+        tree.ail(cause, io);
+        let disk = &tree.json("list")["client"]["sessions"][0]["disks"][0];
+        assert_eq!(
+            [&disk["io"], &disk["cause"], &disk["reason"]],
+            [io, cause, "so"]
+        );
+        let step = disk["next_step"].as_str().unwrap();
+        assert!(step.contains(words) && !step.contains("force"), "{step}");
+        assert!(io != "stopped" || step.starts_with("unmount"), "{step}");
+
+        let condition = format!("{io} ({cause}): so");
+        let failures = ["recover", "remap rnbd0"].map(|line| tree.run(line, 1).1);
+        let reports = ["list", "top -n 1 -i 0.1"].map(|line| tree.ok(line));
+        for text in reports.iter().chain(&failures).chain(&tree.findings(1)) {
+            assert!(text.contains(&condition) && text.contains(step), "{text}");
+        }
+        tree.has_metrics(&[
+            &format!(r#"rnbd_disk_io{{session="one",state="{io}"}} 1"#),
+            &format!(r#"rnbd_disk_cause{{cause="{cause}",session="one"}} 1"#),
+        ]);
+    }
+    assert!(!tree.get("block/rnbd0/rnbd/remap_device").contains("force"));
+}
+
+#[test]
+fn failures_and_losses_are_counted() {
+    let tree = Tree::healthy();
+    tree.disk(&["failed_requests=1 2 3", "losses=4"]);
+    let disk = &tree.json("list")["client"]["sessions"][0]["disks"][0];
+    let counts = json!({"reads": 1, "writes": 2, "others": 3});
+    assert_eq!(
+        (&disk["failed_requests"], &disk["losses"]),
+        (&counts, &json!(4))
+    );
+    let words = "failed reads 1, writes 2, others 3; losses 4";
+    assert!(tree.ok("list").contains(words));
+    tree.finds("warn|disk", words);
+    tree.has_metrics(&[
+        r#"rnbd_disk_failed_requests_total{op="write",session="one"} 2"#,
+        r#"rnbd_disk_losses_total{session="one"} 4"#,
+        r#"rnbd_disk_io{session="one",state="stopped"} 0"#,
+    ]);
+}
+
+#[test]
+fn nothing_is_forced_beneath_an_array() {
+    let tree = Tree::healthy();
+    tree.ail("lost-writes", "stopped");
+    tree.disk(&["lost_writes=1"]);
+    let holder = tree.0.join("block/rnbd0/holders/md0");
+    fs::create_dir_all(&holder).unwrap();
+    tree.fails("remap rnbd0 --force", 1, "held by md0");
+    assert_eq!(tree.get("block/rnbd0/rnbd/remap_device"), "");
+    tree.fails("recover rnbd0 --accept-lost-writes", 1, "held by md0");
+    assert_eq!(tree.get("block/rnbd0/rnbd/lost_writes"), "1");
+
+    fs::remove_dir(holder).unwrap();
+    tree.fails("remap rnbd0 --force", 1, "acknowledged may be missing");
+    assert!(tree.get("block/rnbd0/rnbd/remap_device").ends_with("force"));
+}
+
+#[test]
+fn apply_reports_a_stopped_disk_and_leaves_it_so() {
+    let tree = Tree::healthy();
+    tree.ail("another-writer", "stopped");
+    let session = "name = 'one'\npaths = ['192.0.2.2']\ndisk = [{ device = 'vg/vm1' }]";
+    tree.put("rnbd.toml", format!("[[session]]\n{session}"));
+    tree.fails("apply --force -c rnbd.toml", 1, "stopped (another-writer)");
+    assert_eq!(tree.get("block/rnbd0/rnbd/remap_device"), "");
+    assert_eq!(tree.get("block/rnbd0/rnbd/unmap_device"), "");
+}
+
+#[test]
+fn doctor_names_what_does_not_protect_a_disk() {
+    let path = "class/rtrs-client/one/paths/ip:192.0.2.1@ip:192.0.2.2";
+    let tree = Tree::healthy();
+    tree.disk(&["protection=identity"]);
+    tree.finds("warn|record", "the server of one keeps no record");
+    tree.disk(&["protection=record"]);
+    tree.finds("warn|identity", "/dev/rnbd0");
+    tree.disk(&["protection=record identity"]);
+    tree.put(&format!("{path}/state"), "disconnected");
+    tree.put(&format!("{path}/last_error"), "its allow-list has no rule");
+    tree.finds("fail|path", "`rnbdctl allow` it");
+
+    let claims: Vec<_> = CLAIMS.lines().collect();
+    for (file, content, start, words) in [
+        ("record", "none", "warn|record", "/etc/rnbd/claims"),
+        ("record", "damaged", "fail|record", "release --damaged"),
+        ("record", "unwritable", "fail|record", "free space"),
+        ("access_control", "pending", "fail|access", "rnbdctl apply"),
+        ("access_control", "off", "fail|access", "anybody"),
+        ("rules", "* * rw", "warn|access", "differ in 1"),
+        ("claims", claims[0], "warn|identity", r"vm1@e\x1b\x0a\x20"),
+        ("claims", claims[1], "fail|claim", "rnbdctl release 00bb"),
+        ("claims", claims[2], "warn|claim", "vm2@three is away"),
+    ] {
+        let tree = Tree::healthy();
+        tree.set_server(file, content);
+        tree.finds(start, words);
+    }
+}
+
+#[test]
+fn the_c_modules_show_what_they_have() {
+    let tree = Tree::healthy();
+    for file in ["io", "cause", "failed_requests", "losses", "protection"] {
+        fs::remove_file(tree.0.join("block/rnbd0/rnbd").join(file)).unwrap();
+    }
+    for file in ["claims", "record", "release", "access_control"] {
+        fs::remove_file(tree.0.join("class/rnbd-server/ctl").join(file)).unwrap();
+    }
+    fs::remove_dir_all(tree.0.join("module")).unwrap();
+    tree.disk(&["state=closed"]);
+    let ends = tree.json("list");
+    assert_eq!(ends["client"]["sessions"][0]["disks"][0]["io"], Value::Null);
+    assert_eq!(ends["server"]["claims"], Value::Null);
+    let findings = tree.findings(1);
+    assert!(findings[0].contains("is closed|if nobody else has written"));
+    assert!(findings[1].starts_with("fail|access|the C server ignores the file's rules"));
+    assert!(findings[2].starts_with("warn|record"));
+    tree.fails("remap -f rnbd0", 1, "has no --force");
+    tree.fails("release vm1", 1, "keeps no record");
+}
+
+#[test]
+fn claims_are_listed_and_released_by_any_name() {
+    let tree = Tree::healthy();
+    tree.set_server("claims", CLAIMS);
+    let rows = r"
+|- claim dm-0  vm1@e\x1b\x0a\x20  rw  attached  ip:192.0.2.9
+|- claim -     /vm2@two           rw  unheld    ip:192.0.2.7,ip:192.0.2.8
+`- claim dm-2  vm2@three          rw  away      ip:192.0.2.6
+";
+    assert!(tree.ok("list").ends_with(rows), "{}", tree.ok("list"));
+    assert_eq!(
+        tree.json("list")["server"]["claims"][1]["backing"],
+        Value::Null
+    );
+    tree.has_metrics(&[
+        r#"rnbd_server_record{state="kept"} 1"#,
+        r#"rnbd_claim_info{addresses="ip:192.0.2.6",backing="dm-2",device="vm2",key="00cc",mode="rw",session="three",state="away"} 1"#,
+    ]);
+
+    tree.fails(
+        "release vm2",
+        1,
+        "ambiguous: 00bb of /vm2@two, 00cc of vm2@three",
+    );
+    tree.fails("release vm3", 1, "no client has a claim");
+    assert_eq!(
+        tree.ok("release dm-2"),
+        "release dm-2, which stops vm2@three\n"
+    );
+    for name in ["vm1", "00bb", "--damaged"] {
+        tree.ok(&format!("release {name}"));
+    }
+    assert_eq!(tree.server("release"), "00cc\n00aa\n00bb\ndamaged");
+}
