@@ -12,6 +12,7 @@ mod attr;
 mod class;
 mod dir;
 mod files;
+mod listing;
 mod name;
 mod page;
 
@@ -19,4 +20,5 @@ pub use attr::Attr;
 pub use class::Class;
 pub(crate) use dir::init;
 pub use dir::{Dir, Link};
+pub use listing::Lines;
 pub use page::Page;

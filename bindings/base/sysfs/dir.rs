@@ -13,8 +13,9 @@ use super::{
     attr::{self, Handlers},
     class::Claim,
     files::{Files, Host},
+    listing::{Listing, Show},
     name::Name,
-    Attr,
+    Attr, Lines,
 };
 use crate::{sys, thread::without_io};
 
@@ -55,6 +56,8 @@ impl Drop for Kobject {
 /// What a directory of our own has.
 struct Owned {
     files: Files,
+    /// They leave sysfs with the directory, and are freed after it.
+    listings: KVec<Pin<KBox<Listing>>>,
     /// Set, under `ENTRIES`, before the directory is removed.
     leaving: Arc<AtomicBool>,
     /// Present if the kobject is that of a class device.
@@ -116,6 +119,7 @@ impl Dir {
             owner,
             owned: Some(Owned {
                 files,
+                listings: KVec::new(),
                 leaving,
                 claim: Some(claim),
             }),
@@ -159,6 +163,7 @@ impl Dir {
             owner: self.owner,
             owned: Some(Owned {
                 files,
+                listings: KVec::new(),
                 leaving,
                 claim: None,
             }),
@@ -167,6 +172,27 @@ impl Dir {
         // before it frees them.
         to_result(unsafe { sys::sysfs_create_group(child.kobj.0, group) })?;
         Ok(child)
+    }
+
+    /// Adds a file of mode 0444 and any length, which reads as what `show` writes.
+    ///
+    /// A read past the first page gives `EAGAIN` if another reader has meanwhile seen other text.
+    /// Fails like [`Self::child`], and with `EINVAL` in a directory that is borrowed.
+    pub fn add_listing(
+        &mut self,
+        name: &'static CStr,
+        show: impl Fn(&mut Lines) -> Result + Send + Sync + 'static,
+    ) -> Result {
+        let show: Arc<Show> = Arc::new(show, GFP_KERNEL)?;
+        let listing = Listing::new(name, show)?;
+        let raw = listing.as_raw();
+        let owned = self.owned.as_mut().ok_or(EINVAL)?;
+        owned.listings.push(listing, GFP_KERNEL)?;
+        self.add_entry(&Name::new(name.to_bytes())?, || {
+            // SAFETY: The kobject is in sysfs. The listing is pinned, and is freed only after
+            // `drop` has removed the directory, which waits for the readers of its files.
+            to_result(unsafe { sys::sysfs_create_bin_file(self.kobj.0, raw) })
+        })
     }
 
     /// Adds a symbolic link to `target`. Fails like [`Self::child`].
