@@ -34,12 +34,14 @@ struct Held<C> {
     device: Arc<BlockDevice>,
     pages: Option<Arc<Pages>>,
     completion: C,
+    /// Whether a flush must follow, should the device have a write cache when the bio ends.
+    flush_if_cached: bool,
 }
 
 /// # Invariants
 ///
 /// Whoever changed `device` from null has sole access to `bio`, `vec` and `held`, until it sets it
-/// back. `held` is initialised while the bio is in flight.
+/// back. `held` is initialised while the bio is in flight, and while `flush` is pending.
 struct Slot<C> {
     /// Only compared, never dereferenced.
     device: AtomicPtr<BlockDevice>,
@@ -48,6 +50,8 @@ struct Slot<C> {
     bio: Opaque<sys::bio>,
     vec: Opaque<sys::bio_vec>,
     held: UnsafeCell<MaybeUninit<Held<C>>>,
+    /// Runs [`flush`]. A bio may end where no other can be submitted.
+    flush: Opaque<sys::work_struct>,
 }
 
 impl<C> Slot<C> {
@@ -98,7 +102,12 @@ impl<C: Completion> Pool<C> {
                 bio: Opaque::uninit(),
                 vec: Opaque::uninit(),
                 held: UnsafeCell::new(MaybeUninit::uninit()),
+                flush: Opaque::zeroed(),
             })?;
+        }
+        for slot in &slots {
+            // SAFETY: The work is ours, and in its final place on the heap.
+            unsafe { sys::bio_work_init(slot.flush.get(), Some(flush::<C>)) };
         }
         Ok(Self { slots })
     }
@@ -133,6 +142,10 @@ impl<C: Completion> Drop for Pool<C> {
             while !slot.device.load(Acquire).is_null() {
                 slot.wait(|claimed| !claimed.is_null());
             }
+            // It may still be running after its bio has ended.
+            //
+            // SAFETY: `new` initialised the work, and this function may sleep.
+            unsafe { sys::flush_work(slot.flush.get()) };
         }
     }
 }
@@ -147,16 +160,33 @@ impl<C: Completion> Claim<'_, C> {
     /// Starts `io`. A read or write uses `io.bytes` bytes of `data`, from its offset. May sleep.
     ///
     /// What the block layer would warn about or trust ends at once: with `EROFS` if it would
-    /// change a device that is not open for writing, otherwise with `EINVAL`.
+    /// change a device that is read-only or not open for writing, with `ENODEV` if the medium has
+    /// changed, and otherwise with `EINVAL`.
+    ///
+    /// With `write_through`, a change is durable when it ends, even if the device gains a write
+    /// cache meanwhile.
     #[inline]
-    pub fn submit(self, io: &Io, data: Option<(Arc<Pages>, usize)>, completion: C) {
-        let (flags, address) = match self.check(io, data.as_ref()) {
+    pub fn submit(
+        self,
+        io: &Io,
+        write_through: bool,
+        data: Option<(Arc<Pages>, usize)>,
+        completion: C,
+    ) {
+        let (mut flags, address) = match self.check(io, data.as_ref()) {
             Ok(checked) => checked,
             Err(error) => {
                 drop(self);
                 return completion.done(Err(error));
             }
         };
+
+        // The block layer drops FUA while there is no cache, and only a write can have it.
+        let mut flush_if_cached = write_through && io.operation != Operation::Read && io.bytes != 0;
+        if flush_if_cached && io.operation == Operation::Write && self.device.has_write_cache() {
+            flags |= sys::RUST_REQ_FUA;
+            flush_if_cached = false;
+        }
 
         let mut this = ManuallyDrop::new(self);
         let slot = this.slot;
@@ -167,6 +197,7 @@ impl<C: Completion> Claim<'_, C> {
             device,
             pages: data.map(|(pages, _)| pages),
             completion,
+            flush_if_cached,
         };
         // SAFETY: The claim gives sole access.
         unsafe { (*slot.held.get()).write(held) };
@@ -217,6 +248,9 @@ impl<C: Completion> Claim<'_, C> {
         };
         let flags = operation | bit(io.sync, sys::RUST_REQ_SYNC);
 
+        if self.device.has_changed() {
+            return Err(ENODEV);
+        }
         if io.bytes == 0 && flags & sys::RUST_REQ_PREFLUSH != 0 {
             return Ok((flags, ptr::null_mut()));
         }
@@ -225,7 +259,8 @@ impl<C: Completion> Claim<'_, C> {
         if io.bytes == 0 || io.operation == Operation::Flush || misaligned {
             return Err(EINVAL);
         }
-        if io.operation != Operation::Read && !self.device.is_writable() {
+        let writable = || self.device.is_writable() && !self.device.is_read_only();
+        if io.operation != Operation::Read && !writable() {
             return Err(EROFS);
         }
         if !io.operation.has_data() {
@@ -251,13 +286,25 @@ impl<C: Completion> Drop for Claim<'_, C> {
 
 /// # Safety
 ///
-/// `bio` must have been submitted by [`Claim::submit`] for this `C`, and have just ended.
+/// `bio` must have been submitted by [`Claim::submit`] or [`flush`] for this `C`, and have just
+/// ended.
 unsafe extern "C" fn end_io<C: Completion>(bio: *mut sys::bio) {
     // SAFETY: The block layer has handed the bio back.
     let (slot, status) = unsafe { ((*bio).bi_private.cast::<Slot<C>>(), (*bio).bi_status) };
-    // SAFETY: The bio was initialised by `bio_init`, and is not used again.
+    // SAFETY: The bio was initialised by `bio_init`, and is not used again as it is.
     unsafe { sys::bio_uninit(bio) };
     // SAFETY: The claim has passed to this call, and `submit` initialised `held`.
+    let held = unsafe { (*(*slot).held.get()).assume_init_mut() };
+    if core::mem::take(&mut held.flush_if_cached)
+        && status == sys::RUST_BLK_STS_OK
+        && held.device.has_write_cache()
+    {
+        // SAFETY: The work is initialised, and not pending since only the slot's owner queues it.
+        // The claim passes to it, and the pool waits for both.
+        unsafe { sys::kblockd_schedule_work((*slot).flush.get()) };
+        return;
+    }
+    // SAFETY: As above, and it is not used again until the next `submit`.
     let held = unsafe { (*(*slot).held.get()).assume_init_read() };
     drop((held.device, held.pages));
     // SAFETY: The claim is ours, and this is the last use of the slot.
@@ -268,6 +315,28 @@ unsafe extern "C" fn end_io<C: Completion>(bio: *mut sys::bio) {
         // SAFETY: The function only looks the status up.
         _ => to_result(unsafe { sys::blk_status_to_errno(status) }).and(Err(EIO)),
     });
+}
+
+/// Submits the slot's bio again, as a flush.
+///
+/// # Safety
+///
+/// `work` must be that of a `Slot<C>`, queued by [`end_io`].
+unsafe extern "C" fn flush<C: Completion>(work: *mut sys::work_struct) {
+    // SAFETY: By this function's requirements.
+    let slot = unsafe { kernel::container_of!(Opaque::cast_from(work), Slot<C>, flush) };
+    // SAFETY: The claim has passed to this call, with `held` initialised.
+    let (bio, held) = unsafe { ((*slot).bio.get(), (*(*slot).held.get()).assume_init_ref()) };
+    let flags = sys::req_op_REQ_OP_WRITE | sys::RUST_REQ_PREFLUSH;
+    // SAFETY: The claim gives sole access to the bio, and `held` keeps the device open.
+    unsafe { sys::bio_init(bio, held.device.as_raw(), ptr::null_mut(), 0, flags) };
+    // SAFETY: The bio is ours.
+    unsafe {
+        (*bio).bi_private = slot.cast_mut().cast();
+        (*bio).bi_end_io = Some(end_io::<C>);
+    }
+    // SAFETY: The bio is complete, and the slot stays claimed until `end_io`.
+    unsafe { sys::submit_bio(bio) };
 }
 
 /// Runs `f`, and lets the block layer batch the bios that it submits. Process context only.

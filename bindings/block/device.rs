@@ -2,7 +2,10 @@
 
 //! Open block devices.
 
-use core::ptr::{self, NonNull};
+use core::{
+    ops::Deref,
+    ptr::{self, NonNull},
+};
 
 use base::sysfs::{Dir, Link};
 use kernel::{
@@ -12,16 +15,6 @@ use kernel::{
 };
 
 use crate::{fs, sys, Limits};
-
-/// The sysfs files in which drivers give a disk's lasting name, best first.
-const LABEL_FILES: [&str; 6] = [
-    "wwid",
-    "device/wwid",
-    "dm/uuid",
-    "md/uuid",
-    "serial",
-    "loop/backing_file",
-];
 
 /// A device number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,7 +32,7 @@ impl Number {
     }
 }
 
-/// A disk or partition, opened without an exclusive claim. It may be dropped in any context.
+/// An open disk or partition. It may be dropped in any context.
 ///
 /// # Invariants
 ///
@@ -49,6 +42,8 @@ pub struct BlockDevice {
     file: NonNull<sys::file>,
     bdev: *mut sys::block_device,
     writable: bool,
+    /// The disk's `diskseq` at the open.
+    sequence: u64,
 }
 
 // SAFETY: A file reference belongs to no task, and the block layer does its own locking.
@@ -57,7 +52,7 @@ unsafe impl Send for BlockDevice {}
 unsafe impl Sync for BlockDevice {}
 
 impl BlockDevice {
-    /// Opens `path`, from the initial root and through symbolic links. Sleeps.
+    /// Opens `path`, from the initial root and through symbolic links, not exclusively. Sleeps.
     pub fn open(path: &CStr, writable: bool) -> Result<Self> {
         let mode = sys::RUST_BLK_OPEN_READ | (u32::from(writable) * sys::RUST_BLK_OPEN_WRITE);
         let file = from_err_ptr(fs::from_initial_root(|| {
@@ -66,13 +61,43 @@ impl BlockDevice {
                 sys::bdev_file_open_by_path(path.as_char_ptr(), mode, ptr::null_mut(), ptr::null())
             }
         }))?;
-        // INVARIANT: The open succeeded.
-        Ok(Self {
+        // SAFETY: The open succeeded, and its reference is ours.
+        unsafe { Self::from_file(file, writable) }
+    }
+
+    /// # Safety
+    ///
+    /// `file` must be an owned reference to an open block device file.
+    unsafe fn from_file(file: *mut sys::file, writable: bool) -> Result<Self> {
+        // INVARIANT: By this function's requirements.
+        let mut this = Self {
             file: NonNull::new(file).ok_or(EIO)?,
-            // SAFETY: `file` is an open block device file.
+            // SAFETY: By this function's requirements.
             bdev: unsafe { sys::file_bdev(file) },
             writable,
-        })
+            sequence: 0,
+        };
+        this.sequence = this.present_sequence();
+        Ok(this)
+    }
+
+    /// Keeps every other exclusive user off the device: filesystems, md, the device-mapper, and
+    /// users of its disk or its partitions. `EBUSY` if there is one. Sleeps.
+    pub fn hold(&self) -> Result<Exclusive> {
+        let holder = KBox::new(0u8, GFP_KERNEL)?;
+        let address = ptr::from_ref::<u8>(&holder).cast_mut().cast();
+        let (number, mode) = (self.number().0, sys::RUST_BLK_OPEN_READ);
+        // SAFETY: A holder without operations is only compared with others.
+        let file = unsafe { sys::bdev_file_open_by_dev(number, mode, address, ptr::null()) };
+        let file = from_err_ptr(file)?;
+        let exclusive = Exclusive {
+            // SAFETY: The open succeeded, and its reference is ours.
+            device: unsafe { Self::from_file(file, false) }?,
+            _holder: holder,
+        };
+        // The number of a device that was pulled may be another's by now.
+        let same = exclusive.bdev == self.bdev && exclusive.sequence == self.sequence;
+        same.then_some(exclusive).ok_or(ENODEV)
     }
 
     #[inline]
@@ -85,6 +110,7 @@ impl BlockDevice {
         self.writable
     }
 
+    #[inline]
     fn disk(&self) -> *mut sys::gendisk {
         // SAFETY: By the type invariant. The field never changes.
         unsafe { (*self.bdev).bd_disk }
@@ -115,27 +141,76 @@ impl BlockDevice {
         unsafe { (*self.bdev).bd_start_sect }
     }
 
-    /// Returns the disk's `diskseq`, which no other disk or medium has had since the boot.
+    /// Returns the disk's `diskseq` at the open, which no other disk or medium has in this boot.
     pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    #[inline]
+    fn present_sequence(&self) -> u64 {
         // SAFETY: By the type invariant. A media change may write it, hence the volatile read.
         unsafe { (&raw const (*self.disk()).diskseq).read_volatile() }
     }
 
-    /// Writes a name that the disk keeps across boots to `buffer`, if its driver has one. Sleeps.
-    pub fn label<'a>(&self, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
+    /// Whether the disk has another medium than at the open.
+    #[inline]
+    pub fn has_changed(&self) -> bool {
+        self.present_sequence() != self.sequence
+    }
+
+    /// Whether the disk is still there, with the medium that it had at the open.
+    pub fn is_present(&self) -> bool {
+        // SAFETY: By the type invariant.
+        !self.has_changed() && unsafe { sys::disk_live(self.disk()) }
+    }
+
+    /// Whether the device is read-only now. The block layer lets writes through all the same.
+    #[inline]
+    pub fn is_read_only(&self) -> bool {
+        // SAFETY: By the type invariant.
+        unsafe { sys::bdev_read_only(self.bdev) }
+    }
+
+    /// Whether the device has a volatile write cache now.
+    #[inline]
+    pub fn has_write_cache(&self) -> bool {
+        // SAFETY: By the type invariant.
+        unsafe { sys::bdev_write_cache(self.bdev) }
+    }
+
+    /// Counts the sectors that anybody has written or discarded, unless statistics are off.
+    pub fn sectors_changed(&self) -> Option<u64> {
+        // SAFETY: By the type invariant. As in C, limits are read without their lock.
+        let features =
+            unsafe { (&raw const (*(*self.bdev).bd_queue).limits.features).read_volatile() };
+        let [written, discarded] = [sys::stat_group_STAT_WRITE, sys::stat_group_STAT_DISCARD]
+            // SAFETY: By the type invariant, and both groups exist.
+            .map(|group| unsafe { sys::bdev_stat_sectors(self.bdev, group) } as u64);
+        (features & sys::RUST_BLK_FEAT_IO_STAT != 0).then_some(written.wrapping_add(discarded))
+    }
+
+    /// Makes the writes that have ended durable. Sleeps.
+    pub fn flush(&self) -> Result {
+        // SAFETY: By the type invariant.
+        to_result(unsafe { sys::blkdev_issue_flush(self.bdev) })
+    }
+
+    /// Reads a one-line `file` of the whole disk's directory in sysfs. Sleeps.
+    pub fn disk_attribute<'a>(&self, file: &str, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
         // SAFETY: By the type invariant.
         let number = unsafe { sys::disk_devt(self.disk()) };
         let (major, minor) = (number >> sys::MINORBITS, number & sys::MINORMASK);
-        for file in LABEL_FILES {
-            let path = CString::try_from_fmt(fmt!("/sys/dev/block/{major}:{minor}/{file}"))?;
-            match fs::read_attribute(&path, buffer).map(|label| label.len()) {
-                // Going on to the next file would give the same disk another name.
-                Err(error) if error == ENOMEM => return Err(error),
-                Err(_) | Ok(0) => {}
-                Ok(len) => return buffer.trim_ascii_start().get(..len).ok_or(EIO),
-            }
-        }
-        Ok(&[])
+        let path = CString::try_from_fmt(fmt!("/sys/dev/block/{major}:{minor}/{file}"))?;
+        fs::read_attribute(&path, buffer)
+    }
+
+    /// Returns a partition's UUID as its table gives it, or nothing.
+    pub fn partition_uuid(&self) -> &[u8] {
+        // SAFETY: By the type invariant. The field is null or set before the partition is added,
+        // and what it points to is not changed until it is freed with the device.
+        let info = unsafe { (*self.bdev).bd_meta_info.as_ref() };
+        let uuid = info.and_then(|info| info.uuid.split(|&byte| byte == 0).next());
+        uuid.unwrap_or_default()
     }
 
     #[inline]
@@ -160,8 +235,7 @@ impl BlockDevice {
             discard_granularity: raw.discard_granularity,
             // SAFETY: By the type invariant.
             discard_alignment: unsafe { sys::bdev_discard_alignment(self.bdev) },
-            // SAFETY: By the type invariant.
-            write_cache: unsafe { sys::bdev_write_cache(self.bdev) },
+            write_cache: self.has_write_cache(),
             fua: raw.features & sys::RUST_BLK_FEAT_FUA != 0,
         }
     }
@@ -179,5 +253,29 @@ impl Drop for BlockDevice {
     fn drop(&mut self) {
         // SAFETY: The reference is ours. `fput` defers the close, so any context may call it.
         unsafe { sys::fput(self.file.as_ptr()) }
+    }
+}
+
+/// A device that is open exclusively, for reading. Dropping it lets others in, and sleeps.
+pub struct Exclusive {
+    device: BlockDevice,
+    /// Its address names the holder.
+    _holder: KBox<u8>,
+}
+
+impl Deref for Exclusive {
+    type Target = BlockDevice;
+
+    fn deref(&self) -> &BlockDevice {
+        &self.device
+    }
+}
+
+impl Drop for Exclusive {
+    fn drop(&mut self) {
+        // The close that follows is deferred, and would keep others out until it has run.
+        //
+        // SAFETY: It is an open block device file, and nobody else uses it.
+        unsafe { sys::bdev_yield_claim(self.device.file.as_ptr()) };
     }
 }

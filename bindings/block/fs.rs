@@ -1,8 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Path look-ups from the initial root, which kernel threads do not have as their own.
+//! Files, looked up from the initial root, which kernel threads do not have as their own.
+//!
+//! Everything here sleeps.
 
-use kernel::{error::from_err_ptr, prelude::*};
+use core::ptr::NonNull;
+
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+};
 
 use crate::sys;
 
@@ -16,18 +23,125 @@ pub(crate) fn from_initial_root<R>(f: impl FnOnce() -> R) -> R {
     result
 }
 
-/// Reads a one-line file of sysfs or procfs, and returns its text without outer white space.
+/// What a file is opened for.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// [`File::read_at`].
+    Read,
+    /// [`File::write_at`], on a file that exists.
+    Write,
+    /// The same, on a new file that only its owner may use.
+    Create,
+}
+
+/// What tells a file from another that has had its name.
+#[derive(Clone, Copy)]
+pub struct Status {
+    /// Whether it is the node of a block device.
+    pub is_block_device: bool,
+    /// Its inode number.
+    pub inode: u64,
+    /// When it was made, in seconds and nanoseconds, if its filesystem keeps that.
+    pub birth: Option<(i64, i64)>,
+}
+
+impl Status {
+    /// Looks `path` up, through symbolic links.
+    pub fn of(path: &CStr) -> Result<Self> {
+        let (mut found, mut stat) = (sys::path::default(), sys::kstat::default());
+        to_result(from_initial_root(|| {
+            // SAFETY: `path` is a C string, and `found` is writable.
+            unsafe { sys::kern_path(path.as_char_ptr(), sys::RUST_LOOKUP_FOLLOW, &mut found) }
+        }))?;
+        let wanted = sys::STATX_TYPE | sys::STATX_INO | sys::STATX_BTIME;
+        // SAFETY: `found` holds its references, and `stat` is writable.
+        let result = unsafe { sys::vfs_getattr(&found, &mut stat, wanted, 0) };
+        // SAFETY: This gives up the references from `kern_path`.
+        unsafe { sys::path_put(&found) };
+        to_result(result)?;
+        Ok(Self {
+            is_block_device: u32::from(stat.mode) & sys::S_IFMT == sys::S_IFBLK,
+            inode: stat.ino,
+            birth: (stat.result_mask & sys::STATX_BTIME != 0)
+                .then_some((stat.btime.tv_sec, stat.btime.tv_nsec as i64)),
+        })
+    }
+}
+
+/// An open file.
 ///
-/// This is for facts that the kernel gives to user space but not to modules. Sleeps.
+/// # Invariants
+///
+/// `raw` is an owned reference to an open file, which is writable if `writable` says so and
+/// readable otherwise.
+pub struct File {
+    raw: NonNull<sys::file>,
+    writable: bool,
+}
+
+impl File {
+    /// Opens `path`, through symbolic links.
+    pub fn open(path: &CStr, purpose: Purpose) -> Result<Self> {
+        let flags = match purpose {
+            Purpose::Read => sys::O_RDONLY,
+            Purpose::Write => sys::O_WRONLY,
+            Purpose::Create => sys::O_WRONLY | sys::O_CREAT | sys::O_EXCL,
+        };
+        let raw = from_err_ptr(from_initial_root(|| {
+            // SAFETY: `path` is a C string.
+            unsafe { sys::filp_open(path.as_char_ptr(), flags as c_int, 0o600) }
+        }))?;
+        // INVARIANT: The open succeeded.
+        Ok(Self {
+            raw: NonNull::new(raw).ok_or(EIO)?,
+            writable: flags != sys::O_RDONLY,
+        })
+    }
+
+    /// Reads from `offset`, and returns what came.
+    pub fn read_at<'a>(&self, offset: u64, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
+        if self.writable {
+            return Err(EBADF);
+        }
+        let (to, mut offset) = (buffer.as_mut_ptr().cast(), i64::try_from(offset)?);
+        // SAFETY: The file is open for reading, and `buffer` is writable for the length given.
+        let len = unsafe { sys::kernel_read(self.raw.as_ptr(), to, buffer.len(), &mut offset) };
+        buffer.get(..length(len)?).ok_or(EIO)
+    }
+
+    /// Writes all of `bytes` at `offset`.
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result {
+        if !self.writable {
+            return Err(EBADF);
+        }
+        let (from, mut offset) = (bytes.as_ptr().cast(), i64::try_from(offset)?);
+        // SAFETY: The file is open for writing, and `bytes` is readable for the length given.
+        let len = unsafe { sys::kernel_write(self.raw.as_ptr(), from, bytes.len(), &mut offset) };
+        (length(len)? == bytes.len()).then_some(()).ok_or(ENOSPC)
+    }
+
+    /// Makes what was written durable.
+    pub fn sync(&self) -> Result {
+        // SAFETY: By the type invariant.
+        to_result(unsafe { sys::vfs_fsync(self.raw.as_ptr(), 0) })
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant, the reference is ours.
+        unsafe { sys::fput(self.raw.as_ptr()) };
+    }
+}
+
+fn length(result: isize) -> Result<usize> {
+    usize::try_from(result).map_err(|_| Error::from_errno(result as c_int))
+}
+
+/// Reads a one-line file, and returns its text without outer white space.
+///
+/// This is for facts that the kernel gives to user space, in sysfs or procfs, but not to modules.
 pub fn read_attribute<'a>(path: &CStr, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
-    let file = from_err_ptr(from_initial_root(|| {
-        // SAFETY: `path` is a C string.
-        unsafe { sys::filp_open(path.as_char_ptr(), sys::O_RDONLY as c_int, 0) }
-    }))?;
-    // SAFETY: `file` is open, and `buffer` is writable for the length given.
-    let len = unsafe { sys::kernel_read(file, buffer.as_mut_ptr().cast(), buffer.len(), &mut 0) };
-    // SAFETY: This gives up the reference from `filp_open`.
-    unsafe { sys::fput(file) };
-    let len = usize::try_from(len).map_err(|_| EIO)?;
-    Ok(buffer.get(..len).ok_or(EIO)?.trim_ascii())
+    let file = File::open(path, Purpose::Read)?;
+    Ok(file.read_at(0, buffer)?.trim_ascii())
 }

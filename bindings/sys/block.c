@@ -83,6 +83,21 @@ bool rdma_rust_bdev_write_cache(struct block_device *bdev)
 	return bdev_write_cache(bdev);
 }
 
+bool rdma_rust_bdev_read_only(struct block_device *bdev)
+{
+	return bdev_read_only(bdev);
+}
+
+unsigned long rdma_rust_bdev_stat_sectors(struct block_device *bdev, enum stat_group group)
+{
+	return part_stat_read(bdev, sectors[group]);
+}
+
+void rdma_rust_bio_work_init(struct work_struct *work, work_func_t func)
+{
+	INIT_WORK(work, func);
+}
+
 int rdma_rust_bdev_name(struct block_device *bdev, char *buf, size_t size)
 {
 	return scnprintf(buf, size, "%pg", bdev);

@@ -7,6 +7,8 @@
 #include <linux/fs_struct.h>
 #include <linux/hdreg.h>
 #include <linux/ioprio.h>
+#include <linux/namei.h>
+#include <linux/part_stat.h>
 
 /* bindgen cannot evaluate macros that hold a cast. */
 static const blk_status_t RUST_BLK_STS_OK = BLK_STS_OK;
@@ -18,10 +20,14 @@ static const blk_opf_t RUST_REQ_SYNC = REQ_SYNC;
 static const blk_opf_t RUST_REQ_FUA = REQ_FUA;
 static const blk_opf_t RUST_REQ_PREFLUSH = REQ_PREFLUSH;
 static const blk_opf_t RUST_REQ_NOUNMAP = REQ_NOUNMAP;
+static const blk_opf_t RUST_REQ_RAHEAD = REQ_RAHEAD;
+static const blk_opf_t RUST_REQ_FAILFAST_MASK = REQ_FAILFAST_MASK;
 static const req_flags_t RUST_RQF_IO_STAT = RQF_IO_STAT;
 static const blk_mode_t RUST_BLK_OPEN_READ = BLK_OPEN_READ;
 static const blk_mode_t RUST_BLK_OPEN_WRITE = BLK_OPEN_WRITE;
 static const blk_features_t RUST_BLK_FEAT_WRITE_CACHE = BLK_FEAT_WRITE_CACHE;
 static const blk_features_t RUST_BLK_FEAT_FUA = BLK_FEAT_FUA;
+static const blk_features_t RUST_BLK_FEAT_IO_STAT = BLK_FEAT_IO_STAT;
+static const unsigned int RUST_LOOKUP_FOLLOW = LOOKUP_FOLLOW;
 static const u16 RUST_IOPRIO_CLASS_SHIFT = IOPRIO_CLASS_SHIFT;
 static const u16 RUST_IOPRIO_CLASS_IDLE = IOPRIO_CLASS_IDLE;

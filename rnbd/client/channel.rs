@@ -22,13 +22,14 @@ use crate::{
         io::{flag, Io, Operation, SECTOR_SIZE},
         message::OpenReply,
     },
+    workers::Signals,
 };
 
 /// A device id, with the only epoch in which it means this device.
 ///
 /// The two are read as one word and RTRS refuses another epoch, so a request cannot reach the
 /// device that has the id after a reconnect.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Route {
     pub(crate) epoch: Epoch,
     pub(crate) device: u32,
@@ -57,6 +58,7 @@ impl Route {
 pub(crate) struct Note {
     start_ns: u64,
     end_sector: u64,
+    route: u64,
     operation: Operation,
     effect: Effect,
 }
@@ -65,14 +67,17 @@ pub(crate) struct Note {
 #[derive(Clone, Copy)]
 enum Effect {
     None,
-    Dirties { route: u64 },
+    Dirties,
     Cleans(Ticket),
 }
 
 #[pin_data]
 pub(crate) struct Channel {
     transport: Arc<Transport>,
+    signals: Arc<Signals>,
     route: AtomicU64,
+    /// The last route whose device id the server did not know.
+    disowned: AtomicU64,
     /// Whether I/O without a route waits or fails.
     waits: AtomicBool,
     /// Whether the disk asks for flushes. That is settled when it is mapped.
@@ -83,26 +88,35 @@ pub(crate) struct Channel {
     known_sectors: AtomicU64,
     /// Set while another `Ledger::cached_write` would change nothing, which spares writes the lock.
     dirty: AtomicBool,
+    /// Set while [`Ledger::is_clear`], which spares all requests the lock.
+    clear: AtomicBool,
     #[pin]
     ledger: SpinLockIrq<Ledger>,
     pub(crate) latency: Histogram,
+    /// Reads, writes and others that have ended with an error.
+    failed: [AtomicU64; 3],
 }
 
 impl Channel {
     pub(crate) fn new(
         transport: Arc<Transport>,
+        signals: Arc<Signals>,
         epoch: Epoch,
         reply: &OpenReply,
     ) -> Result<Arc<Self>> {
         let this = Arc::pin_init(
             try_pin_init!(Self {
                 transport,
+                signals,
                 route: AtomicU64::new(NO_ROUTE),
+                disowned: AtomicU64::new(NO_ROUTE),
                 waits: AtomicBool::new(false),
                 takes_flushes: reply.write_cache,
                 server_caches: AtomicBool::new(false),
                 known_sectors: AtomicU64::new(0),
                 dirty: AtomicBool::new(false),
+                clear: AtomicBool::new(true),
+                failed: Default::default(),
                 ledger <- new_spinlock_irq!(Ledger::default()),
                 latency: Histogram::new()?,
             }),
@@ -120,6 +134,7 @@ impl Channel {
     pub(crate) fn connect(&self, epoch: Epoch, reply: &OpenReply) {
         self.server_caches.store(reply.write_cache, Relaxed);
         self.known_sectors.store(reply.sectors, Relaxed);
+        self.disowned.store(NO_ROUTE, Relaxed);
         let device = reply.device;
         self.route.store(Route { epoch, device }.pack(), Release);
     }
@@ -127,6 +142,15 @@ impl Channel {
     /// Stops sending I/O, and returns where it went.
     pub(crate) fn disconnect(&self) -> Option<Route> {
         Route::unpack(self.route.swap(NO_ROUTE, Relaxed))
+    }
+
+    /// Whether the server has refused a request because it no longer has `route` open.
+    pub(crate) fn is_disowned(&self, route: Route) -> bool {
+        self.disowned.load(Relaxed) == route.pack()
+    }
+
+    pub(crate) fn failed(&self) -> [u64; 3] {
+        self.failed.each_ref().map(|count| count.load(Relaxed))
     }
 
     pub(crate) fn set_waits(&self, waits: bool) {
@@ -140,7 +164,9 @@ impl Channel {
     pub(crate) fn with_ledger<R>(&self, f: impl FnOnce(&mut Ledger) -> R) -> R {
         let mut ledger = self.ledger.lock();
         self.dirty.store(false, Relaxed);
-        f(&mut ledger)
+        let result = f(&mut ledger);
+        self.clear.store(ledger.is_clear(), Release);
+        result
     }
 
     #[inline]
@@ -154,7 +180,7 @@ impl Channel {
 
     /// Settles how `io` deals with the server's cache.
     #[inline]
-    fn plan_caching(&self, io: &mut Io, route: u64, command: &Command<'_>) -> Result<Effect> {
+    fn plan_caching(&self, io: &mut Io, command: &Command<'_>) -> Result<Effect> {
         match io.operation {
             // A discard that is lost costs no data.
             Operation::Read | Operation::Discard => Ok(Effect::None),
@@ -165,7 +191,7 @@ impl Channel {
                     .map_err(|WritesLost| EIO)
             }
             _ if io.flags & flag::FUA != 0 || !self.server_caches.load(Relaxed) => Ok(Effect::None),
-            _ if self.takes_flushes => Ok(Effect::Dirties { route }),
+            _ if self.takes_flushes => Ok(Effect::Dirties),
             // The device gained a cache during an outage, and no flush will ever come.
             Operation::Write => {
                 io.flags |= flag::FUA;
@@ -176,12 +202,47 @@ impl Channel {
         }
     }
 
+    /// Whether a request that finds no route is held.
+    fn holds(&self, command: &Command<'_>) -> bool {
+        self.waits.load(Relaxed) && !command.fails_fast()
+    }
+
     #[cold]
     fn no_path<'r>(&self, request: Request<'r, Self>) -> Verdict<'r> {
-        if self.waits.load(Relaxed) {
-            request.later()
-        } else {
-            request.fail(EIO)
+        match self.holds(&request) {
+            true => request.later(),
+            false => self.fail(request, EIO),
+        }
+    }
+
+    #[cold]
+    fn fail<'r>(&self, request: Request<'r, Self>, error: Error) -> Verdict<'r> {
+        self.count_failure(&request);
+        request.fail(error)
+    }
+
+    fn count_failure(&self, command: &Command<'_>) {
+        let [reads, writes, others] = &self.failed;
+        let count = match command.io().map(|io| io.operation) {
+            Some(block::Operation::Read) => reads,
+            Some(block::Operation::Write) => writes,
+            Some(_) | None => others,
+        };
+        count.fetch_add(1, Relaxed);
+    }
+
+    /// Learns what there is to learn from a request that has failed with `error`.
+    #[cold]
+    fn note_failure(&self, command: &Command<'_>, note: &Note, error: Error) {
+        self.count_failure(command);
+        if error == ENOTCONN {
+            self.disowned.store(note.route, Relaxed);
+            self.signals.notice();
+        }
+        // A flush that has not reached the device is made up for, or found wanting, at the reopen.
+        let reached = error != ENOTCONN && error != ECONNABORTED;
+        if reached && note.operation == Operation::Flush && self.with_ledger(Ledger::cache_lost) {
+            self.signals.watch.ring();
         }
     }
 }
@@ -222,21 +283,30 @@ impl Driver for Channel {
 
     #[inline]
     fn queue<'r>(&self, request: Request<'r, Self>, queue: HwQueue, more: bool) -> Verdict<'r> {
+        // A reopen tells the ledger of a loss before it gives the route.
         let word = self.route.load(Acquire);
+        if !self.clear.load(Acquire)
+            && self
+                .with_ledger(|ledger| ledger.admit(request.tenancy()))
+                .is_err()
+        {
+            return self.fail(request, EIO);
+        }
         let Some(route) = Route::unpack(word) else {
             return self.no_path(request);
         };
         let Some(io) = request.io() else {
-            return request.fail(EOPNOTSUPP);
+            return self.fail(request, EOPNOTSUPP);
         };
         let mut io = message_for(&io, route.device);
-        let effect = match self.plan_caching(&mut io, word, &request) {
+        let effect = match self.plan_caching(&mut io, &request) {
             Ok(effect) => effect,
-            Err(error) => return request.fail(error),
+            Err(error) => return self.fail(request, error),
         };
         let note = Note {
             start_ns: request.start_time_ns().unwrap_or_else(now_ns),
             end_sector: io.sector.wrapping_add((io.bytes / SECTOR_SIZE).into()),
+            route: word,
             operation: io.operation,
             effect,
         };
@@ -253,7 +323,7 @@ impl Driver for Channel {
             Ok(verdict) => verdict,
             Err((Refusal::Busy, request)) => request.busy(),
             Err((Refusal::NoPath, request)) => self.no_path(request),
-            Err((Refusal::Invalid, request)) => request.fail(EIO),
+            Err((Refusal::Invalid, request)) => self.fail(request, EIO),
         }
     }
 
@@ -266,7 +336,7 @@ impl Driver for Channel {
     }
 
     #[inline]
-    fn completed(&self, _command: &Command<'_>, note: Note, mut result: Result) -> Outcome {
+    fn completed(&self, command: &Command<'_>, note: Note, mut result: Result) -> Outcome {
         if result.is_ok() {
             if note.end_sector > self.known_sectors.load(Relaxed) {
                 self.known_sectors.fetch_max(note.end_sector, Relaxed);
@@ -274,17 +344,19 @@ impl Driver for Channel {
             match note.effect {
                 Effect::None => {}
                 Effect::Cleans(ticket) => self.with_ledger(|ledger| ledger.flushed(ticket)),
-                Effect::Dirties { route } => {
+                Effect::Dirties => {
                     self.note_cached_write();
                     // The reopen may have looked at the ledger before this write was in it.
-                    if self.route.load(Relaxed) != route {
+                    if self.route.load(Relaxed) != note.route {
                         result = Err(ECONNABORTED);
                     }
                 }
             }
         }
-        if result == Err(ECONNABORTED) && self.waits.load(Relaxed) {
-            return Outcome::Retry;
+        match result {
+            Ok(()) => {}
+            Err(error) if error == ECONNABORTED && self.holds(command) => return Outcome::Retry,
+            Err(error) => self.note_failure(command, &note, error),
         }
         let elapsed = now_ns().saturating_sub(note.start_ns);
         self.latency.record(note.operation, elapsed);

@@ -12,7 +12,7 @@ use kernel::{
 use rtrs_client::{Config, PathAddress};
 
 use crate::{
-    device::Device,
+    map,
     proto::{
         name::Name,
         options::{MapOptions, Problem},
@@ -71,7 +71,7 @@ impl Client {
             refused!(if too_many { ENOMEM } else { EINVAL }, "{bad}")
         })?;
         let session = self.acquire(&options, &addresses(&options)?)?;
-        Device::map(Lease::new(self, &session), &options)
+        map::map(Lease::new(self, &session), &options)
     }
 
     /// Finds or connects the session, and counts one more user.

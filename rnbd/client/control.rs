@@ -13,9 +13,12 @@ use crate::{
     channel::Route,
     proto::{
         access::AccessMode,
-        identity::BootId,
-        message::{self, Close, Malformed, Open, OpenReply, SessionInfo, SessionInfoReply},
+        attach::{self, Attach, AttachReply, Bar},
+        message::{
+            self, Check, Close, Leave, Malformed, Open, OpenReply, SessionInfo, SessionInfoReply,
+        },
         name::Name,
+        standing::{Cause, Offer},
     },
 };
 
@@ -23,22 +26,21 @@ use crate::{
 #[derive(Clone, Copy)]
 struct Greeting {
     epoch: Epoch,
-    boot: Option<BootId>,
+    extended: bool,
 }
 
-/// A device that the server has opened.
+/// A device that the server has opened, unless its offer has a bar.
 #[derive(Clone, Copy)]
 pub(crate) struct Opened {
     pub(crate) epoch: Epoch,
-    pub(crate) boot: Option<BootId>,
-    pub(crate) reply: OpenReply,
+    pub(crate) offer: Offer,
 }
 
 impl Opened {
     pub(crate) fn route(&self) -> Route {
         Route {
             epoch: self.epoch,
-            device: self.reply.device,
+            device: self.offer.reply.device,
         }
     }
 }
@@ -63,12 +65,13 @@ impl Control {
         }
     }
 
-    /// Opens `name` for a new disk, which must not inherit an earlier one's open.
-    pub(crate) fn open_afresh(&mut self, name: &Name, mode: AccessMode) -> Result<Opened> {
-        if self.orphans.get(name).is_some() {
-            self.close_orphan(name)?;
+    /// Opens a device for a new disk, which must not inherit an earlier one's open.
+    pub(crate) fn open_afresh(&mut self, attach: &Attach) -> Result<Opened> {
+        if self.orphans.get(&attach.open.name).is_some() {
+            self.close_orphan(&attach.open.name)?;
         }
-        self.open(name, mode)
+        let opened = self.open(attach)?;
+        opened.offer.bar.map_or(Ok(opened), |_| Err(ESTALE))
     }
 
     /// Closes `name` by `route`, or else remembers to close it later.
@@ -92,10 +95,18 @@ impl Control {
     }
 
     fn close_orphan(&mut self, name: &Name) -> Result {
-        // Only an open tells the id. If it is refused, the name is not open.
-        let result = self
-            .open(name, AccessMode::ReadOnly)
-            .and_then(|opened| self.close(opened.route()));
+        let Greeting { epoch, extended } = self.greet()?;
+        let result = match extended {
+            true => self
+                .transport
+                .call(epoch, &Leave { name: name.clone() }.encode(), &mut []),
+            // Only an open tells the id. If it is refused, the name is not open.
+            false => {
+                let (mode, name) = (AccessMode::ReadOnly, name.clone());
+                (self.open_plainly(epoch, &Open { mode, name }))
+                    .and_then(|opened| self.close(opened.route()))
+            }
+        };
         if result == Err(ECONNABORTED) || result == Err(ENOMEM) {
             return result;
         }
@@ -103,21 +114,54 @@ impl Control {
         Ok(())
     }
 
-    /// Opens `name` in the present epoch. `ECONNABORTED` if there is none, or it ends.
-    pub(crate) fn open(&mut self, name: &Name, mode: AccessMode) -> Result<Opened> {
-        let Greeting { epoch, boot } = self.greet()?;
-        let name = name.clone();
-        let mut reply = [0; message::OPEN_REPLY_LEN];
-        let request = Open { mode, name }.encode();
-        self.transport.call(epoch, &request, &mut reply)?;
-        let reply = OpenReply::decode(&reply).map_err(|malformed| {
-            if let Some(device) = OpenReply::device_of(&reply) {
-                // The reply's fault is the one to report.
-                let _ = self.close(Route { epoch, device });
-            }
-            refuse("open", malformed)
-        })?;
-        Ok(Opened { epoch, boot, reply })
+    /// Opens a device in the present epoch. `ECONNABORTED` if there is none, or it ends.
+    pub(crate) fn open(&mut self, attach: &Attach) -> Result<Opened> {
+        let Greeting { epoch, extended } = self.greet()?;
+        if !extended {
+            return self.open_plainly(epoch, &attach.open);
+        }
+        let mut bytes = [0; attach::REPLY_LEN];
+        self.transport.call(epoch, &attach.encode(), &mut bytes)?;
+        let reply =
+            AttachReply::decode(&bytes).map_err(|bad| self.refuse_open(epoch, &bytes, bad))?;
+        let offer = Offer {
+            reply: reply.open,
+            marks: Some(reply.marks),
+            keeps_record: reply.keeps_record,
+            bar: reply.bar,
+        };
+        Ok(Opened { epoch, offer })
+    }
+
+    fn open_plainly(&mut self, epoch: Epoch, open: &Open) -> Result<Opened> {
+        let mut bytes = [0; message::OPEN_REPLY_LEN];
+        self.transport.call(epoch, &open.encode(), &mut bytes)?;
+        let offer = Offer {
+            reply: OpenReply::decode(&bytes).map_err(|bad| self.refuse_open(epoch, &bytes, bad))?,
+            marks: None,
+            keeps_record: false,
+            bar: None,
+        };
+        Ok(Opened { epoch, offer })
+    }
+
+    fn refuse_open(&mut self, epoch: Epoch, reply: &[u8], malformed: Malformed) -> Error {
+        if let Some(device) = OpenReply::device_of(reply) {
+            // The reply's fault is the one to report.
+            let _ = self.close(Route { epoch, device });
+        }
+        refuse("open", malformed)
+    }
+
+    /// Asks whether `route` is open as it was. `None` if the server cannot say.
+    pub(crate) fn check(&mut self, Route { epoch, device }: Route) -> Option<Result> {
+        (self
+            .greeting
+            .filter(|greeting| greeting.epoch == epoch && greeting.extended))
+        .map(|_| {
+            self.transport
+                .call(epoch, &Check { device }.encode(), &mut [])
+        })
     }
 
     pub(crate) fn close(&mut self, Route { epoch, device }: Route) -> Result {
@@ -134,15 +178,36 @@ impl Control {
         let version = message::VERSION;
         let mut reply = [0; message::SESSION_INFO_LEN];
         transport.call(epoch, &SessionInfo { version }.encode(), &mut reply)?;
-        let SessionInfoReply { boot, .. } = SessionInfoReply::decode(&reply)
+        let SessionInfoReply { extended, .. } = SessionInfoReply::decode(&reply)
             .map_err(|malformed| refuse("session info", malformed))?;
-        Ok(*self.greeting.insert(Greeting { epoch, boot }))
+        Ok(*self.greeting.insert(Greeting { epoch, extended }))
     }
 }
 
 fn refuse(message: &str, malformed: Malformed) -> Error {
     base::err_limited!("bad {message} reply: {}\n", malformed.reason());
     EINVAL
+}
+
+/// What it means for a disk that the server answers `error` about its device.
+pub(crate) fn cause_of(error: Error) -> Cause {
+    [
+        (EAGAIN, Cause::ServerStarting),
+        (ENOENT, Cause::DeviceGone),
+        (ENODEV, Cause::DeviceGone),
+        (ENXIO, Cause::DeviceGone),
+        (EBUSY, Cause::DeviceBusy),
+        (EREMOTEIO, Cause::RecordUnwritable),
+        (EACCES, Cause::NotAllowed),
+        (ENOTCONN, Cause::ClosedByServer),
+        // Even a server without a record knows who is writing now.
+        (EPERM, Cause::Barred(Bar::AnotherWriter)),
+        // From one with a record, while its extension is switched off.
+        (ESTALE, Cause::Barred(Bar::NoRecord)),
+    ]
+    .into_iter()
+    .find(|(known, _)| *known == error)
+    .map_or(Cause::Refused(-error.to_errno()), |(_, cause)| cause)
 }
 
 /// Says in words why an open failed with `error`.
@@ -160,11 +225,15 @@ pub(crate) fn explain(error: Error) -> &'static str {
             EACCES,
             "the server's allow-list or the device forbids this access",
         ),
-        (EAGAIN, "the server's allow-list is not loaded yet"),
+        (EAGAIN, "the server's allow-list is pending, and has no rule for this yet"),
+        (EBUSY, "the device is in use on the server"),
+        (EREMOTEIO, "the server cannot store its record of writers"),
+        (EUCLEAN, "the server's record of writers is damaged"),
+        (ESTALE, "this session had the device before another writer"),
         (ENFILE, "the server has reached max_devices"),
         (
             EPERM,
-            "the server has another writer, perhaps a dead session that it has not dropped yet",
+            "the server has another writer or its claim, perhaps a dead session that it has not dropped yet",
         ),
         (
             EEXIST,

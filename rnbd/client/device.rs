@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The life of a mapped device: map, outage, reopen and unmap.
+//! The life of a mapped device: outage, reopen and unmap.
+//!
+//! [`Standing`] decides. This asks the server for it, and makes the I/O path follow.
 
 use core::fmt;
 
@@ -8,7 +10,7 @@ use base::{
     sysfs::{Dir, Link},
     time::now_ms,
 };
-use block::mq::{Disk, DiskConfig};
+use block::mq::Disk;
 use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex, MutexGuard},
@@ -17,43 +19,48 @@ use rtrs_client::Epoch;
 
 use crate::{
     channel::Channel,
-    client::{refused, Lease},
-    control::{explain, Control, Opened},
+    client::Lease,
+    control::{cause_of, Control, Opened},
     proto::{
         access::AccessMode,
+        attach::Attach,
         flush::Ledger,
-        identity::{Backing, Cache, Changed},
-        io::SECTOR_SIZE,
-        message::OpenReply,
+        identity::Cache,
+        message::Open,
         name::Name,
         options::MapOptions,
-        outage::{Event, NoPathTimeout, Outage, Phase},
+        outage::{NoPathTimeout, Phase},
+        standing::{Cause, Due, Flow, News, Standing},
     },
     session::Session,
     sysfs,
 };
 
-/// RTRS needs segments to meet at multiples of 4 KiB.
-const VIRTUAL_BOUNDARY_MASK: usize = 4095;
-
 /// How long a forced unmap waits for the server to confirm.
 const FORCED_CLOSE_MS: u64 = 5000;
 
 /// What an unmap takes down, in this order.
-struct Mapped {
-    link: Option<Link>,
-    dir: Option<Dir>,
-    disk: Disk<Channel>,
-    lease: Lease,
+pub(crate) struct Mapped {
+    pub(crate) link: Option<Link>,
+    pub(crate) dir: Option<Dir>,
+    pub(crate) disk: Disk<Channel>,
+    pub(crate) lease: Lease,
 }
 
 struct State {
-    outage: Outage,
-    backing: Backing,
-    /// The epoch in which a reopen last failed, and how.
-    refused: Option<(Epoch, Error)>,
+    standing: Standing,
+    /// The epoch in which the server last answered about the device.
+    answered_in: Epoch,
+    /// How many losses of writes have been logged.
+    losses: u64,
     /// `None` in [`Phase::Unmapped`], and while [`Device::publish`] makes the directory.
     mapped: Option<Mapped>,
+}
+
+impl State {
+    fn phase(&self) -> Phase {
+        self.standing.outage().phase()
+    }
 }
 
 #[pin_data]
@@ -69,65 +76,19 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    /// Opens a device on the session of `lease`, and gives it a disk.
-    pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
-        let (session, name) = (lease.session.clone(), &options.device);
-        let refuse = |error, why: &str| {
-            let why = if error == ENOMEM { explain(error) } else { why };
-            refused!(error, "{name}@{}: {why}", session.name)
-        };
-
-        session
-            .reserve(name)
-            .map_err(|error| refuse(error, "cannot take the name"))?;
-        let abandon = |may_be_open: bool| match may_be_open {
-            true => drop(session.close(name, None)),
-            false => session.remove(name),
-        };
-        let opened = session
-            .errands
-            .open(name, options.mode)
-            .and_then(|answer| answer.wait(None))
-            .map_err(|error| {
-                abandon(error == EINTR || error == ECONNABORTED);
-                refuse(error, explain(error))
-            })?;
-        let device = Self::new(lease, options, &opened).map_err(|error| {
-            abandon(true);
-            refuse(error, "cannot make a disk with the server's limits")
-        })?;
-        if let Err(error) = device.publish(options.no_path_timeout) {
-            // By force, it fails only if the admin was faster.
-            let _ = device.unmap(true);
-            return Err(refuse(error, "cannot create its sysfs entries"));
-        }
-
-        let (sectors, mode) = (opened.reply.sectors, options.mode.keyword());
-        pr_info!("{}: mapped {mode}, {sectors} sectors\n", *device);
-        // The workers could not see the device if the path went while it was being added.
-        if session.transport.epoch() != Some(opened.epoch) {
-            session.signals.wake_both();
-        }
-        Ok(())
-    }
-
-    fn new(lease: Lease, options: &MapOptions<'_>, opened: &Opened) -> Result<Arc<Self>> {
-        let session = lease.session.clone();
-        let channel = Channel::new(session.transport.clone(), opened.epoch, &opened.reply)?;
-        let config = disk_config(&session, &opened.reply, options.mode)?;
-        let disk = Disk::add(&lease.client.major, &config, channel.clone())?;
-        let index = disk.index();
+    /// I/O does not wait until [`Self::publish`] has made an `unmap_device` to end the wait with.
+    pub(crate) fn new(
+        mapped: Mapped,
+        channel: Arc<Channel>,
+        options: &MapOptions<'_>,
+        opened: &Opened,
+    ) -> Result<Arc<Self>> {
+        let (session, index) = (mapped.lease.session.clone(), mapped.disk.index());
         let state = State {
-            // I/O must not wait until there is an `unmap_device` to end the wait with.
-            outage: Outage::new(NoPathTimeout::OFF),
-            backing: Backing::new(&opened.reply, opened.boot),
-            refused: None,
-            mapped: Some(Mapped {
-                link: None,
-                dir: None,
-                disk,
-                lease,
-            }),
+            standing: Standing::new(&opened.offer),
+            answered_in: opened.epoch,
+            losses: 0,
+            mapped: Some(mapped),
         };
         Arc::pin_init(
             pin_init!(Self {
@@ -142,7 +103,7 @@ impl Device {
         )
     }
 
-    fn publish(self: &Arc<Self>, timeout: NoPathTimeout) -> Result {
+    pub(crate) fn publish(self: &Arc<Self>, timeout: NoPathTimeout) -> Result {
         self.session.insert(self);
         let mut link_name = KVec::new();
         for &byte in self.name.as_bytes() {
@@ -170,88 +131,146 @@ impl Device {
     }
 
     fn apply_timeout(&self, state: &mut State, timeout: NoPathTimeout) {
-        let turns_on =
-            timeout != NoPathTimeout::OFF && state.outage.timeout() == NoPathTimeout::OFF;
+        let turns_on = timeout != NoPathTimeout::OFF
+            && state.standing.outage().timeout() == NoPathTimeout::OFF;
         if let Some(mapped) = state.mapped.as_ref().filter(|_| turns_on) {
             // While writeback waits, dirty pages could fill the memory that a reconnect needs.
             mapped.disk.limit_dirty_pages();
         }
-        self.step(state, Event::Timeout(timeout), now_ms());
+        self.change(state, |standing| standing.set_timeout(timeout, now_ms()));
     }
 
     /// The state, for a sysfs file. Fails while [`Self::publish`] is still making the others.
     fn published(&self) -> Result<MutexGuard<'_, State>> {
         let state = self.state.lock();
-        if state.mapped.is_none() && state.outage.phase() != Phase::Unmapped {
+        if state.mapped.is_none() && state.phase() != Phase::Unmapped {
             return Err(EAGAIN);
         }
         Ok(state)
     }
 
-    /// Applies `event`, and makes the I/O path follow.
-    fn step(&self, state: &mut State, event: Event, now: u64) {
-        let waiting = |state: &State| matches!(state.outage.phase(), Phase::Waiting { .. });
-        let waited = waiting(state);
-        state.outage.step(event, now);
-        if waited && state.outage.phase() == Phase::Failing && event != Event::Rejected {
-            pr_err!("{}: no_path_timeout has passed, I/O fails\n", *self);
+    /// Lets `f` change the standing, makes the I/O path follow, and says what has changed.
+    fn change<R>(&self, state: &mut State, f: impl FnOnce(&mut Standing) -> R) -> R {
+        let (was, why_before) = state.standing.report(false);
+        let result = f(&mut state.standing);
+        let (flow, why) = state.standing.report(false);
+        self.channel.set_waits(state.standing.outage().io_waits());
+        if flow != Flow::Running {
+            self.channel.disconnect();
         }
-        self.channel.set_waits(state.outage.io_waits());
-        let paused = waiting(state);
-        if let Some(mapped) = &mut state.mapped {
-            mapped.disk.set_paused(paused);
+        let Some(Mapped { disk, .. }) = &state.mapped else {
+            return result;
+        };
+        disk.set_paused(flow == Flow::Waiting);
+        if state.phase() == Phase::Unmapped {
+            return result;
         }
+        if (flow == Flow::Running) != (was == Flow::Running) {
+            disk.announce(flow == Flow::Running);
+        }
+        let fate = match flow {
+            Flow::Running => "writes fail",
+            Flow::Waiting => "I/O waits",
+            Flow::Failing => "I/O fails",
+            Flow::Stopped => "the disk is stopped",
+        };
+        match why {
+            None if why_before.is_some() => base::info_limited!("{}: reopened\n", *self),
+            None => {}
+            Some(_) if why == why_before && (was, flow) == (Flow::Waiting, Flow::Failing) => {
+                pr_err!("{}: no_path_timeout has passed, I/O fails\n", *self)
+            }
+            Some(_) if why == why_before => {}
+            Some(Cause::NoPath) => base::warn_limited!("{}: lost the last path, {fate}\n", *self),
+            Some(cause) if was == Flow::Running => {
+                base::err_limited!("{}: {cause}, {fate}\n", *self)
+            }
+            Some(cause) => base::err_limited!("{}: cannot reopen: {cause}, {fate}\n", *self),
+        }
+        result
     }
 
     /// Closes the device if its epoch is over, and returns the present epoch.
     fn notice_loss(&self, state: &mut State, now: u64) -> Option<Epoch> {
         let epoch = self.session.transport.epoch();
         let route = self.channel.route();
-        if route.is_some_and(|route| Some(route.epoch) != epoch) {
-            self.channel.disconnect();
-            self.step(state, Event::Lost, now);
-            let fate = match state.outage.io_waits() {
-                true => "waits",
-                false => "fails",
-            };
-            base::warn_limited!("{}: lost the last path, I/O {fate}\n", *self);
-            if let Some(mapped) = &state.mapped {
-                mapped.disk.announce(false);
-            }
+        if epoch.is_none() || route.is_some_and(|route| Some(route.epoch) != epoch) {
+            self.change(state, |standing| standing.cut_off(now));
         }
         epoch
+    }
+
+    fn log_losses(&self, state: &mut State) {
+        let losses = self.channel.with_ledger(|ledger| ledger.losses());
+        if core::mem::replace(&mut state.losses, losses) != losses {
+            pr_err!("{}: {}, the disk is stopped\n", *self, Cause::LostWrites);
+        }
     }
 
     /// Catches up with the paths and the clock, and returns when to be called again.
     pub(crate) fn tick(&self, now: u64) -> Option<u64> {
         let mut state = self.state.lock();
         self.notice_loss(&mut state, now);
-        self.step(&mut state, Event::Tick, now);
-        state.outage.deadline()
+        self.change(&mut state, |standing| standing.tick(now));
+        self.log_losses(&mut state);
+        state.standing.outage().deadline()
     }
 
-    /// Reopens a closed device: once in each epoch, and again for as long as its I/O waits or
-    /// either end is short of memory.
-    ///
-    /// Returns whether to be called again soon.
-    pub(crate) fn reopen_if_due(&self, control: &mut Control) -> bool {
+    /// Finds out whether the server still has an open device open, and takes writes for it.
+    pub(crate) fn check(&self, control: &mut Control) -> Result {
+        let Some(route) = self.channel.route() else {
+            return Ok(());
+        };
+        let answer = control
+            .check(route)
+            .unwrap_or(match self.channel.is_disowned(route) {
+                true => Err(ENOTCONN),
+                false => Ok(()),
+            });
         let mut state = self.state.lock();
-        let Some(epoch) = self.notice_loss(&mut state, now_ms()) else {
-            return false;
-        };
-        let due = match state.outage.phase() {
-            Phase::Waiting { .. } => true,
-            Phase::Failing => {
-                (state.refused).is_none_or(|(tried, error)| tried != epoch || error == ENOMEM)
+        if self.channel.route() != Some(route) {
+            return Ok(());
+        }
+        match answer {
+            Ok(()) => self.change(&mut state, |standing| standing.confirmed(true)),
+            Err(error) if error == EROFS => {
+                self.change(&mut state, |standing| standing.confirmed(false))
             }
-            Phase::Open | Phase::Unmapped => false,
+            Err(error) if error == ECONNABORTED || error == ENOMEM => return Err(error),
+            Err(error) => self.change(&mut state, |standing| {
+                standing.refused(cause_of(error), true, now_ms())
+            }),
+        }
+        Ok(())
+    }
+
+    /// Reopens the device if that is due, and returns when it next is.
+    pub(crate) fn reopen_if_due(&self, control: &mut Control, noticed: bool) -> Option<u64> {
+        let due = |noticed| {
+            let (mut state, now) = (self.state.lock(), now_ms());
+            let epoch = self.notice_loss(&mut state, now)?;
+            let reconnected = epoch != state.answered_in;
+            Some(state.standing.due(
+                News {
+                    reconnected,
+                    noticed,
+                },
+                now,
+            ))
         };
-        drop(state);
-        due && self.reopen(control).is_err()
+        if due(noticed)? == Due::Now {
+            // The standing has the cause of a failure.
+            let _ = self.reopen(control, false);
+        }
+        match due(false)? {
+            // Another epoch has begun meanwhile, and will ring by itself.
+            Due::Now | Due::Never => None,
+            Due::At(time) => Some(time),
+        }
     }
 
     /// Carries out a write to `remap_device`.
-    pub(crate) fn remap(&self) -> Result {
+    pub(crate) fn remap(&self, force: bool) -> Result {
         drop(self.published()?);
         let this = self
             .session
@@ -259,35 +278,57 @@ impl Device {
             .filter(|device| core::ptr::eq(&**device, self));
         self.session
             .errands
-            .reopen(&this.ok_or(ENODEV)?)?
+            .reopen(&this.ok_or(ENODEV)?, force)?
             .wait(None)
     }
 
-    /// Asks the server for a closed device again.
-    pub(crate) fn reopen(&self, control: &mut Control) -> Result {
-        let is_closed = |state: &State| match state.outage.phase() {
-            Phase::Waiting { .. } | Phase::Failing => Ok(()),
-            Phase::Open => Err(EALREADY),
-            Phase::Unmapped => Err(ENODEV),
+    /// The same, on the session's thread.
+    pub(crate) fn remap_now(&self, control: &mut Control, force: bool) -> Result {
+        let result = self
+            .check(control)
+            .or_else(|error| (error != ENOMEM).then_some(()).ok_or(error));
+        let result = result.and_then(|()| self.reopen(control, force));
+        // A refusal may be due for another try.
+        self.session.signals.wake_both();
+        match (result, self.has_lost_writes()?) {
+            (Err(error), lost) if error != EALREADY || !lost => Err(error),
+            (_, true) if !force => Err(ESTALE),
+            (_, true) => {
+                self.channel.with_ledger(Ledger::accept_loss);
+                Ok(())
+            }
+            (_, false) => Ok(()),
+        }
+    }
+
+    /// Asks the server for the device again.
+    fn reopen(&self, control: &mut Control, force: bool) -> Result {
+        let is_wanted = |state: &State| match state.standing.report(false) {
+            _ if state.phase() == Phase::Unmapped => Err(ENODEV),
+            (_, None) => Err(EALREADY),
+            (_, Some(_)) => Ok(()),
         };
         let mut state = self.state.lock();
         let epoch = self.notice_loss(&mut state, now_ms());
-        is_closed(&state)?;
+        is_wanted(&state)?;
+        let intent = state.standing.intent(force).map_err(|_| ESTALE)?;
         let epoch = epoch.ok_or(ECONNABORTED)?;
         drop(state);
 
-        let result = control.open(&self.name, self.mode);
+        let (mode, name) = (self.mode, self.name.clone());
+        let open = Open { mode, name };
+        let attach = Attach { open, intent };
+        let result = control.open(&attach);
         let mut state = self.state.lock();
         // If it was unmapped meanwhile, the errand to close it follows.
-        is_closed(&state)?;
+        is_wanted(&state)?;
         let opened = result.inspect_err(|&error| self.note_refusal(&mut state, epoch, error))?;
-        if let Err(changed) = self.resume(&mut state, &opened) {
-            base::err_limited!("{}: the device came back {changed}, I/O fails\n", *self);
-            state.refused = Some((opened.epoch, ESTALE));
-            self.step(&mut state, Event::Rejected, now_ms());
+        if self.resume(&mut state, &opened, &attach).is_err() {
             drop(state);
-            // Otherwise the server closes it when the session ends.
-            let _ = control.close(opened.route());
+            if opened.offer.bar.is_none() {
+                // Otherwise the server closes it when the session ends.
+                let _ = control.close(opened.route());
+            }
             return Err(ESTALE);
         }
         if self.session.transport.epoch() != Some(opened.epoch) {
@@ -297,38 +338,37 @@ impl Device {
     }
 
     fn note_refusal(&self, state: &mut State, epoch: Epoch, error: Error) {
-        if error == ECONNABORTED {
+        // A disk that is open stays so, without the right to write.
+        if error == ECONNABORTED || self.channel.route().is_some() {
             return;
         }
-        if state.refused.replace((epoch, error)) != Some((epoch, error)) {
-            base::err_limited!("{}: cannot reopen: {} ({error:?})\n", *self, explain(error));
-        }
-        if error == EACCES {
-            self.step(state, Event::Rejected, now_ms());
-        }
+        state.answered_in = epoch;
+        let cause = cause_of(error);
+        // The rule may be for the address of a path that is still down.
+        let settled = cause == Cause::NotAllowed && self.session.transport.all_paths_up();
+        self.change(state, |standing| standing.refused(cause, settled, now_ms()));
     }
 
-    /// Lets I/O go on, unless the device is no longer the one that the disk's users know.
-    fn resume(&self, state: &mut State, opened: &Opened) -> Result<(), Changed> {
+    /// Lets I/O go on, if the standing allows it.
+    fn resume(&self, state: &mut State, opened: &Opened, attach: &Attach) -> Result<(), Cause> {
+        let (offer, mut standing) = (&opened.offer, state.standing);
         let Some(Mapped { disk, .. }) = &state.mapped else {
             return Ok(());
         };
         // `resize` may have made the disk smaller than the device on purpose, or larger by mistake.
         let needed = disk.sectors().min(self.channel.known_sectors());
-        let cache = state.backing.reopened(&opened.reply, opened.boot, needed)?;
-        if cache == Cache::Unknown && self.channel.with_ledger(Ledger::cache_lost) {
-            pr_err!(
-                "{}: the server may have lost writes that were not flushed, flushes fail\n",
-                *self
-            );
+        let verdict = standing.offered(offer, attach.intent, needed, now_ms());
+        if let Ok(cache) = verdict {
+            if cache == Cache::Unknown {
+                self.channel.with_ledger(Ledger::cache_lost);
+            }
+            disk.resize(offer.reply.sectors);
+            self.channel.connect(opened.epoch, &offer.reply);
         }
-        disk.resize(opened.reply.sectors);
-        self.channel.connect(opened.epoch, &opened.reply);
-        disk.announce(true);
-        state.refused = None;
-        self.step(state, Event::Reopened, now_ms());
-        base::info_limited!("{}: reopened\n", *self);
-        Ok(())
+        state.answered_in = opened.epoch;
+        self.change(state, |old| *old = standing);
+        self.log_losses(state);
+        verdict.map(drop)
     }
 
     /// Removes the disk. Without `force`, only if nobody has it open.
@@ -341,7 +381,7 @@ impl Device {
             })?;
         }
         let route = self.channel.disconnect();
-        self.step(&mut state, Event::Unmap, now_ms());
+        self.change(&mut state, |standing| standing.unmap(now_ms()));
         let mapped = state.mapped.take().ok_or(EALREADY)?;
         drop(state);
 
@@ -356,29 +396,38 @@ impl Device {
 
     pub(crate) fn resize(&self, sectors: u64) -> Result {
         let state = self.published()?;
-        let open = state.outage.phase() == Phase::Open;
+        let open = state.phase() == Phase::Open;
         let mapped = state.mapped.as_ref().filter(|_| open).ok_or(ENOENT)?;
         mapped.disk.resize(sectors);
         Ok(())
     }
 
-    pub(crate) fn outage(&self) -> Outage {
-        self.state.lock().outage
+    pub(crate) fn standing(&self) -> Standing {
+        self.state.lock().standing
+    }
+
+    /// What becomes of requests, and why.
+    pub(crate) fn report(&self) -> (Flow, Option<Cause>) {
+        let state = self.state.lock();
+        state.standing.report(self.lost_writes(&state))
     }
 
     pub(crate) fn set_timeout(&self, timeout: NoPathTimeout) -> Result {
         let mut state = self.published()?;
         self.apply_timeout(&mut state, timeout);
-        if state.outage.deadline().is_some() {
+        if state.standing.outage().deadline().is_some() {
             self.session.signals.watch.ring();
         }
         Ok(())
     }
 
     pub(crate) fn has_lost_writes(&self) -> Result<bool> {
-        let state = self.published()?;
-        let tenancy = state.mapped.as_ref().ok_or(ENODEV)?.disk.tenancy();
-        Ok(self.channel.with_ledger(|ledger| ledger.has_lost(tenancy)))
+        Ok(self.lost_writes(&*self.published()?))
+    }
+
+    fn lost_writes(&self, state: &State) -> bool {
+        let tenancy = state.mapped.as_ref().map(|mapped| mapped.disk.tenancy());
+        tenancy.is_some_and(|tenancy| self.channel.with_ledger(|ledger| ledger.has_lost(tenancy)))
     }
 }
 
@@ -393,30 +442,3 @@ impl fmt::Display for Device {
 }
 
 base::display!(Device);
-
-fn disk_config(session: &Session, reply: &OpenReply, mode: AccessMode) -> Result<DiskConfig> {
-    let transport = session.transport.limits();
-    let max_io_size = u32::try_from(transport.max_io_size)?;
-    Ok(DiskConfig {
-        limits: block::Limits {
-            logical_block_size: reply.logical_block_size.into(),
-            physical_block_size: reply.physical_block_size.into(),
-            max_hw_sectors: max_io_size / SECTOR_SIZE,
-            max_segments: transport.max_segments.try_into()?,
-            max_write_zeroes_sectors: reply.max_write_zeroes_sectors,
-            max_secure_erase_sectors: u32::from(reply.secure_erase) * reply.max_discard_sectors,
-            max_discard_sectors: reply.max_discard_sectors,
-            discard_granularity: reply.discard_granularity,
-            discard_alignment: reply.discard_alignment,
-            write_cache: reply.write_cache,
-            fua: reply.write_cache && reply.fua,
-        },
-        optimal_io_size: max_io_size,
-        virtual_boundary_mask: VIRTUAL_BOUNDARY_MASK,
-        sectors: reply.sectors,
-        read_only: !mode.writes(),
-        depth: transport.queue_depth,
-        poll_queues: session.poll_queues as usize,
-        backlog: session.signals.backlog.clone(),
-    })
-}

@@ -17,7 +17,7 @@ use crate::{
     channel::Route,
     control::{Control, Opened, OrphanPlace},
     device::Device,
-    proto::{access::AccessMode, name::Name},
+    proto::{attach::Attach, name::Name},
     workers::Signals,
 };
 
@@ -51,9 +51,10 @@ impl<T: Copy> Answer<T> {
 }
 
 enum Errand {
-    Open(Name, AccessMode, Arc<Answer<Opened>>),
+    Open(Attach, Arc<Answer<Opened>>),
     Close(Name, Option<Route>, OrphanPlace, Arc<Answer<()>>),
-    Reopen(Arc<Device>, Arc<Answer<()>>),
+    /// By force, if it says so.
+    Reopen(Arc<Device>, bool, Arc<Answer<()>>),
 }
 
 /// The memory for one errand.
@@ -103,10 +104,8 @@ impl Errands {
         })
     }
 
-    pub(crate) fn open(&self, name: &Name, mode: AccessMode) -> Result<Arc<Answer<Opened>>> {
-        self.add(Form::new()?, |answer| {
-            Errand::Open(name.clone(), mode, answer)
-        })
+    pub(crate) fn open(&self, attach: Attach) -> Result<Arc<Answer<Opened>>> {
+        self.add(Form::new()?, |answer| Errand::Open(attach, answer))
     }
 
     /// Has the server close `name`: by `route` if that is known and still valid, or else by name,
@@ -122,9 +121,9 @@ impl Errands {
         })
     }
 
-    pub(crate) fn reopen(&self, device: &Arc<Device>) -> Result<Arc<Answer<()>>> {
+    pub(crate) fn reopen(&self, device: &Arc<Device>, force: bool) -> Result<Arc<Answer<()>>> {
         self.add(Form::new()?, |answer| {
-            Errand::Reopen(device.clone(), answer)
+            Errand::Reopen(device.clone(), force, answer)
         })
     }
 
@@ -147,12 +146,14 @@ impl Errands {
         let mut errands = core::mem::replace(&mut *self.queue.lock(), next).unwrap_or_default();
         for errand in (0..).map_while(|number| errands.remove(&number)) {
             match errand {
-                Errand::Open(name, mode, answer) => answer.give(control.open_afresh(&name, mode)),
+                Errand::Open(attach, answer) => answer.give(control.open_afresh(&attach)),
                 Errand::Close(name, route, orphan_place, answer) => {
                     control.give_up(name, route, orphan_place);
                     answer.give(Ok(()));
                 }
-                Errand::Reopen(device, answer) => answer.give(device.reopen(control)),
+                Errand::Reopen(device, force, answer) => {
+                    answer.give(device.remap_now(control, force))
+                }
             }
         }
     }

@@ -13,6 +13,7 @@ mod control;
 mod device;
 mod errands;
 mod histogram;
+mod map;
 #[allow(dead_code, unreachable_pub, reason = "shared with the server")]
 #[path = "../proto/mod.rs"]
 mod proto;
@@ -23,7 +24,7 @@ mod workers;
 use client::Client;
 
 base::display!(proto::name::Name);
-base::display!(proto::identity::Changed);
+base::display!(proto::standing::Cause);
 base::display!(proto::options::BadOption<'_>);
 
 base::module! {

@@ -18,6 +18,7 @@ use crate::{
         flush::Ledger,
         name::Name,
         outage::{NoPathTimeout, Phase},
+        standing::Flow,
         text::{self, BadNumber},
     },
 };
@@ -28,14 +29,43 @@ const MAP_USAGE: &[u8] = b"Usage: echo \"[dest_port=server port number] \
     [nr_poll_queues=<number of queues>]\" > map_device\n\n\
     addr ::= [ ip:<ipv4> | ip:<ipv6> | gid:<gid> ]\n";
 
-pub(crate) static CTL: [Attr<Arc<Client>>; 1] = [Attr::rw_detached(
-    c"map_device",
-    |_, page| page.put(MAP_USAGE),
-    |client, line| without_io(|| client.map(line)),
-)];
+pub(crate) static CTL: [Attr<Arc<Client>>; 2] = [
+    Attr::ro(c"features", |_, page| page.put(b"takeover\n")),
+    Attr::rw_detached(
+        c"map_device",
+        |_, page| page.put(MAP_USAGE),
+        |client, line| without_io(|| client.map(line)),
+    ),
+];
 
-pub(crate) static DISK: [Attr<Device>; 11] = [
+pub(crate) static DISK: [Attr<Device>; 16] = [
     Attr::ro(c"state", show_state),
+    Attr::ro(c"io", |device, page| {
+        writeln!(page, "{}", device.report().0.keyword())
+    }),
+    Attr::ro(c"cause", |device, page| match device.report().1 {
+        Some(cause) => writeln!(page, "{}: {cause}", cause.keyword()),
+        None => page.put(b"none\n"),
+    }),
+    Attr::ro(c"protection", |device, page| {
+        page.put(match device.standing().protection() {
+            (true, true) => b"record identity\n",
+            (true, false) => b"record\n",
+            (false, true) => b"identity\n",
+            (false, false) => b"none\n",
+        })
+    }),
+    Attr::ro(c"failed_requests", |device, page| {
+        let [reads, writes, others] = device.channel.failed();
+        writeln!(page, "{reads} {writes} {others}")
+    }),
+    Attr::ro(c"losses", |device, page| {
+        writeln!(
+            page,
+            "{}",
+            device.channel.with_ledger(|ledger| ledger.losses())
+        )
+    }),
     Attr::ro(c"session", |device, page| {
         show_name(&device.session.name, page)
     }),
@@ -62,13 +92,16 @@ pub(crate) static DISK: [Attr<Device>; 11] = [
         c"remap_device",
         |_, page| page.put(b"Usage: echo <1> > remap_device\n"),
         |device, input| {
-            expect(device, "remap_device", "1", input)?;
-            without_io(|| device.remap())
+            let force = is_word(input, "force");
+            if !force && !is_word(input, "1") {
+                return Err(invalid(device, "remap_device", "1 or force"));
+            }
+            without_io(|| device.remap(force))
         },
     ),
     Attr::rw(
         c"no_path_timeout",
-        |device, page| writeln!(page, "{}", device.outage().timeout()),
+        |device, page| writeln!(page, "{}", device.standing().outage().timeout()),
         set_timeout,
     ),
     Attr::rw(
@@ -97,10 +130,10 @@ fn show_name(name: &Name, page: &mut Page<'_>) -> Result {
 }
 
 fn show_state(device: &Device, page: &mut Page<'_>) -> Result {
-    page.put(match device.outage().phase() {
-        Phase::Open => b"open\n",
-        Phase::Waiting { .. } | Phase::Failing => b"closed\n",
+    page.put(match device.standing().outage().phase() {
         Phase::Unmapped => b"unmapped\n",
+        _ if device.report().0 == Flow::Running => b"open\n",
+        _ => b"closed\n",
     })
 }
 

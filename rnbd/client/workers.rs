@@ -6,8 +6,8 @@
 //! silent, and so must not be what a timeout depends on.
 
 use core::sync::atomic::{
-    AtomicBool,
-    Ordering::{AcqRel, Relaxed, Release},
+    AtomicBool, AtomicU32,
+    Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
 
 use base::{
@@ -20,8 +20,8 @@ use kernel::{prelude::*, sync::Arc};
 
 use crate::{control::Control, session::Session};
 
-/// How often the server is asked again: for a device whose I/O waits, or after a lack of memory.
-const REOPEN_INTERVAL_MS: u64 = 500;
+/// How soon the server is asked again after a lack of memory.
+const RETRY_MS: u64 = 500;
 
 /// What RTRS and sysfs use to wake a session.
 #[pin_data]
@@ -31,7 +31,10 @@ pub(crate) struct Signals {
     pub(crate) watch: Bell,
     #[pin]
     pub(crate) admin: Bell,
-    paths_changed: AtomicBool,
+    /// Some device may have to be reopened.
+    stirred: AtomicBool,
+    /// Counts the times that the server has said that something has changed, or acted as if it had.
+    notices: AtomicU32,
     stopping: AtomicBool,
 }
 
@@ -42,7 +45,8 @@ impl Signals {
                 backlog: Backlog::new()?,
                 watch <- Bell::new(),
                 admin <- Bell::new(),
-                paths_changed: AtomicBool::new(false),
+                stirred: AtomicBool::new(false),
+                notices: AtomicU32::new(0),
                 stopping: AtomicBool::new(false),
             }),
             GFP_KERNEL,
@@ -50,15 +54,29 @@ impl Signals {
     }
 
     pub(crate) fn wake_both(&self) {
-        self.paths_changed.store(true, Release);
+        self.stirred.store(true, Release);
         self.watch.ring();
         self.admin.ring();
+    }
+
+    /// Any context.
+    pub(crate) fn notice(&self) {
+        self.notices.fetch_add(1, Release);
+        self.admin.ring();
+    }
+
+    pub(crate) fn notices(&self) -> u32 {
+        self.notices.load(Acquire)
     }
 }
 
 impl rtrs_client::Events for Signals {
     fn connectivity_changed(&self) {
         self.wake_both();
+    }
+
+    fn noticed(&self) {
+        self.notice();
     }
 
     fn room(&self) {
@@ -122,16 +140,28 @@ fn watch(session: &Session) {
 fn admin(session: &Session) {
     let signals = &session.signals;
     let mut control = Control::new(session.transport.clone());
-    let mut again = false;
+    let mut next: Option<u64> = None;
+    let (mut notices, mut unchecked) = (0, false);
     run(signals, &signals.admin, || {
         session.errands.run(&mut control, false);
+        let seen = core::mem::replace(&mut notices, signals.notices());
+        let noticed = core::mem::take(&mut unchecked) || seen != notices;
+        let is_due = next.is_some_and(|at| at <= now_ms());
         // An errand alone does not make it look at every device.
-        if signals.paths_changed.swap(false, AcqRel) || again {
-            again = false;
-            session.for_each_device(|device| again |= device.reopen_if_due(&mut control));
+        if signals.stirred.swap(false, AcqRel) || noticed || is_due {
+            next = None;
+            session.for_each_device(|device| {
+                unchecked |= noticed && device.check(&mut control) == Err(ENOMEM);
+                let due = device.reopen_if_due(&mut control, noticed);
+                next = [due, next].into_iter().flatten().min();
+            });
         }
-        let short_of_memory = control.close_orphans() == Err(ENOMEM);
-        (again || short_of_memory).then_some(REOPEN_INTERVAL_MS)
+        let short_of_memory = (control.close_orphans() == Err(ENOMEM)) || unchecked;
+        let wait = next.map(|at| at.saturating_sub(now_ms()));
+        [wait, short_of_memory.then_some(RETRY_MS)]
+            .into_iter()
+            .flatten()
+            .min()
     });
     // The connection is closing, so these fail at once.
     session.errands.run(&mut control, true);

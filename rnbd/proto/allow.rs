@@ -2,7 +2,7 @@
 
 //! The server's allow-list. The order of its rules does not matter.
 
-use super::{name::Name, text};
+use super::{access::AccessMode, name::Name, text};
 use core::{
     fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
@@ -11,9 +11,9 @@ use core::{
 /// The kinds of address. An IPv6 address never matches a GID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Family {
-    V4,
-    V6,
-    Gid,
+    V4 = 1,
+    V6 = 2,
+    Gid = 3,
 }
 
 impl Family {
@@ -97,6 +97,19 @@ impl Clients {
         (clients.bits & !clients.mask() == 0).then_some(clients)
     }
 
+    /// One address as the claims file holds it: its family, and then its bits.
+    pub(super) fn to_stored(self) -> [u8; 17] {
+        let mut bytes = [self.family.map_or(0, |family| family as u8); 17];
+        bytes[1..].copy_from_slice(&self.bits.to_be_bytes());
+        bytes
+    }
+
+    pub(super) fn from_stored([code, bits @ ..]: [u8; 17]) -> Option<Self> {
+        let mut families = [Family::V4, Family::V6, Family::Gid].into_iter();
+        let family = families.find(|&family| family as u8 == code)?;
+        Some(Self::one(family, u128::from_be_bytes(bits)))
+    }
+
     fn mask(&self) -> u128 {
         !u128::MAX.checked_shr(self.len.into()).unwrap_or(0)
     }
@@ -144,6 +157,14 @@ pub enum Right {
 }
 
 impl Right {
+    /// The right that a mapping in `mode` needs.
+    pub fn needed_for(mode: AccessMode) -> Self {
+        match mode.writes() {
+            true => Self::Write,
+            false => Self::Read,
+        }
+    }
+
     /// The right's name in a rule.
     pub fn keyword(self) -> &'static str {
         match self {
@@ -169,30 +190,6 @@ pub fn right(rules: &[Rule], client: &Clients, name: &Name) -> Right {
     };
     let rights = matching().filter(stands).map(|rule| rule.right);
     rights.max().unwrap_or(Right::None)
-}
-
-/// A right of some clients on one device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grant {
-    /// Who has it.
-    pub clients: Clients,
-    /// What they have.
-    pub right: Right,
-}
-
-/// The best right that one of `grants` gives to all of `clients`.
-pub fn right_of(grants: &[Grant], clients: &Clients) -> Option<Right> {
-    grants
-        .iter()
-        .filter(|grant| grant.clients.contains(clients))
-        .map(|grant| grant.right)
-        .max()
-}
-
-/// Whether going from `old` to `new` may take a right from somebody.
-pub fn narrows(old: &[Grant], new: &[Grant]) -> bool {
-    old.iter()
-        .any(|grant| right_of(new, &grant.clients) < Some(grant.right))
 }
 
 /// What is wrong with a line.
@@ -304,14 +301,6 @@ impl Rule {
                 .into_iter()
                 .find(|known| right.eq_ignore_ascii_case(known.keyword().as_bytes()))
                 .ok_or(BadRule::Right)?,
-        })
-    }
-
-    /// What the rule grants on the device called `name`.
-    pub fn grant_on(&self, name: &Name) -> Option<Grant> {
-        self.subject.covers(name).then_some(Grant {
-            clients: self.subject.clients,
-            right: self.right,
         })
     }
 }

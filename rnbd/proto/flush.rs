@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keeps a flush from vouching for writes that may have died in the server's cache.
+//! Keeps a disk from going on without writes that may have died in the server's cache.
 //!
-//! After such a loss, one failed flush is not enough: it reaches one caller of `fsync`, and the
-//! next caller would be told that its lost writes are safe. So every flush fails until all who
-//! could have written are gone, or the admin accepts the loss.
+//! After such a loss, a failed flush is not enough. It reaches one caller of `fsync` at most, and
+//! jbd2 and md ignore it: their next write declares the lost ones safe. So every request fails
+//! until all who could have written are gone, or the admin accepts the loss.
 
 /// Names the writes that one flush covers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(u64);
 
-/// The flush must fail.
+/// The request must fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WritesLost;
 
@@ -32,6 +32,7 @@ pub struct Ledger {
     issued: Ticket,
     durable: Ticket,
     loss: Loss,
+    losses: u64,
 }
 
 impl Ledger {
@@ -42,14 +43,31 @@ impl Ledger {
         self.dirty = true;
     }
 
-    /// A flush is about to be sent, or sent again.
+    /// A request is about to be sent. It need not ask while [`Self::is_clear`].
     ///
     /// `tenancy` changes each time the disk's last user closes it.
-    pub fn begin_flush(&mut self, tenancy: u32) -> Result<Ticket, WritesLost> {
+    pub fn admit(&mut self, tenancy: u32) -> Result<(), WritesLost> {
         if self.has_lost(tenancy) {
             self.loss = Loss::Reported { tenancy };
             return Err(WritesLost);
         }
+        self.loss = Loss::None;
+        Ok(())
+    }
+
+    /// Whether no loss is left to look into.
+    pub fn is_clear(&self) -> bool {
+        matches!(self.loss, Loss::None)
+    }
+
+    /// How often writes may have been lost.
+    pub fn losses(&self) -> u64 {
+        self.losses
+    }
+
+    /// A flush is about to be sent, or sent again.
+    pub fn begin_flush(&mut self, tenancy: u32) -> Result<Ticket, WritesLost> {
+        self.admit(tenancy)?;
         if core::mem::take(&mut self.dirty) {
             self.issued.0 += 1;
         }
@@ -67,11 +85,12 @@ impl Ledger {
         self.durable = self.issued;
         if unflushed {
             self.loss = Loss::Unreported;
+            self.losses += 1;
         }
         unflushed
     }
 
-    /// Whether a flush would fail now.
+    /// Whether a request would fail now.
     pub fn has_lost(&self, tenancy: u32) -> bool {
         match self.loss {
             Loss::None => false,
@@ -80,7 +99,7 @@ impl Ledger {
         }
     }
 
-    /// The admin knows of the loss and wants flushes to work again.
+    /// The admin knows of the loss and wants the disk to go on.
     ///
     /// The cache may have survived, with those writes still in it for a later crash to lose.
     pub fn accept_loss(&mut self) {

@@ -2,59 +2,40 @@
 
 //! Whether the device that came back after an outage is the one that went away.
 
-use super::message::OpenReply;
+use super::{digest::Digest, message::OpenReply};
 use core::fmt;
-
-/// Differs for each boot of each server.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct BootId(pub [u8; 16]);
-
-impl BootId {
-    /// Parses the text form of a UUID.
-    pub fn parse(text: &[u8]) -> Option<Self> {
-        let (mut value, mut digits) = (0u128, 0usize);
-        for &byte in text.trim_ascii().iter().filter(|&&byte| byte != b'-') {
-            value = (value << 4) | u128::from(char::from(byte).to_digit(16)?);
-            digits += 1;
-        }
-        (digits == 32).then_some(Self(value.to_be_bytes()))
-    }
-}
 
 /// What a server says about a device to let clients recognise it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Marks {
-    /// The same for a disk in every boot. All zero if the server cannot tell.
-    pub identity: [u8; 6],
-    /// Within one boot, the same for as long as the device and its cache exist.
-    pub instance: u32,
+    /// Differs for each boot of each server.
+    pub boot: Digest,
+    /// The same for as long as the device and its cache exist, and so within one boot.
+    pub instance: Digest,
+    /// The same for this storage in every boot, if the server can tell.
+    pub identity: Option<Digest>,
+    /// Counts the flushes of the server's own that have failed.
+    pub failed_flushes: u32,
 }
 
 impl Marks {
     /// Marks the device that begins at sector `start` of a disk.
     ///
-    /// `label` is the disk's lasting name or empty, and `sequence` is its `diskseq`.
-    pub fn new(label: &[u8], sequence: u64, start: u64) -> Self {
-        let [a, b, c, d, e, f, ..] = hash(label, start).to_be_bytes();
+    /// `label` stands for the disk's lasting name, and `sequence` is its `diskseq`.
+    pub fn new(boot: Digest, label: Option<Digest>, sequence: u64, start: u64) -> Self {
+        let start = start.to_le_bytes();
         Self {
-            identity: match label {
-                [] => [0; 6],
-                _ => [a, b, c, d, e, f | 1],
-            },
-            instance: (hash(&sequence.to_le_bytes(), start) >> 32) as u32,
+            boot,
+            instance: Digest::of(&[&boot.0, &sequence.to_le_bytes(), &start]),
+            identity: label.map(|label| Digest::of(&[&label.0, &start])),
+            failed_flushes: 0,
         }
     }
 
-    fn known_identity(&self) -> Option<[u8; 6]> {
-        (self.identity != [0; 6]).then_some(self.identity)
+    /// The most lasting name that the device has.
+    pub fn key(&self) -> Digest {
+        self.identity.unwrap_or(self.instance)
     }
-}
-
-/// 64-bit FNV-1a over `bytes`, then over `start` in little-endian order.
-fn hash(bytes: &[u8], start: u64) -> u64 {
-    let start = start.to_le_bytes();
-    let mix = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    bytes.iter().chain(&start).fold(0xcbf2_9ce4_8422_2325, mix)
 }
 
 /// Why a device is not accepted back.
@@ -76,6 +57,8 @@ pub enum Changed {
     },
     /// The name leads to other storage.
     AnotherDisk,
+    /// The server has rebooted, and cannot show what the name leads to.
+    Unrecognisable,
 }
 
 impl fmt::Display for Changed {
@@ -86,6 +69,9 @@ impl fmt::Display for Changed {
                 write!(f, "with block size {now} instead of {was}")
             }
             Self::AnotherDisk => f.write_str("as another disk"),
+            Self::Unrecognisable => {
+                f.write_str("after a reboot, and has no identity to know it by")
+            }
         }
     }
 }
@@ -103,63 +89,71 @@ pub enum Cache {
 #[derive(Clone, Copy, Debug)]
 pub struct Backing {
     logical_block_size: u16,
-    /// From the last server that gave marks. It outlasts a spell with one that gives none.
-    instance: Option<(BootId, u32)>,
-    identity: Option<[u8; 6]>,
-    /// Whether `instance` describes the latest open, and so the cache that holds recent writes.
+    /// From the last server that gave any. They outlast a spell with one that gives none.
+    marks: Option<Marks>,
+    /// Whether `marks` describe the latest open, and so the cache that holds recent writes.
     current: bool,
 }
 
 impl Backing {
-    /// Remembers the first open. `boot` is from the session info reply before it.
-    pub fn new(reply: &OpenReply, boot: Option<BootId>) -> Self {
+    /// Remembers the first open.
+    pub fn new(reply: &OpenReply, marks: Option<Marks>) -> Self {
         Self {
             logical_block_size: reply.logical_block_size,
-            instance: boot.map(|boot| (boot, reply.marks.instance)),
-            identity: boot.and(reply.marks.known_identity()),
-            current: boot.is_some(),
+            marks,
+            current: marks.is_some(),
         }
     }
 
+    /// Whether the present server could recognise the device after a reboot.
+    pub fn is_recognisable(&self) -> bool {
+        self.current && self.marks.is_some_and(|marks| marks.identity.is_some())
+    }
+
     /// Judges a later open of a disk that relies on `sectors`. A refusal changes nothing.
+    ///
+    /// A server that gives no marks is trusted.
     pub fn reopened(
         &mut self,
         reply: &OpenReply,
-        boot: Option<BootId>,
+        marks: Option<Marks>,
         sectors: u64,
     ) -> Result<Cache, Changed> {
-        let new = Self::new(reply, boot);
-        if new.logical_block_size != self.logical_block_size {
-            return Err(Changed::BlockSize {
-                was: self.logical_block_size,
-                now: new.logical_block_size,
-            });
-        }
+        let mut new = *self;
+        let cache = new.replace(reply, marks)?;
         if reply.sectors < sectors {
             return Err(Changed::Smaller {
                 was: sectors,
                 now: reply.sectors,
             });
         }
-
-        let same_instance = new.instance.is_some() && new.instance == self.instance;
-        let same_boot = boot.is_some() && boot == self.instance.map(|(boot, _)| boot);
-        let another = match self.identity.zip(new.identity) {
-            Some((was, now)) => was != now,
-            None => same_boot,
-        };
-        if another && !same_instance {
-            return Err(Changed::AnotherDisk);
+        if let Some((was, now)) = self.marks.zip(marks) {
+            match was.identity.zip(now.identity) {
+                _ if was.instance == now.instance => {}
+                Some((was, now)) if was == now => {}
+                None if was.boot != now.boot => return Err(Changed::Unrecognisable),
+                Some(_) | None => return Err(Changed::AnotherDisk),
+            }
         }
+        new.marks = marks.or(self.marks);
+        *self = new;
+        Ok(cache)
+    }
 
-        let survived = same_instance && self.current;
-        self.instance = new.instance.or(self.instance);
-        self.identity = new.identity.or(self.identity);
-        self.current = new.current;
-        Ok(if survived {
-            Cache::Survived
-        } else {
-            Cache::Unknown
+    /// Takes whatever was opened for the disk's device, if the disk can address it.
+    pub fn replace(&mut self, reply: &OpenReply, marks: Option<Marks>) -> Result<Cache, Changed> {
+        if reply.logical_block_size != self.logical_block_size {
+            return Err(Changed::BlockSize {
+                was: self.logical_block_size,
+                now: reply.logical_block_size,
+            });
+        }
+        let cache = |marks: Option<Marks>| marks.map(|m| (m.instance, m.failed_flushes));
+        let survived = self.current && cache(self.marks) == cache(marks);
+        *self = Self::new(reply, marks);
+        Ok(match survived {
+            true => Cache::Survived,
+            false => Cache::Unknown,
         })
     }
 }

@@ -1,13 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The admin messages: session info, open and close.
+//! The admin messages: session info, open and close, and those that share their layouts.
 //!
 //! C clients leave padding and reserved bytes uninitialised, so decoders never look at those in a
 //! request. Encoders clear them.
 
 use super::{
     access::AccessMode,
-    identity::{BootId, Marks},
     name::{self, Name},
 };
 use zerocopy::{
@@ -21,11 +20,13 @@ pub const VERSION: u8 = 2;
 pub const VERSION_WITH_PRIORITY: u8 = 2;
 /// The size of a session info message and of its reply.
 pub const SESSION_INFO_LEN: usize = 36;
+/// The size of an open message.
+pub const OPEN_LEN: usize = 264;
 /// The size of an open reply.
 pub const OPEN_REPLY_LEN: usize = 56;
 
-/// Announces that the reserved bytes of both replies are in use.
-const MAGIC: [u8; 8] = *b"RNBD-ID1";
+/// Announces that the server takes the extension's messages.
+const MAGIC: [u8; 8] = *b"RNBD-ID2";
 const CACHE_FUA: u8 = 1;
 const CACHE_WRITE_BACK: u8 = 2;
 
@@ -38,6 +39,8 @@ pub enum Malformed {
     Kind,
     /// Its access mode is unknown.
     Mode,
+    /// Its intent is unknown.
+    Intent,
     /// Its name has no terminator.
     Name,
     /// Its operation is unknown.
@@ -59,6 +62,7 @@ impl Malformed {
             Self::Short => "the message is too short",
             Self::Kind => "unexpected message type",
             Self::Mode => "unknown access mode",
+            Self::Intent => "unknown intent",
             Self::Name => "the device name has no terminator",
             Self::Operation => "unknown operation",
             Self::Direction => "the transfer goes the wrong way",
@@ -84,6 +88,12 @@ pub enum Kind {
     Io = 4,
     /// [`Close`].
     Close = 5,
+    /// Extension: [`Attach`](super::attach::Attach).
+    Attach = 0x101,
+    /// Extension: [`Leave`].
+    Leave = 0x102,
+    /// Extension: [`Check`].
+    Check = 0x103,
 }
 
 impl Kind {
@@ -98,6 +108,9 @@ impl Kind {
             3 => Self::OpenReply,
             4 => Self::Io,
             5 => Self::Close,
+            0x101 => Self::Attach,
+            0x102 => Self::Leave,
+            0x103 => Self::Check,
             _ => return Err(Malformed::Kind),
         })
     }
@@ -135,18 +148,17 @@ struct SessionInfoWire {
     version: u8,
     reserved: [u8; 7],
     magic: [u8; 8],
-    boot: [u8; 16],
+    unused: [u8; 16],
 }
 
 impl SessionInfoWire {
-    fn encode(kind: Kind, version: u8, boot: Option<BootId>) -> [u8; SESSION_INFO_LEN] {
-        let (magic, boot) = boot.map_or(([0; 8], [0; 16]), |boot| (MAGIC, boot.0));
+    fn encode(kind: Kind, version: u8, extended: bool) -> [u8; SESSION_INFO_LEN] {
         zerocopy::transmute!(Self {
             header: Header::new(kind),
             version,
             reserved: [0; 7],
-            magic,
-            boot,
+            magic: if extended { MAGIC } else { [0; 8] },
+            unused: [0; 16],
         })
     }
 }
@@ -161,7 +173,7 @@ pub struct SessionInfo {
 impl SessionInfo {
     /// Encodes the message.
     pub fn encode(&self) -> [u8; SESSION_INFO_LEN] {
-        SessionInfoWire::encode(Kind::SessionInfo, self.version, None)
+        SessionInfoWire::encode(Kind::SessionInfo, self.version, false)
     }
 
     /// Decodes the message.
@@ -176,14 +188,14 @@ impl SessionInfo {
 pub struct SessionInfoReply {
     /// The lower of the two ends' versions.
     pub version: u8,
-    /// Present if the server fills in [`OpenReply::marks`].
-    pub boot: Option<BootId>,
+    /// Whether the server takes the extension's messages.
+    pub extended: bool,
 }
 
 impl SessionInfoReply {
     /// Encodes the reply.
     pub fn encode(&self) -> [u8; SESSION_INFO_LEN] {
-        SessionInfoWire::encode(Kind::SessionInfoReply, self.version, self.boot)
+        SessionInfoWire::encode(Kind::SessionInfoReply, self.version, self.extended)
     }
 
     /// Decodes the reply.
@@ -191,7 +203,7 @@ impl SessionInfoReply {
         let wire: SessionInfoWire = Kind::SessionInfoReply.read(message)?;
         Ok(Self {
             version: wire.version,
-            boot: (wire.magic == MAGIC).then_some(BootId(wire.boot)),
+            extended: wire.magic == MAGIC,
         })
     }
 }
@@ -201,7 +213,8 @@ impl SessionInfoReply {
 struct OpenWire {
     header: Header,
     mode: u8,
-    reserved: u8,
+    /// Reserved in a plain open.
+    intent: u8,
     name: [u8; name::MAX_LEN + 1],
     padding: [u8; 3],
 }
@@ -217,15 +230,19 @@ pub struct Open {
 
 impl Open {
     /// Encodes the message.
-    pub fn encode(&self) -> [u8; 264] {
+    pub fn encode(&self) -> [u8; OPEN_LEN] {
+        self.encode_as(Kind::Open, 0)
+    }
+
+    pub(super) fn encode_as(&self, kind: Kind, intent: u8) -> [u8; OPEN_LEN] {
         let mut name = [0; name::MAX_LEN + 1];
         for (to, from) in name.iter_mut().zip(self.name.as_bytes()) {
             *to = *from;
         }
         zerocopy::transmute!(OpenWire {
-            header: Header::new(Kind::Open),
+            header: Header::new(kind),
             mode: self.mode as u8,
-            reserved: 0,
+            intent,
             name,
             padding: [0; 3],
         })
@@ -233,12 +250,38 @@ impl Open {
 
     /// Decodes the message.
     pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
-        let wire: OpenWire = Kind::Open.read(message)?;
+        Ok(Self::decode_as(Kind::Open, message)?.0)
+    }
+
+    pub(super) fn decode_as(kind: Kind, message: &[u8]) -> Result<(Self, u8), Malformed> {
+        let wire: OpenWire = kind.read(message)?;
         let name = wire.name.split(|&byte| byte == 0).next();
-        Ok(Self {
+        let open = Self {
             mode: AccessMode::from_wire(wire.mode).ok_or(Malformed::Mode)?,
             name: name.and_then(Name::new).ok_or(Malformed::Name)?,
-        })
+        };
+        Ok((open, wire.intent))
+    }
+}
+
+/// Extension: gives a device back whose id the client does not have.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Leave {
+    /// The name by which it was opened.
+    pub name: Name,
+}
+
+impl Leave {
+    /// Encodes the message.
+    pub fn encode(&self) -> [u8; OPEN_LEN] {
+        let (mode, name) = (AccessMode::ReadOnly, self.name.clone());
+        Open { mode, name }.encode_as(Kind::Leave, 0)
+    }
+
+    /// Decodes the message.
+    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        let (Open { name, .. }, _) = Open::decode_as(Kind::Leave, message)?;
+        Ok(Self { name })
     }
 }
 
@@ -259,8 +302,7 @@ struct OpenReplyWire {
     secure_erase: U16,
     obsolete: u8,
     cache: u8,
-    identity: [u8; 6],
-    instance: U32,
+    reserved: [u8; 10],
 }
 
 /// The answer to [`Open`]: the device's id and its queue's limits.
@@ -292,8 +334,6 @@ pub struct OpenReply {
     pub write_cache: bool,
     /// Whether the device does FUA by itself.
     pub fua: bool,
-    /// Meaningless without [`SessionInfoReply::boot`].
-    pub marks: Marks,
 }
 
 impl OpenReply {
@@ -315,8 +355,7 @@ impl OpenReply {
             obsolete: 0,
             cache: (u8::from(self.fua) * CACHE_FUA)
                 | (u8::from(self.write_cache) * CACHE_WRITE_BACK),
-            identity: self.marks.identity,
-            instance: self.marks.instance.into(),
+            reserved: [0; 10],
         })
     }
 
@@ -347,19 +386,28 @@ impl OpenReply {
             secure_erase: wire.secure_erase.get() != 0,
             write_cache: wire.cache & CACHE_WRITE_BACK != 0,
             fua: wire.cache & CACHE_FUA != 0,
-            marks: Marks {
-                identity: wire.identity,
-                instance: wire.instance.get(),
-            },
         })
     }
 }
 
 #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
 #[repr(C)]
-struct CloseWire {
+struct IdWire {
     header: Header,
     device: U32,
+}
+
+impl IdWire {
+    fn encode(kind: Kind, device: u32) -> [u8; 8] {
+        zerocopy::transmute!(Self {
+            header: Header::new(kind),
+            device: device.into(),
+        })
+    }
+
+    fn decode(kind: Kind, message: &[u8]) -> Result<u32, Malformed> {
+        Ok(kind.read::<Self>(message)?.device.get())
+    }
 }
 
 /// Gives a device back.
@@ -372,17 +420,30 @@ pub struct Close {
 impl Close {
     /// Encodes the message.
     pub fn encode(&self) -> [u8; 8] {
-        zerocopy::transmute!(CloseWire {
-            header: Header::new(Kind::Close),
-            device: self.device.into(),
-        })
+        IdWire::encode(Kind::Close, self.device)
     }
 
     /// Decodes the message.
     pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
-        let wire: CloseWire = Kind::Close.read(message)?;
-        Ok(Self {
-            device: wire.device.get(),
-        })
+        IdWire::decode(Kind::Close, message).map(|device| Self { device })
+    }
+}
+
+/// Extension: asks whether a device is still open as it was. The errno is the answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Check {
+    /// The id from the open reply.
+    pub device: u32,
+}
+
+impl Check {
+    /// Encodes the message.
+    pub fn encode(&self) -> [u8; 8] {
+        IdWire::encode(Kind::Check, self.device)
+    }
+
+    /// Decodes the message.
+    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        IdWire::decode(Kind::Check, message).map(|device| Self { device })
     }
 }

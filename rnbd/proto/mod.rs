@@ -7,6 +7,8 @@
 
 pub mod access;
 pub mod allow;
+pub mod attach;
+pub mod digest;
 pub mod flush;
 pub mod identity;
 pub mod io;
@@ -15,5 +17,7 @@ pub mod message;
 pub mod name;
 pub mod options;
 pub mod outage;
+pub mod record;
 pub mod search_path;
+pub mod standing;
 pub mod text;

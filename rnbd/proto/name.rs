@@ -36,6 +36,11 @@ impl Name {
         self.components().eq(other.components())
     }
 
+    /// Displays it as one word, with a space escaped too.
+    pub fn word(&self) -> impl fmt::Display + '_ {
+        Word(self)
+    }
+
     fn components(&self) -> impl Iterator<Item = &[u8]> {
         self.as_bytes()
             .split(|&byte| byte == b'/')
@@ -59,6 +64,17 @@ impl PartialOrd for Name {
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.as_bytes().escape_ascii())
+    }
+}
+
+struct Word<'a>(&'a Name);
+
+impl fmt::Display for Word<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.as_bytes().iter().try_for_each(|byte| match byte {
+            b' ' => f.write_str("\\x20"),
+            _ => write!(f, "{}", byte.escape_ascii()),
+        })
     }
 }
 

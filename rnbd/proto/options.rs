@@ -93,6 +93,8 @@ pub struct MapOptions<'a> {
     pub poll_queues: u32,
     /// `no_path_timeout`.
     pub no_path_timeout: NoPathTimeout,
+    /// `takeover`: whether the map may take another host's claim.
+    pub takeover: bool,
     /// `heartbeat_timeout_ms`.
     pub heartbeat_timeout_ms: Option<u32>,
     /// `retry_delay_ms`.
@@ -127,7 +129,8 @@ impl<'a> MapOptions<'a> {
             port: seen.port.unwrap_or(DEFAULT_PORT),
             mode: seen.mode.unwrap_or(AccessMode::ReadWrite),
             poll_queues: seen.poll_queues.unwrap_or(0),
-            no_path_timeout: seen.no_path_timeout.unwrap_or(NoPathTimeout::OFF),
+            no_path_timeout: seen.no_path_timeout.unwrap_or(NoPathTimeout::DEFAULT),
+            takeover: seen.takeover.unwrap_or(true),
             heartbeat_timeout_ms: seen.heartbeat_timeout_ms,
             retry_delay_ms: seen.retry_delay_ms,
             tos: seen.tos,
@@ -154,6 +157,7 @@ struct Seen<'a> {
     mode: Option<AccessMode>,
     poll_queues: Option<u32>,
     no_path_timeout: Option<NoPathTimeout>,
+    takeover: Option<bool>,
     heartbeat_timeout_ms: Option<u32>,
     retry_delay_ms: Option<u32>,
     tos: Option<u32>,
@@ -190,6 +194,15 @@ impl<'a> Seen<'a> {
                 &mut self.no_path_timeout,
                 NoPathTimeout::parse(value),
                 "from 0 to 2147483 seconds, or forever",
+            ),
+            b"takeover" => set(
+                &mut self.takeover,
+                [("yes", true), ("no", false)]
+                    .into_iter()
+                    .find_map(|(word, on)| {
+                        value.eq_ignore_ascii_case(word.as_bytes()).then_some(on)
+                    }),
+                "yes or no",
             ),
             b"heartbeat_timeout_ms" => set(
                 &mut self.heartbeat_timeout_ms,

@@ -17,6 +17,8 @@ pub enum NoPathTimeout {
 impl NoPathTimeout {
     /// I/O does not wait, as with the C client.
     pub const OFF: Self = Self::Seconds(0);
+    /// Long enough for a server to reboot.
+    pub const DEFAULT: Self = Self::Seconds(600);
     /// The longest finite timeout.
     pub const MAX_SECONDS: u32 = i32::MAX as u32 / 1000;
 
@@ -58,7 +60,7 @@ pub enum Phase {
 /// What can happen to a disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// The device id is void, because the session lost its last path.
+    /// The device id is void, as when the session has lost its last path.
     Lost,
     /// The server opened the same device again.
     Reopened,

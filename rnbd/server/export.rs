@@ -9,14 +9,8 @@ use kernel::{prelude::*, sync::Arc};
 
 use crate::{
     io::{Dispatcher, Target},
-    policy::Rights,
-    proto::{
-        access::AccessMode,
-        allow::{Clients, Right},
-        identity::Marks,
-        message::OpenReply,
-        name::Name,
-    },
+    label::Found,
+    proto::{access::AccessMode, digest::Digest, message::OpenReply, name::Name},
     session::Session,
     shares::Seat,
 };
@@ -26,28 +20,14 @@ pub(crate) struct Info {
     pub(crate) session: Arc<Session>,
     pub(crate) name: Name,
     pub(crate) id: u32,
-    opened_as: AccessMode,
+    pub(crate) opened_as: AccessMode,
+    /// Names it in the device's record.
+    pub(crate) mapping: Digest,
     /// The allow-list took the right to write away.
-    demoted: AtomicBool,
+    pub(crate) demoted: AtomicBool,
 }
 
 impl Info {
-    pub(crate) fn new(
-        session: Arc<Session>,
-        name: Name,
-        id: u32,
-        opened_as: AccessMode,
-    ) -> Result<Arc<Self>> {
-        let info = Self {
-            session,
-            name,
-            id,
-            opened_as,
-            demoted: AtomicBool::new(false),
-        };
-        Ok(Arc::new(info, GFP_KERNEL)?)
-    }
-
     pub(crate) fn mode(&self) -> AccessMode {
         match self.demoted.load(Relaxed) {
             true => AccessMode::ReadOnly,
@@ -58,54 +38,56 @@ impl Info {
 
 pub(crate) struct Export {
     pub(crate) info: Arc<Info>,
-    pub(crate) seat: Seat,
-    pub(crate) device: Arc<BlockDevice>,
-    /// The address from which the device was last opened.
-    pub(crate) opener: Clients,
-    pub(crate) rights: Rights,
+    pub(crate) found: Found,
+    /// The key of the device's record, while the export is one of its attached writers.
+    pub(crate) claim: Option<Digest>,
+    /// The client has been told that the device has no write cache.
+    pub(crate) write_through: bool,
+    /// Set by the I/O path before the first write.
+    pub(crate) written: Arc<AtomicBool>,
+    /// What [`Self::condition`] was when the client was last told to look.
+    pub(crate) announced: Result,
+    pub(crate) seat: Option<Seat>,
 }
 
 impl Export {
-    /// Lets the I/O path see the export as it now is.
+    /// Lets the I/O path see the export as it now is. Waits for those who saw it as it was.
     pub(crate) fn publish(&self, dispatcher: &Dispatcher) -> Result {
         let target = Target {
-            device: self.device.clone(),
+            device: self.found.device.clone(),
             writable: self.info.mode().writes(),
-            rights: self.rights.try_clone()?,
+            write_through: self.write_through,
+            written: self.written.clone(),
         };
         dispatcher.set(self.info.id, target)
     }
 
-    /// Puts `rights` in force, and waits for any I/O that they forbid.
-    ///
-    /// After an error the export must be closed: `EACCES` means that its opener has no right left.
-    pub(crate) fn restrict(&mut self, rights: Rights, dispatcher: &Dispatcher) -> Result {
-        let demote = rights.of(&self.opener).ok_or(EACCES)? == Right::Read;
-        let narrower = self.rights.narrow_to(&rights);
-        self.rights = rights;
-        self.info.demoted.fetch_or(demote, Relaxed);
-        self.publish(dispatcher)?;
-        if narrower {
-            dispatcher.drain(&self.device);
+    /// `ENODEV` if the device is gone, and `EROFS` if it was opened for writes that now fail.
+    pub(crate) fn condition(&self) -> Result {
+        let (info, device) = (&self.info, &self.found.device);
+        if !device.is_present() {
+            Err(ENODEV)
+        } else if info.opened_as.writes() && (!info.mode().writes() || device.is_read_only()) {
+            Err(EROFS)
+        } else {
+            Ok(())
         }
-        if demote {
-            self.seat.stop_writing();
+    }
+
+    /// Makes the writes that have ended durable.
+    pub(crate) fn flush(&self) -> Result {
+        match self.written.load(Relaxed) && !self.write_through {
+            true => self.found.device.flush(),
+            false => Ok(()),
         }
-        Ok(())
     }
 }
 
-/// Describes `device` as it is now.
-pub(crate) fn describe(device: &BlockDevice, id: u32, with_marks: bool) -> Result<OpenReply> {
+/// Describes `device` as it is now, without an id.
+pub(crate) fn describe(device: &BlockDevice) -> Result<OpenReply> {
     let limits = device.limits();
-    let mut marks = Marks::default();
-    if with_marks {
-        let mut buffer = KVec::from_elem(0, 1024, GFP_KERNEL)?;
-        let label = device.label(&mut buffer)?;
-        marks = Marks::new(label, device.sequence(), device.start());
-    }
     Ok(OpenReply {
-        device: id,
+        device: 0,
         sectors: device.sectors(),
         max_hw_sectors: limits.max_hw_sectors,
         max_write_zeroes_sectors: limits.max_write_zeroes_sectors,
@@ -119,6 +101,5 @@ pub(crate) fn describe(device: &BlockDevice, id: u32, with_marks: bool) -> Resul
         secure_erase: limits.max_secure_erase_sectors != 0,
         write_cache: limits.write_cache,
         fua: limits.fua,
-        marks,
     })
 }

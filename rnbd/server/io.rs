@@ -12,9 +12,7 @@ use kernel::{prelude::*, sync::Arc};
 use rtrs_server::{Direction, Request};
 
 use crate::{
-    policy::{client_of, Rights},
     proto::{
-        allow::Right,
         io::{flag, Io, Operation},
         message::Malformed,
         name::Name,
@@ -26,7 +24,10 @@ use crate::{
 pub(crate) struct Target {
     pub(crate) device: Arc<BlockDevice>,
     pub(crate) writable: bool,
-    pub(crate) rights: Rights,
+    /// The client sends no flushes.
+    pub(crate) write_through: bool,
+    /// Set before the first write.
+    pub(crate) written: Arc<AtomicBool>,
 }
 
 struct Reply(Request);
@@ -44,7 +45,8 @@ enum Refusal {
     Malformed(Malformed),
     NotOpen,
     ReadOnly,
-    NotAllowed,
+    /// The allow-list has closed the request's path.
+    Barred,
     IdInUse,
 }
 
@@ -91,38 +93,43 @@ impl Dispatcher {
     #[inline]
     pub(crate) fn start(&self, session: &Name, request: Request, message: &[u8]) {
         match self.admit(&request, message) {
-            Ok((claim, io)) => {
+            Ok((claim, io, write_through)) => {
                 let data = request.data().map(|(pages, at)| (pages.clone(), at));
-                claim.submit(&self.bio_for(&io), data, Reply(request));
+                claim.submit(&self.bio_for(&io), write_through, data, Reply(request));
             }
             Err(refusal) => refuse(session, request, refusal),
         }
     }
 
+    /// Returns the I/O's bio, the I/O, and whether it is to be written through.
     #[inline]
-    fn admit(&self, request: &Request, message: &[u8]) -> Result<(Claim<'_, Reply>, Io), Refusal> {
+    fn admit(
+        &self,
+        request: &Request,
+        message: &[u8],
+    ) -> Result<(Claim<'_, Reply>, Io, bool), Refusal> {
         let io = Io::decode(message).map_err(Refusal::Malformed)?;
         let is_write = matches!(request.direction(), Direction::Write);
         io.check(is_write, request.data_len())
             .map_err(Refusal::Malformed)?;
 
         let target = self.targets.get(io.device).ok_or(Refusal::NotOpen)?;
-        let claim = target.read(|target| {
+        target.read(|target| {
+            // Looked at with the target, so that replacing that waits for those who missed a bar.
+            if request.is_barred() {
+                return Err(Refusal::Barred);
+            }
             let target = target.ok_or(Refusal::NotOpen)?;
             if is_write && !target.writable {
                 return Err(Refusal::ReadOnly);
             }
-            if let Rights::Listed(_) = target.rights {
-                let needed = if is_write { Right::Write } else { Right::Read };
-                if target.rights.of(&client_of(request.peer())) < Some(needed) {
-                    return Err(Refusal::NotAllowed);
-                }
+            // Reading first keeps the cache line shared between CPUs.
+            if is_write && !target.written.load(Relaxed) {
+                target.written.store(true, Relaxed);
             }
-            self.bios
-                .claim(request.id(), &target.device)
-                .ok_or(Refusal::IdInUse)
-        })?;
-        Ok((claim, io))
+            let claim = self.bios.claim(request.id(), &target.device);
+            Ok((claim.ok_or(Refusal::IdInUse)?, io, target.write_through))
+        })
     }
 
     #[inline]
@@ -156,7 +163,7 @@ fn refuse(session: &Name, request: Request, refusal: Refusal) {
         Refusal::Malformed(malformed) => (EINVAL, malformed.reason()),
         Refusal::NotOpen => (ENOTCONN, "the device id is not open"),
         Refusal::ReadOnly => (EROFS, "the mapping is read-only"),
-        Refusal::NotAllowed => (EACCES, "the allow-list has no rule for this path"),
+        Refusal::Barred => return request.abandon(),
         Refusal::IdInUse => (EIO, "the request id is in use"),
     };
     base::err_limited!("{session}: I/O refused: {reason}\n");

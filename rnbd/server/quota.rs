@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use kernel::prelude::*;
 
-use crate::{params, server::Refused};
+use crate::{params, refused::Refused};
 
 static TAKEN: AtomicU32 = AtomicU32::new(0);
 
@@ -19,7 +19,7 @@ impl Ticket {
         TAKEN
             .fetch_update(Relaxed, Relaxed, |taken| (taken < limit).then(|| taken + 1))
             .map(|_| Self(()))
-            .map_err(|_| Refused(ENFILE, "the server has reached max_devices"))
+            .map_err(|_| Refused::new(ENFILE, "the server has reached max_devices"))
     }
 }
 

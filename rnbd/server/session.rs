@@ -1,136 +1,54 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One client's session: its admin messages and its open devices.
+//! One client's session: how its devices are opened, changed and closed.
 
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use block::device::BlockDevice;
 use kernel::{
     prelude::*,
-    rbtree::RBTree,
     sync::{new_mutex, Arc, Mutex},
 };
-use rtrs_server::{Direction, Request, SessionHandler};
+use rtrs_server::{Address, Path};
 
 use crate::{
+    claims::Parting,
     export::{self, Export, Info},
+    ids::Ids,
     io::Dispatcher,
-    policy::client_of,
+    label::Found,
+    paths::{Origin, Paths},
+    policy::{Enforcement, Policy},
     proto::{
-        allow::Clients,
-        message::{self, Close, Kind, Malformed, Open, OpenReply, SessionInfo, SessionInfoReply},
+        allow::Right,
+        attach::{AttachReply, Intent},
+        digest::Digest,
+        identity::Marks,
+        message::{Open, OpenReply},
         name::Name,
+        record::{self, Motive, Tenure, Writer, MAX_ADDRESSES},
     },
     quota::Ticket,
-    server::{Refused, Server},
-    table,
+    refused::Refused,
+    server::Server,
     trace::Tracer,
 };
-
-/// A device id that the client holds.
-struct Slot {
-    export: Option<Export>,
-    /// Tells this use of the id from a later one, also once the export is closed.
-    info: Arc<Info>,
-    /// The opens that have told the client the id, or still may.
-    opens: u64,
-    _ticket: Ticket,
-}
-
-/// What becomes of the id of a device that is closed.
-#[derive(Clone, Copy)]
-enum Leave {
-    Free,
-    /// Closed behind the client's back. Its I/O must fail, not reach the id's next device.
-    Reserved,
-}
-
-/// What the reply to an open is made from.
-struct Opened {
-    info: Arc<Info>,
-    device: Arc<BlockDevice>,
-}
-
-impl Opened {
-    fn of(export: &Export) -> Self {
-        Self {
-            info: export.info.clone(),
-            device: export.device.clone(),
-        }
-    }
-}
-
-#[derive(Default)]
-struct Exports {
-    /// By device id.
-    slots: KVVec<Option<Slot>>,
-    /// No slot before this one is free.
-    first_free: usize,
-    ids: RBTree<Name, u32>,
-}
-
-impl Exports {
-    fn get_mut(&mut self, id: u32) -> Option<&mut Export> {
-        self.slots.get_mut(id as usize)?.as_mut()?.export.as_mut()
-    }
-
-    /// The slot of `info`, unless its id has been freed.
-    fn slot_of(&mut self, info: &Info) -> Option<&mut Slot> {
-        let slot = self.slots.get_mut(info.id as usize)?.as_mut();
-        slot.filter(|slot| core::ptr::eq(&*slot.info, info))
-    }
-
-    /// Returns the lowest free id, which has a slot.
-    fn free_id(&mut self) -> Result<u32, Refused> {
-        while let Some(Some(_)) = self.slots.get(self.first_free) {
-            self.first_free += 1;
-        }
-        if self.first_free >= table::IDS {
-            return Err(Refused(EMFILE, "the session has no device id left"));
-        }
-        if self.first_free == self.slots.len() {
-            self.slots.push(None, GFP_KERNEL)?;
-        }
-        Ok(self.first_free as u32)
-    }
-
-    /// Fills the slot that [`Self::free_id`] has found.
-    fn insert(&mut self, export: Export, ticket: Ticket) {
-        if let Some(slot) = self.slots.get_mut(export.info.id as usize) {
-            *slot = Some(Slot {
-                info: export.info.clone(),
-                export: Some(export),
-                opens: 1,
-                _ticket: ticket,
-            });
-        }
-    }
-
-    /// Takes the export out of the slot of `id`.
-    fn remove(&mut self, id: u32, leave: Leave) -> Option<Export> {
-        let slot = self.slots.get_mut(id as usize)?;
-        let export = slot.as_mut()?.export.take();
-        if let Leave::Free = leave {
-            *slot = None;
-            self.first_free = self.first_free.min(id as usize);
-        }
-        let export = export?;
-        self.ids.remove(&export.info.name);
-        Some(export)
-    }
-}
 
 #[pin_data]
 pub(crate) struct Session {
     pub(crate) name: Name,
-    server: Arc<Server>,
-    dispatcher: Dispatcher,
+    pub(crate) server: Arc<Server>,
+    pub(crate) dispatcher: Dispatcher,
     pub(crate) tracer: Tracer,
-    /// Whether the latest session info reply announced marks.
-    gives_marks: AtomicBool,
-    /// Never taken for I/O.
+    /// The allow-list has denied it something since it was last told to look.
+    denied: AtomicBool,
+    /// A path has come whose address the records may lack.
+    new_path: AtomicBool,
+    /// Never taken for I/O, but held while waiting for some.
     #[pin]
-    exports: Mutex<Exports>,
+    ids: Mutex<Ids>,
+    /// Never held while waiting, so that a stuck device keeps no path from connecting.
+    #[pin]
+    paths: Mutex<Paths>,
 }
 
 impl Session {
@@ -141,206 +59,402 @@ impl Session {
                 server,
                 dispatcher: Dispatcher::new(queue_depth)?,
                 tracer: Tracer::new(queue_depth),
-                gives_marks: AtomicBool::new(false),
-                exports <- new_mutex!(Exports::default()),
+                denied: AtomicBool::new(false),
+                new_path: AtomicBool::new(false),
+                ids <- new_mutex!(Ids::default()),
+                paths <- new_mutex!(Paths::default()),
             }),
             GFP_KERNEL,
         )
     }
 
-    #[inline(never)]
-    fn admin(self: &Arc<Self>, request: &Request, message: &[u8]) -> Result {
-        let malformed = |malformed: Malformed| {
-            base::err_limited!("{}: message refused: {}\n", self.name, malformed.reason());
-            EINVAL
-        };
-        match Kind::of(message).map_err(malformed)? {
-            Kind::SessionInfo => {
-                let info = SessionInfo::decode(message).map_err(malformed)?;
-                check_room(request, message::SESSION_INFO_LEN).map_err(malformed)?;
-                put_reply(request, &self.greet(info).encode())
-            }
-            Kind::Open => {
-                let open = Open::decode(message).map_err(malformed)?;
-                self.tracer.open(&self.name, &open);
-                check_room(request, message::OPEN_REPLY_LEN).map_err(malformed)?;
-                let client = client_of(request.peer());
-                let reply = self.open(&open, client).map_err(|Refused(error, why)| {
-                    let (session, name, mode) = (&self.name, &open.name, open.mode.keyword());
-                    base::err_limited!(
-                        "{session}: {client} cannot open {name} {mode}: {why} ({error:?})\n"
-                    );
-                    error
-                })?;
-                put_reply(request, &reply.encode())
-            }
-            Kind::Close => {
-                let Close { device } = Close::decode(message).map_err(malformed)?;
-                self.tracer.close(&self.name, device);
-                if !matches!(request.direction(), Direction::Write) {
-                    return Err(malformed(Malformed::Direction));
-                }
-                self.close(&mut self.exports.lock(), device, Leave::Free);
-                Ok(())
-            }
-            Kind::Io | Kind::SessionInfoReply | Kind::OpenReply => Err(malformed(Malformed::Kind)),
-        }
+    fn with_paths<R>(&self, f: impl FnOnce(&mut Paths, &Policy) -> R) -> R {
+        f(&mut self.paths.lock(), &self.server.policy.lock())
     }
 
-    fn greet(&self, info: SessionInfo) -> SessionInfoReply {
-        let version = info.version.min(message::VERSION);
-        self.tracer.greeted(&self.name, info.version, version);
-        let has_priorities = version >= message::VERSION_WITH_PRIORITY;
-        self.dispatcher
-            .has_priorities
-            .store(has_priorities, Relaxed);
-        let boot = self.server.boot.filter(|_| crate::params::extensions.get());
-        self.gives_marks.store(boot.is_some(), Relaxed);
-        SessionInfoReply { version, boot }
+    pub(crate) fn admits(&self, address: Address) -> bool {
+        self.with_paths(|paths, policy| paths.admits(address, policy))
     }
 
-    fn open(self: &Arc<Self>, open: &Open, client: Clients) -> Result<OpenReply, Refused> {
-        let Opened { info, device } = self.export(open, client)?;
-        // This reads sysfs. Stores there take `exports`, so lockdep forbids it under that lock.
-        export::describe(&device, info.id, self.gives_marks.load(Relaxed)).map_err(|error| {
-            let mut exports = self.exports.lock();
-            if let Some(slot) = exports.slot_of(&info) {
-                slot.opens = slot.opens.saturating_sub(1);
-                if slot.opens == 0 {
-                    self.close(&mut exports, info.id, Leave::Free);
+    pub(crate) fn add_path(&self, path: Path) -> Result {
+        self.with_paths(|paths, policy| paths.add(path, policy))?;
+        self.new_path.store(true, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn remove_path(&self, path: &Path) {
+        self.paths.lock().remove(path);
+    }
+
+    /// Known before any request comes.
+    pub(crate) fn origin(&self) -> Result<Origin> {
+        self.paths.lock().origin.ok_or(ENOTCONN)
+    }
+
+    fn mapping_of(&self, name: &Name) -> Result<Digest> {
+        Ok(record::mapping_of(&self.origin()?.uuid, name))
+    }
+
+    /// Checks that some path has the right to make this open.
+    pub(crate) fn authorize(&self, open: &Open) -> Result<(), Refused> {
+        self.with_paths(|paths, policy| {
+            let refused = match (paths.best_right(&open.name, policy), policy.enforcement) {
+                (right, _) if right >= Right::needed_for(open.mode) => return Ok(()),
+                (_, Enforcement::Pending) => {
+                    (EAGAIN, "the allow-list is pending, with no rule for it")
                 }
-            }
-            Refused(error, "its limits cannot be sent")
+                (Right::None, _) => (EACCES, "the allow-list has no rule for it"),
+                (Right::Read | Right::Write, _) => (EACCES, "the allow-list grants only ro"),
+            };
+            self.denied.store(true, Relaxed);
+            Err(Refused::new(refused.0, refused.1))
         })
     }
 
-    /// Finds or makes the export that `open` asks for.
-    fn export(self: &Arc<Self>, open: &Open, client: Clients) -> Result<Opened, Refused> {
-        // The rights are read under this lock, so a change of the list cannot miss the export.
-        let mut exports = self.exports.lock();
-        let rights = self.server.authorize(&client, open)?;
-
-        let earlier = exports.ids.get(&open.name).copied();
-        if let Some(id) = earlier {
-            if let Some(export) = exports.get_mut(id).filter(|e| e.info.mode() == open.mode) {
-                // The client lost every path and gave up on its I/O. None of that may land after
-                // what it sends next.
-                self.dispatcher.drain(&export.device);
-                export.opener = client;
-                let opened = Opened::of(export);
-                if let Some(slot) = exports.slot_of(&opened.info) {
-                    slot.opens = slot.opens.saturating_add(1);
+    /// Opens a device, or opens it again. With an `intent`, a bar is an answer and not an error.
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        open: &Open,
+        intent: Option<Intent>,
+    ) -> Result<AttachReply, Refused> {
+        let returning = self.origin()?.returning;
+        let motive = intent.map_or(Motive::Plain { returning }, Motive::Stated);
+        let mut found = None;
+        loop {
+            // The rights are read under this lock, so a change of the list cannot miss the export.
+            let mut ids = self.ids.lock();
+            self.authorize(open)?;
+            if let Some(export) = ids.named(&open.name) {
+                let id = export.info.id;
+                if !export.found.device.is_present() {
+                    self.close(&mut ids, id, Parting::Away, ENODEV);
+                } else if export.info.opened_as == open.mode {
+                    return self.reopen(&mut ids, id, motive);
                 }
-                return Ok(opened);
             }
+            match found {
+                Some(found) => return self.open_anew(&mut ids, open, found, motive),
+                None => drop(ids),
+            }
+            // This reads sysfs. Stores there take `ids`, so lockdep forbids it under that lock.
+            found = Some(
+                self.server
+                    .find(&self.name, &open.name, open.mode.writes())?,
+            );
         }
-        let ticket = Ticket::take()?;
-        if let Some(id) = earlier {
-            self.close(&mut exports, id, Leave::Reserved);
-        }
-
-        let device = self.server.open_device(&self.name, open)?;
-        let id = exports.free_id()?;
-        let info = Info::new(self.clone(), open.name.clone(), id, open.mode)?;
-        let seat = self.server.shares.join(&device, &info);
-        let export = Export {
-            seat: seat.map_err(|error| match error {
-                _ if error == EPERM => Refused(error, "another session has it open for writing"),
-                _ if error == EEXIST => Refused(error, "the session has it open by another name"),
-                _ => error.into(),
-            })?,
-            info,
-            device,
-            opener: client,
-            rights,
-        };
-        let opened = Opened::of(&export);
-        let published = exports
-            .ids
-            .try_create_and_insert(open.name.clone(), id, GFP_KERNEL)
-            .and_then(|_| export.publish(&self.dispatcher));
-        exports.insert(export, ticket);
-        published.inspect_err(|_| self.close(&mut exports, id, Leave::Free))?;
-        let mode = open.mode.keyword();
-        base::info_limited!("{}: {client} opened {} {mode}\n", self.name, open.name);
-        Ok(opened)
     }
 
-    /// Closes `id` once its I/O has ended. Only then can another session become its writer.
-    fn close(&self, exports: &mut Exports, id: u32, leave: Leave) {
-        if let Some(export) = exports.remove(id, leave) {
-            self.dispatcher.clear(id);
-            self.dispatcher.drain(&export.device);
+    /// The client has lost every path, or wants back the right to write.
+    fn reopen(&self, ids: &mut Ids, id: u32, motive: Motive) -> Result<AttachReply, Refused> {
+        let export = ids.export(id).ok_or(EINVAL)?;
+        if export.info.opened_as.writes() && export.found.device.is_read_only() {
+            return Err(Refused::new(EACCES, "the device is read-only"));
+        }
+        // It has given up on its I/O, none of which may land after what it sends next. And a flush
+        // that it gave up on may have been taken for done, as by jbd2.
+        self.dispatcher.drain(&export.found.device);
+        self.flush(export);
+        let was_demoted = export.info.demoted.load(Relaxed);
+        let (reply, _) = self.enter(export, motive)?;
+        if was_demoted && reply.bar.is_none() {
+            export.info.demoted.store(false, Relaxed);
+            let started = self.start(export);
+            started.inspect_err(|&error| self.close(ids, id, Parting::Away, error))?;
+        }
+        Ok(reply)
+    }
+
+    fn open_anew(
+        self: &Arc<Self>,
+        ids: &mut Ids,
+        open: &Open,
+        found: Found,
+        motive: Motive,
+    ) -> Result<AttachReply, Refused> {
+        let ticket = Ticket::take()?;
+        if let Some(in_another_mode) = ids.named(&open.name).map(|export| export.info.id) {
+            self.close(ids, in_another_mode, Parting::Unmapped, ENOTCONN);
+        }
+        let id = ids.next()?;
+        let info = Info {
+            session: self.clone(),
+            name: open.name.clone(),
+            id,
+            opened_as: open.mode,
+            mapping: self.mapping_of(&open.name)?,
+            demoted: AtomicBool::new(false),
+        };
+        let export = Export {
+            info: Arc::new(info, GFP_KERNEL)?,
+            claim: None,
+            write_through: !found.device.has_write_cache(),
+            written: Arc::new(AtomicBool::new(false), GFP_KERNEL)?,
+            announced: Ok(()),
+            seat: None,
+            found,
+        };
+        let export = ids.insert(export, ticket)?;
+
+        let mut parting = Parting::Away;
+        let result = self.enter(export, motive).and_then(|(reply, is_new)| {
+            if is_new {
+                parting = Parting::Unmapped;
+            }
+            if reply.bar.is_none() {
+                export.seat = Some(
+                    self.server
+                        .shares
+                        .join(&export.found.device, &export.info)?,
+                );
+                self.start(export)?;
+            }
+            Ok(reply)
+        });
+        if !result.as_ref().is_ok_and(|reply| reply.bar.is_none()) {
+            self.close(ids, id, parting, ENOTCONN);
+            ids.free(id);
+        }
+        result
+    }
+
+    /// Makes the export a writer of its device if its mode asks for that, and describes it.
+    ///
+    /// Returns also whether the writer is a new one.
+    fn enter(&self, export: &mut Export, motive: Motive) -> Result<(AttachReply, bool), Refused> {
+        let (claims, info) = (&self.server.claims, &export.info);
+        let limits = export::describe(&export.found.device)
+            .map_err(|error| Refused::new(error, "its limits cannot be sent"))?;
+        let (mut failed_flushes, mut bar, mut is_new) = (0, None, false);
+        if info.opened_as.writes() {
+            let mut writer = KBox::new(
+                Writer {
+                    mapping: info.mapping,
+                    mode: info.opened_as,
+                    tenure: Tenure::Attached,
+                    plain: matches!(motive, Motive::Plain { .. }),
+                    write_through: export.write_through,
+                    addresses: [None; MAX_ADDRESSES],
+                    session: self.name.clone(),
+                    device: info.name.clone(),
+                },
+                GFP_KERNEL,
+            )?;
+            for address in self.paths.lock().addresses() {
+                writer.add_address(address);
+            }
+            match claims.attach(&export.found, &writer, motive) {
+                Ok(grant) => {
+                    export.claim = Some(grant.key);
+                    export.write_through |= grant.write_through;
+                    (failed_flushes, is_new) = (grant.failed_flushes, grant.is_new);
+                }
+                Err(refused) if refused.bar.is_some() && !writer.plain => bar = refused.bar,
+                Err(refused) => return Err(refused),
+            }
+        }
+        let reply = AttachReply {
+            open: OpenReply {
+                device: info.id,
+                write_cache: !export.write_through,
+                ..limits
+            },
+            marks: Marks {
+                failed_flushes,
+                ..export.found.marks
+            },
+            keeps_record: claims.keeps_record(),
+            bar,
+        };
+        Ok((reply, is_new))
+    }
+
+    /// Lets the I/O in that the export's mode allows, from the paths that have the right to it.
+    fn start(&self, export: &mut Export) -> Result {
+        self.bar_paths(&export.info)?;
+        export.announced = Ok(());
+        export.publish(&self.dispatcher)
+    }
+
+    /// Returns whether any path had to go.
+    fn bar_paths(&self, info: &Info) -> Result<bool> {
+        let needed = Right::needed_for(info.mode());
+        self.with_paths(|paths, policy| paths.require(&info.name, needed, policy))
+    }
+
+    fn flush(&self, export: &Export) {
+        if let (Err(error), Some(key)) = (export.flush(), &export.claim) {
+            base::err_limited!(
+                "{}: cannot flush {}: {error:?}\n",
+                self.name,
+                export.info.name
+            );
+            self.server.claims.flush_failed(key);
+        }
+    }
+
+    /// Waits for the export's I/O, which can start no more writes, and then ends it as a writer.
+    fn stop_writing(&self, export: &mut Export, parting: Parting) {
+        self.dispatcher.drain(&export.found.device);
+        self.flush(export);
+        if let Some(key) = export.claim.take() {
+            let (mapping, device) = (&export.info.mapping, &export.found.device);
+            self.server.claims.detach(&key, mapping, device, parting);
+        }
+    }
+
+    /// Closes `id`, and keeps it taken. A client that asks is told `why`.
+    fn close(&self, ids: &mut Ids, id: u32, parting: Parting, why: Error) {
+        let Some(mut export) = ids.take(id, why) else {
+            return;
+        };
+        self.dispatcher.clear(id);
+        self.paths.lock().waive(&export.info.name);
+        let was_writer = export.claim.is_some();
+        self.stop_writing(&mut export, parting);
+        if parting == Parting::Unmapped && !was_writer {
+            // A plain client gives up a claim without its id by opening the device `ro`.
+            (self.server.claims).forget(&export.found, &export.info.mapping);
+        }
+        if export.seat.is_some() {
             base::info_limited!("{}: closed {}\n", self.name, export.info.name);
         }
     }
 
-    /// Closes the export of `info` without telling the client.
+    /// The client has unmapped the disk that had `id`.
+    pub(crate) fn unmapped(&self, id: u32) {
+        let mut ids = self.ids.lock();
+        let Some(slot) = ids.slot(id) else {
+            return;
+        };
+        let (info, is_open) = (slot.info.clone(), slot.export.is_ok());
+        if !is_open && ids.named(&info.name).is_none() {
+            self.server.claims.forget_anywhere(&info.mapping);
+        }
+        self.close(&mut ids, id, Parting::Unmapped, ENOTCONN);
+        ids.free(id);
+    }
+
+    /// The client has unmapped its disk of the device called `name`, and has no id for it.
+    pub(crate) fn left(&self, name: &Name) -> Result {
+        let mut ids = self.ids.lock();
+        for id in ids.all() {
+            if ids.slot(id).is_some_and(|slot| slot.info.name == *name) {
+                self.close(&mut ids, id, Parting::Unmapped, ENOTCONN);
+                ids.free(id);
+            }
+        }
+        self.server.claims.forget_anywhere(&self.mapping_of(name)?);
+        Ok(())
+    }
+
+    /// Says whether `id` is open as the client asked for it.
+    pub(crate) fn check(&self, id: u32) -> Result {
+        let ids = self.ids.lock();
+        let export = &ids.slot(id).ok_or(ENOTCONN)?.export;
+        let result = export.as_ref().map_err(|why| *why)?.condition();
+        // It must hear of the rule that gives the right back.
+        self.denied.fetch_or(result == Err(EROFS), Relaxed);
+        result
+    }
+
+    /// Closes the export of `info` at an admin's word.
     pub(crate) fn force_close(&self, info: &Info) {
-        let mut exports = self.exports.lock();
-        if exports.slot_of(info).is_some() {
-            self.close(&mut exports, info.id, Leave::Reserved);
+        let mut ids = self.ids.lock();
+        if (ids.slot(info.id)).is_some_and(|slot| core::ptr::eq(&*slot.info, info)) {
+            self.close(&mut ids, info.id, Parting::Ended, ENOTCONN);
+            self.paths.lock().notify();
         }
     }
 
     /// Holds the exports whose name is `affected` to the present allow-list.
     pub(crate) fn enforce(&self, affected: impl Fn(&Name) -> bool) {
-        let mut exports = self.exports.lock();
-        for id in (0..).take(exports.slots.len()) {
-            let Some(export) = exports.get_mut(id).filter(|e| affected(&e.info.name)) else {
+        let mut ids = self.ids.lock();
+        let mut changed = false;
+        for id in ids.all() {
+            let Some(export) = ids.export(id).filter(|e| affected(&e.info.name)) else {
                 continue;
             };
-            let rights = self.server.rights_on(&export.info.name);
             // Running out of memory closes it too, so that a revoke cannot fail.
-            if let Err(error) = rights.and_then(|new| export.restrict(new, &self.dispatcher)) {
-                let (session, name) = (&self.name, &export.info.name);
-                pr_warn!("{session}: the allow-list takes {name} away ({error:?})\n");
-                self.close(&mut exports, id, Leave::Reserved);
+            changed |= self.restrict(export).unwrap_or_else(|error| {
+                let name = ids.slot(id).map(|slot| slot.info.name.clone());
+                name.inspect(|name| {
+                    pr_warn!(
+                        "{}: the allow-list takes {name} away ({error:?})\n",
+                        self.name
+                    )
+                });
+                self.close(&mut ids, id, Parting::Ended, error);
+                true
+            });
+        }
+        if self.denied.swap(changed, Relaxed) || changed {
+            self.paths.lock().notify();
+        }
+    }
+
+    /// Takes from `export` what the list no longer allows, and waits for the I/O that had it.
+    ///
+    /// Returns whether it has become read-only. After an error it must be closed.
+    fn restrict(&self, export: &mut Export) -> Result<bool> {
+        let info = export.info.clone();
+        let demote = match self.with_paths(|paths, policy| paths.best_right(&info.name, policy)) {
+            Right::None => return Err(EACCES),
+            Right::Read => info.mode().writes(),
+            Right::Write => false,
+        };
+        info.demoted.fetch_or(demote, Relaxed);
+        if self.bar_paths(&info)? || demote {
+            export.publish(&self.dispatcher)?;
+            self.dispatcher.drain(&export.found.device);
+        }
+        if demote {
+            self.stop_writing(export, Parting::Ended);
+        }
+        Ok(demote)
+    }
+
+    /// Catches up with the devices and the paths, unless the session is busy with some.
+    pub(crate) fn tend(&self) {
+        let Some(mut ids) = self.ids.try_lock() else {
+            return;
+        };
+        let new_path = self.new_path.swap(false, Relaxed);
+        let mut changed = false;
+        for id in ids.all() {
+            let Some(export) = ids.export(id) else {
+                continue;
+            };
+            if let Some(key) = export.claim.filter(|_| new_path) {
+                let mut addresses = [None; MAX_ADDRESSES];
+                for (to, address) in addresses.iter_mut().zip(self.paths.lock().addresses()) {
+                    *to = Some(address);
+                }
+                for address in addresses.into_iter().flatten() {
+                    (self.server.claims).add_address(&key, &export.info.mapping, address);
+                }
+            }
+            let condition = export.condition();
+            changed |= core::mem::replace(&mut export.announced, condition) != condition;
+            if condition == Err(ENODEV) {
+                pr_warn!(
+                    "{}: the device of {} is gone\n",
+                    self.name,
+                    export.info.name
+                );
+                self.close(&mut ids, id, Parting::Away, ENODEV);
             }
         }
-    }
-}
-
-/// A reply is all the data of its read, so that nothing else in the buffer goes out with it.
-fn check_room(request: &Request, len: usize) -> Result<(), Malformed> {
-    match request.direction() {
-        Direction::Write => Err(Malformed::Direction),
-        Direction::Read if request.data_len() != len => Err(Malformed::Length),
-        Direction::Read => Ok(()),
-    }
-}
-
-fn put_reply(request: &Request, reply: &[u8]) -> Result {
-    let (pages, offset) = request.data().ok_or(EINVAL)?;
-    pages.write(offset, reply)
-}
-
-/// A session as RTRS sees it.
-pub(crate) struct Handler(pub(crate) Arc<Session>);
-
-impl SessionHandler for Handler {
-    fn request(&self, request: Request, message: &[u8]) {
-        let session = &self.0;
-        if Kind::of(message) == Ok(Kind::Io) {
-            session.tracer.io(&session.name, &request, message);
-            return session.dispatcher.start(&session.name, request, message);
+        if changed {
+            self.paths.lock().notify();
         }
-        let result = session.admin(&request, message);
-        request.respond(result);
     }
 
-    fn batch(&self, deliver: &mut dyn FnMut()) {
-        block::bio::plugged(deliver);
-    }
-
-    fn closed(&self) {
-        let session = &self.0;
-        session.tracer.destroyed(&session.name);
-        let mut exports = session.exports.lock();
-        for id in (0..).take(exports.slots.len()) {
-            session.close(&mut exports, id, Leave::Free);
+    /// The last path is gone. The claims stand.
+    pub(crate) fn end(&self) {
+        let mut ids = self.ids.lock();
+        for id in ids.all() {
+            self.close(&mut ids, id, Parting::Away, ENOTCONN);
+            ids.free(id);
         }
-        drop(exports);
-        session.server.forget(session);
     }
 }

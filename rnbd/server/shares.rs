@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The devices that any session has open: their writers, and their sysfs directories.
+//! The devices that any session has open, as sysfs shows them.
 
 use base::sysfs::{Dir, Link};
 use block::device::{BlockDevice, Number};
@@ -10,12 +10,11 @@ use kernel::{
     sync::{new_mutex, Arc, Mutex},
 };
 
-use crate::{export::Info, proto::access::AccessMode, sysfs};
+use crate::{export::Info, refused::Refused, sysfs};
 
 /// `ctl/devices/<name>`. The fields are in the order of their removal.
 struct Share {
     users: usize,
-    writers: usize,
     sessions: Dir,
     _block_dev: Link,
     _dir: Dir,
@@ -52,10 +51,12 @@ impl Shares {
     }
 
     /// Adds a session to the users of `device`.
-    ///
-    /// `EPERM` if the device's writers exclude the mode, `EEXIST` if the session is a user already.
-    pub(crate) fn join(self: &Arc<Self>, device: &BlockDevice, info: &Arc<Info>) -> Result<Seat> {
-        let (number, mode) = (device.number(), info.mode());
+    pub(crate) fn join(
+        self: &Arc<Self>,
+        device: &BlockDevice,
+        info: &Arc<Info>,
+    ) -> Result<Seat, Refused> {
+        let number = device.number();
         let mut inner = self.inner.lock();
         if inner.shares.get(&number).is_none() {
             let share = Self::new_share(inner.dir.as_ref().ok_or(ENODEV)?, device)?;
@@ -64,24 +65,21 @@ impl Shares {
                 .try_create_and_insert(number, share, GFP_KERNEL)?;
         }
         let share = inner.shares.get_mut(&number).ok_or(ENODEV)?;
-        let dir = match mode.admits(share.writers) {
-            true => {
-                let name = info.session.name.as_bytes();
-                share.sessions.child(name, info.clone(), &sysfs::EXPORT)
-            }
-            false => Err(EPERM),
-        };
+        let name = info.session.name.as_bytes();
+        let dir = share.sessions.child(name, info.clone(), &sysfs::EXPORT);
         if dir.is_ok() {
             share.users += 1;
-            share.writers += usize::from(mode.writes());
         } else if share.users == 0 {
             inner.shares.remove(&number);
         }
+        let dir = dir.map_err(|error| match error == EEXIST {
+            true => Refused::new(error, "the session has it open by another name"),
+            false => error.into(),
+        })?;
         Ok(Seat {
-            dir: Some(dir?),
+            dir: Some(dir),
             shares: self.clone(),
             number,
-            mode,
         })
     }
 
@@ -95,7 +93,6 @@ impl Shares {
         let dir = parent.empty_child(name)?;
         Ok(Share {
             users: 0,
-            writers: 0,
             sessions: dir.empty_child(b"sessions")?,
             _block_dev: device.link_from(&dir, b"block_dev")?,
             _dir: dir,
@@ -109,23 +106,11 @@ pub(crate) struct Seat {
     dir: Option<Dir>,
     shares: Arc<Shares>,
     number: Number,
-    mode: AccessMode,
-}
-
-impl Seat {
-    /// Stops counting as a writer.
-    pub(crate) fn stop_writing(&mut self) {
-        let mode = core::mem::replace(&mut self.mode, AccessMode::ReadOnly);
-        if let Some(share) = self.shares.inner.lock().shares.get_mut(&self.number) {
-            share.writers -= usize::from(mode.writes());
-        }
-    }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
         self.dir = None;
-        self.stop_writing();
         let mut inner = self.shares.inner.lock();
         match inner.shares.get_mut(&self.number) {
             Some(share) if share.users > 1 => share.users -= 1,

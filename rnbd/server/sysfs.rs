@@ -6,26 +6,37 @@
 //! disk of this host that waits for the reopen.
 
 use base::{
-    sysfs::{Attr, Page},
-    thread::without_io,
+    sysfs::{Attr, Dir, Page},
+    thread::{without_io, Thread},
 };
-use kernel::{prelude::*, str::CString};
+use kernel::{
+    prelude::*,
+    str::CString,
+    sync::{Arc, SetOnce},
+};
 
 use crate::{
     export::Info,
     policy::Enforcement,
     proto::{
         allow::{BadRule, Rule, Subject},
+        digest::Digest,
         text,
     },
-    server::Server,
+    server::{Loading, Server},
 };
 
 /// How much of its page `allow` fills with rules. The rest is for saying that some are left out.
 const LISTING_BYTES: usize = 4000;
+/// sysfs cuts a write at a page, so one of this length may have lost its end.
+const MAX_WRITE: usize = 4096;
 
-pub(crate) static CTL: [Attr<Server>; 3] = [
-    Attr::rw_detached(c"access_control", show_enforcement, set_enforcement),
+pub(crate) static CTL: [Attr<Arc<Server>>; 7] = [
+    Attr::rw_detached(
+        c"access_control",
+        |server, page| show_enforcement(server, page),
+        |server, input| set_enforcement(server, input),
+    ),
     Attr::rw_detached(
         c"allow",
         |server, page| without_io(|| show_rules(server, page)),
@@ -42,7 +53,39 @@ pub(crate) static CTL: [Attr<Server>; 3] = [
             without_io(|| server.revoke(&subject))
         },
     ),
+    Attr::rw_detached(
+        c"load_rules",
+        |_, page| page.put(b"Usage: write begin, the rules and commit, each on a line\n"),
+        |server, input| {
+            without_io(|| {
+                load_rules(server, input)
+                    .or_else(|error| server.load(Loading::Abandon).and(Err(error)))
+            })
+        },
+    ),
+    Attr::ro(c"record", |server, page| {
+        writeln!(page, "{}", server.claims.condition())
+    }),
+    Attr::rw_detached(
+        c"release",
+        |_, page| page.put(b"Usage: echo <key|damaged> > release\n"),
+        |server, input| without_io(|| release(server, input)),
+    ),
+    Attr::rw_detached(
+        c"reclaim",
+        |_, page| page.put(b"Usage: echo <path of a device> > reclaim\n"),
+        reclaim,
+    ),
 ];
+
+/// Adds the files that may be longer than a page.
+pub(crate) fn add_listings(ctl: &mut Dir, server: &Arc<Server>) -> Result {
+    let (of_rules, of_claims) = (server.clone(), server.clone());
+    ctl.add_listing(c"rules", move |lines| {
+        (of_rules.policy.lock().rules.iter()).try_for_each(|rule| writeln!(lines, "{rule}"))
+    })?;
+    ctl.add_listing(c"claims", move |lines| of_claims.claims.list(lines))
+}
 
 pub(crate) static EXPORT: [Attr<Info>; 4] = [
     Attr::ro(c"read_only", |info, page| {
@@ -91,15 +134,69 @@ fn set_enforcement(server: &Server, input: &[u8]) -> Result {
 fn show_rules(server: &Server, page: &mut Page<'_>) -> Result {
     let policy = server.policy.lock();
     let mut bytes = 0;
-    for (shown, rule) in policy.rules().iter().enumerate() {
+    for (shown, rule) in policy.rules.iter().enumerate() {
         let line = CString::try_from_fmt(fmt!("{rule}\n"))?;
         bytes += line.to_bytes().len();
         if bytes > LISTING_BYTES {
-            return writeln!(page, "# and {} more", policy.rules().len() - shown);
+            return writeln!(page, "# and {} more", policy.rules.len() - shown);
         }
         page.put(line.to_bytes())?;
     }
     Ok(())
+}
+
+fn load_rules(server: &Server, input: &[u8]) -> Result {
+    if input.len() >= MAX_WRITE {
+        base::err_limited!("load_rules: a write must have less than {MAX_WRITE} bytes\n");
+        return Err(EINVAL);
+    }
+    for line in input.split(|&byte| byte == b'\n') {
+        match text::only_word(line) {
+            Some(word) if word.eq_ignore_ascii_case(b"begin") => server.load(Loading::Begin)?,
+            Some(word) if word.eq_ignore_ascii_case(b"commit") => server.load(Loading::Commit)?,
+            _ if text::words(line).next().is_none() => {}
+            _ => {
+                let rule = Rule::parse(line).map_err(|bad| refuse("load_rules", bad))?;
+                server.load(Loading::Add(&rule))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn release(server: &Server, input: &[u8]) -> Result {
+    let word = text::only_word(input).unwrap_or_default();
+    if word.eq_ignore_ascii_case(b"damaged") {
+        return server.claims.drop_damaged();
+    }
+    let Some(key) = Digest::parse(word) else {
+        base::err_limited!("release takes a key from claims, or damaged\n");
+        return Err(EINVAL);
+    };
+    server.claims.release(&key).inspect_err(|&error| {
+        let why = match error {
+            _ if error == ENOENT => "there is no such record",
+            _ if error == EBUSY => "a session has the device open for writing",
+            _ => "the record cannot be stored",
+        };
+        base::err_limited!("release: {why}\n");
+    })
+}
+
+fn reclaim(server: &Arc<Server>, input: &[u8]) -> Result {
+    let path = text::only_word(input).and_then(|word| core::str::from_utf8(word).ok());
+    let Some(path) = path.filter(|path| path.starts_with('/')) else {
+        base::err_limited!("reclaim takes an absolute path\n");
+        return Err(EINVAL);
+    };
+    let (server, path) = (server.clone(), CString::try_from_fmt(fmt!("{path}"))?);
+    let result = Arc::new(SetOnce::new(), GFP_KERNEL)?;
+    let outcome = result.clone();
+    // To lockdep, a store must not read sysfs. Dropping the thread waits for it.
+    drop(Thread::spawn(fmt!("rnbd_reclaim"), move || {
+        outcome.populate(without_io(|| server.reclaim(&path)));
+    })?);
+    result.copy().unwrap_or(Err(EIO))
 }
 
 fn force_close(info: &Info, input: &[u8]) -> Result {

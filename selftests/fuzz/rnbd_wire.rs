@@ -5,14 +5,14 @@
 use crate::{take, take_u32, Parser};
 use rnbd_proto::{
     access::AccessMode,
-    identity::{Backing, BootId, Cache, Marks},
+    attach::{self, Attach, AttachReply, Intent},
+    digest::Digest,
+    identity::{Backing, Cache, Marks},
     io::{flag, Io, Operation},
-    message::{Close, Kind, Open, OpenReply, SessionInfo, SessionInfoReply, VERSION},
+    message::{Check, Close, Kind, Leave, Open, OpenReply, SessionInfo, SessionInfoReply, VERSION},
     name::Name,
     search_path::{SearchPath, PATH_MAX},
 };
-
-const BOOT: Option<BootId> = Some(BootId([3; 16]));
 
 /// The parsers.
 pub const PARSERS: &[Parser] = &[
@@ -25,30 +25,57 @@ pub const PARSERS: &[Parser] = &[
         name: "session-info-reply",
         check: session_info_reply,
         sample: || {
-            let (version, boot) = (VERSION, BOOT);
-            SessionInfoReply { version, boot }.encode().into()
+            let (version, extended) = (VERSION, true);
+            SessionInfoReply { version, extended }.encode().into()
         },
     },
     Parser {
         name: "open",
         check: open,
-        sample: || {
-            let (mode, name) = (AccessMode::ReadWrite, Name::new(b"pool/./vm1").unwrap());
-            Open { mode, name }.encode().into()
-        },
+        sample: || sample_open().encode().into(),
     },
     Parser {
         name: "open-reply",
         check: open_reply,
+        sample: || sample_reply().encode().into(),
+    },
+    Parser {
+        name: "attach",
+        check: attach,
         sample: || {
-            let reply = OpenReply {
-                sectors: 2048,
-                logical_block_size: 512,
-                marks: Marks::new(b"serial", 1, 0),
-                ..OpenReply::default()
+            let (open, intent) = (sample_open(), Intent::Resume);
+            Attach { open, intent }.encode().into()
+        },
+    },
+    Parser {
+        name: "attach-reply",
+        check: attach_reply,
+        sample: || {
+            let any = Digest([3; 16]);
+            let reply = AttachReply {
+                open: sample_reply(),
+                marks: Marks::new(any, Some(any), 1, 0),
+                keeps_record: true,
+                bar: None,
             };
             reply.encode().repeat(2)
         },
+    },
+    Parser {
+        name: "leave",
+        check: leave,
+        sample: || {
+            Leave {
+                name: sample_open().name,
+            }
+            .encode()
+            .into()
+        },
+    },
+    Parser {
+        name: "check",
+        check,
+        sample: || Check { device: 1 }.encode().into(),
     },
     Parser {
         name: "close",
@@ -77,6 +104,19 @@ pub const PARSERS: &[Parser] = &[
     },
 ];
 
+fn sample_open() -> Open {
+    let (mode, name) = (AccessMode::ReadWrite, Name::new(b"pool/./vm1").unwrap());
+    Open { mode, name }
+}
+
+fn sample_reply() -> OpenReply {
+    OpenReply {
+        sectors: 2048,
+        logical_block_size: 512,
+        ..OpenReply::default()
+    }
+}
+
 fn session_info(input: &[u8]) -> Option<()> {
     let info = SessionInfo::decode(input).ok()?;
     assert_eq!(Kind::of(input), Ok(Kind::SessionInfo));
@@ -99,22 +139,54 @@ fn open(input: &[u8]) -> Option<()> {
     Some(())
 }
 
-/// The reply to a first open, and then that to a reopen.
 fn open_reply(input: &[u8]) -> Option<()> {
     let device = OpenReply::device_of(input);
-    let first = OpenReply::decode(input).ok()?;
-    assert_eq!(device, Some(first.device));
-    assert!(first.logical_block_size >= 512 && first.logical_block_size.is_power_of_two());
-    let bytes = first.encode();
-    assert_eq!(OpenReply::decode(&bytes), Ok(first));
+    let reply = OpenReply::decode(input).ok()?;
+    assert_eq!(device, Some(reply.device));
+    assert!(reply.logical_block_size >= 512 && reply.logical_block_size.is_power_of_two());
+    assert_eq!(OpenReply::decode(&reply.encode()), Ok(reply));
+    Some(())
+}
 
-    let second = OpenReply::decode(&input[bytes.len()..]).ok()?;
-    let verdict = Backing::new(&first, BOOT).reopened(&second, BOOT, first.sectors);
-    let cache = verdict.ok()?;
-    assert!(second.sectors >= first.sectors);
-    assert_eq!(second.logical_block_size, first.logical_block_size);
-    let same = second.marks.instance == first.marks.instance;
+fn attach(input: &[u8]) -> Option<()> {
+    let attach = Attach::decode(input).ok()?;
+    assert_eq!(Attach::decode(&attach.encode()), Ok(attach));
+    Some(())
+}
+
+/// The reply to a first open, and then that to a reopen.
+fn attach_reply(input: &[u8]) -> Option<()> {
+    let first = AttachReply::decode(input).ok()?;
+    assert_eq!(AttachReply::decode(&first.encode()), Ok(first));
+
+    let second = AttachReply::decode(&input[attach::REPLY_LEN..]).ok()?;
+    let mut backing = Backing::new(&first.open, Some(first.marks));
+    let cache = backing
+        .reopened(&second.open, Some(second.marks), first.open.sectors)
+        .ok()?;
+    assert!(second.open.sectors >= first.open.sectors);
+    assert_eq!(
+        second.open.logical_block_size,
+        first.open.logical_block_size
+    );
+    let (was, now) = (first.marks, second.marks);
+    assert!(
+        was.instance == now.instance || (was.identity.is_some() && was.identity == now.identity)
+    );
+    let same = (was.instance, was.failed_flushes) == (now.instance, now.failed_flushes);
     assert_eq!(cache == Cache::Survived, same);
+    Some(())
+}
+
+fn leave(input: &[u8]) -> Option<()> {
+    let leave = Leave::decode(input).ok()?;
+    assert_eq!(Leave::decode(&leave.encode()), Ok(leave));
+    Some(())
+}
+
+fn check(input: &[u8]) -> Option<()> {
+    let check = Check::decode(input).ok()?;
+    assert_eq!(Check::decode(&check.encode()), Ok(check));
     Some(())
 }
 

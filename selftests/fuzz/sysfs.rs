@@ -5,7 +5,7 @@
 use crate::Parser;
 use rnbd_proto::{
     allow::{Clients, Rule, Subject},
-    identity::BootId,
+    digest::Digest,
     options::{MapOptions, MAX_PATHS},
     outage::NoPathTimeout,
     text,
@@ -149,7 +149,7 @@ fn resize(input: &[u8]) -> Option<()> {
 }
 
 fn boot_id(input: &[u8]) -> Option<()> {
-    let BootId(bytes) = BootId::parse(input)?;
+    let Digest(bytes) = Digest::parse(input)?;
     let digits = std::str::from_utf8(input).unwrap().trim().replace('-', "");
     let shown = format!("{:032x}", u128::from_be_bytes(bytes));
     assert_eq!(shown, digits.to_ascii_lowercase());

@@ -12,7 +12,7 @@ use crate::{
 };
 use rnbd_proto::{
     flush::{Ledger, Ticket},
-    identity::{Backing, BootId, Cache},
+    identity::{Backing, Cache, Marks},
     io::{flag, Io, Operation},
     message::OpenReply,
     outage::{Event, NoPathTimeout, Outage, Phase},
@@ -46,7 +46,7 @@ pub(crate) enum Caller {
 enum Opener {
     Idle,
     Asking,
-    Answered(u32, OpenReply, Option<BootId>),
+    Answered(u32, OpenReply, Option<Marks>),
 }
 
 pub(crate) struct Disk {
@@ -114,10 +114,10 @@ impl World<'_> {
         let is_closed = |disk: &Disk| !matches!(disk.outage.phase(), Phase::Open | Phase::Unmapped);
         match self.disk.opener {
             Opener::Asking => (),
-            Opener::Answered(epoch, reply, boot) => {
+            Opener::Answered(epoch, reply, marks) => {
                 self.disk.opener = Opener::Idle;
                 if is_closed(&self.disk) {
-                    self.resume(epoch, &reply, boot);
+                    self.resume(epoch, &reply, marks);
                 }
                 self.connectivity_changed();
             }
@@ -134,9 +134,9 @@ impl World<'_> {
         }
     }
 
-    fn resume(&mut self, epoch: u32, reply: &OpenReply, boot: Option<BootId>) {
-        let backing = self.disk.backing.get_or_insert(Backing::new(reply, boot));
-        let cache = backing.reopened(reply, boot, BLOCKS as u64);
+    fn resume(&mut self, epoch: u32, reply: &OpenReply, marks: Option<Marks>) {
+        let backing = self.disk.backing.get_or_insert(Backing::new(reply, marks));
+        let cache = backing.reopened(reply, marks, BLOCKS as u64);
         self.require(
             cache.is_ok(),
             Invariant::Recovers,
@@ -185,8 +185,8 @@ impl World<'_> {
     /// RTRS has ended a request, with no `reply` if the epoch is over.
     pub(crate) fn answered(&mut self, caller: Caller, reply: Option<Content>) {
         match (caller, reply) {
-            (Caller::Opener(epoch), Some(Content::Opened(reply, boot))) => {
-                self.disk.opener = Opener::Answered(epoch, reply, boot);
+            (Caller::Opener(epoch), Some(Content::Opened(reply, marks))) => {
+                self.disk.opener = Opener::Answered(epoch, reply, marks);
                 self.wake(Actor::Opener);
             }
             (Caller::Opener(_), None) => {

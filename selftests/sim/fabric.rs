@@ -15,7 +15,7 @@ use crate::{
     Invariant,
 };
 use rnbd_proto::{
-    identity::BootId,
+    identity::Marks,
     io::Io,
     message::{OpenReply, OPEN_REPLY_LEN},
 };
@@ -67,7 +67,7 @@ impl End {
 #[derive(Clone, Copy)]
 pub(crate) enum Content {
     Open,
-    Opened(OpenReply, Option<BootId>),
+    Opened(OpenReply, Option<Marks>),
     Io(Io, Stamp),
 }
 

@@ -11,11 +11,7 @@ use crate::{
     world::{World, IDS},
     Bug, Invariant,
 };
-use rnbd_proto::{
-    identity::{BootId, Marks},
-    io::Io,
-    message::OpenReply,
-};
+use rnbd_proto::{digest::Digest, identity::Marks, io::Io, message::OpenReply};
 use rtrs_proto::{
     gate::{Entry, LinkId},
     imm::Imm,
@@ -208,12 +204,12 @@ impl World<'_> {
             sectors: BLOCKS as u64,
             logical_block_size: 512,
             write_cache: self.setup.write_cache,
-            marks: Marks::new(b"disk", 1, 0),
             ..OpenReply::default()
         };
-        let boot = BootId(u128::from(self.oracle.crashes).to_le_bytes());
-        let boot = self.setup.gives_marks.then_some(boot);
-        self.respond(link, id, Content::Opened(reply, boot));
+        let boot = Digest(u128::from(self.oracle.crashes).to_le_bytes());
+        let marks = Marks::new(boot, Some(Digest::of(&[b"disk"])), 1, 0);
+        let marks = self.setup.gives_marks.then_some(marks);
+        self.respond(link, id, Content::Opened(reply, marks));
     }
 
     pub(crate) fn end_bio(&mut self, id: usize) {

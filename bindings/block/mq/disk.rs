@@ -4,7 +4,10 @@
 
 use core::{
     ptr::{self, NonNull},
-    sync::atomic::Ordering::Relaxed,
+    sync::atomic::{
+        fence, AtomicBool,
+        Ordering::{Relaxed, SeqCst},
+    },
 };
 
 use base::sysfs::{Attr, Dir, Link};
@@ -81,6 +84,8 @@ pub(super) struct QueueData<D: Driver> {
     pub(super) backlog: Arc<Backlog>,
     /// One for each hardware queue.
     pub(super) waiters: KVec<Waiter>,
+    /// Requests that are left for later stay on the requeue list.
+    pub(super) paused: AtomicBool,
     cpu_queues: usize,
 }
 
@@ -108,14 +113,12 @@ impl<D: Driver> QueueData<D> {
 /// # Invariants
 ///
 /// `raw` is an owned reference to a gendisk, whose `private_data` is a boxed `Node` and whose
-/// queue has `data`. Outside [`Self::add`] it has been added. `paused` says whether we have
-/// quiesced the queue.
+/// queue has `data`. Outside [`Self::add`] it has been added.
 pub struct Disk<D: Driver> {
     raw: NonNull<sys::gendisk>,
     data: Pin<KBox<QueueData<D>>>,
     owner: &'static ThisModule,
     added: bool,
-    paused: bool,
     _tag_set: TagSet<D>,
 }
 
@@ -144,6 +147,7 @@ impl<D: Driver> Disk<D> {
             driver,
             backlog: config.backlog.clone(),
             waiters,
+            paused: AtomicBool::new(false),
             cpu_queues,
         };
         let data = KBox::pin(data, GFP_KERNEL)?;
@@ -171,7 +175,6 @@ impl<D: Driver> Disk<D> {
             data,
             owner: major.owner,
             added: false,
-            paused: false,
             _tag_set: tag_set,
         };
 
@@ -254,16 +257,14 @@ impl<D: Driver> Disk<D> {
         unsafe { sys::kobject_uevent(self.kobject(), action) };
     }
 
-    /// Stops or resumes the dispatch of requests. A dispatch that has begun is not waited for.
-    pub fn set_paused(&mut self, paused: bool) {
-        // SAFETY: By the type invariant.
-        let queue = unsafe { (*self.raw.as_ptr()).queue };
-        match (core::mem::replace(&mut self.paused, paused), paused) {
-            // SAFETY: The queue lives as long as its disk.
-            (false, true) => unsafe { sys::blk_mq_quiesce_queue_nowait(queue) },
-            // SAFETY: The queue lives as long as its disk, and we quiesced it.
-            (true, false) => unsafe { sys::blk_mq_unquiesce_queue(queue) },
-            (false, false) | (true, true) => {}
+    /// While the disk is paused, requests that are left for [later](super::Request::later) are set
+    /// aside. Others still reach the driver.
+    pub fn set_paused(&self, paused: bool) {
+        if self.data.paused.swap(paused, Relaxed) && !paused {
+            // Either this kick finds a request in line, or whoever put it there sees the flag.
+            fence(SeqCst);
+            // SAFETY: By the type invariant, and the queue lives as long as its disk.
+            unsafe { sys::blk_mq_kick_requeue_list((*self.raw.as_ptr()).queue) };
         }
     }
 

@@ -6,7 +6,10 @@ use core::{
     marker::PhantomData,
     ops::Deref,
     ptr::{self, NonNull},
-    sync::atomic::Ordering::Relaxed,
+    sync::atomic::{
+        fence,
+        Ordering::{Relaxed, SeqCst},
+    },
 };
 
 use base::payload::{Lender, Payload, Segment};
@@ -81,6 +84,22 @@ impl Command<'_> {
         })
     }
 
+    /// Whether its submitter has another way to go, and prefers an error to a wait.
+    pub fn fails_fast(&self) -> bool {
+        let (raw, flags) = (self.raw.as_ptr(), self.flags());
+        if flags & sys::RUST_REQ_RAHEAD == 0 {
+            return flags & sys::RUST_REQ_FAILFAST_MASK != 0;
+        }
+        // blk-mq marks all readahead so, yet md would count its failure against the disk. It is
+        // meant only if the bio says so too, or the request is dm-multipath's clone.
+        //
+        // SAFETY: By the type invariant, and a request's bios live as long as it does.
+        let (is_clone, bio) = unsafe { ((*raw).end_io.is_some(), NonNull::new((*raw).bio)) };
+        // SAFETY: As above.
+        let bio_flags = bio.map_or(0, |bio| unsafe { (*bio.as_ptr()).bi_opf });
+        is_clone || bio_flags & sys::RUST_REQ_FAILFAST_MASK != 0
+    }
+
     /// Returns when the request entered the block layer, on the clock of [`base::time::now_ns`].
     ///
     /// The block layer keeps that time for most requests, unless `queue/iostats` is off.
@@ -101,7 +120,7 @@ impl Command<'_> {
 
 #[derive(Clone, Copy)]
 pub(super) enum Fate {
-    Lent,
+    Taken,
     Failed(sys::blk_status_t),
     Busy,
     Later,
@@ -185,7 +204,7 @@ impl<'r, D: Driver> Request<'r, D> {
                 Err((error, self))
             }
             // Somebody else's payload is dropped, and ours is still out.
-            Ok(()) | Err(_) => Ok(Self::verdict(Fate::Lent)),
+            Ok(()) | Err(_) => Ok(Self::verdict(Fate::Taken)),
         }
     }
 
@@ -199,8 +218,8 @@ impl<'r, D: Driver> Request<'r, D> {
         Self::verdict(Fate::Busy)
     }
 
-    /// Leaves the request in its queue, which blk-mq retries every few milliseconds unless the
-    /// disk is [paused](super::Disk::set_paused).
+    /// Has the request offered again: in a few milliseconds, or once the disk is no longer
+    /// [paused](super::Disk::set_paused).
     pub fn later(self) -> Verdict<'r> {
         Self::verdict(Fate::Later)
     }
@@ -301,7 +320,7 @@ unsafe impl<D: Driver> Lender for Loan<D> {
             Outcome::End(Ok(())) => sys::RUST_BLK_STS_OK,
             Outcome::End(Err(error)) => status_of(error),
             // SAFETY: The request is ours, and this is its last use.
-            Outcome::Retry => return unsafe { requeue(request) },
+            Outcome::Retry => return unsafe { requeue(request, || true) },
         };
 
         // SAFETY: The request is still ours.
@@ -322,21 +341,28 @@ pub(super) unsafe extern "C" fn end<D: Driver>(request: *mut sys::request) {
     unsafe { sys::blk_mq_end_request(request, (*private::<D>(request)).status) };
 }
 
-/// Has blk-mq dispatch `request` again.
+/// Has blk-mq dispatch `request` again: now, if `is_due` says so once the request is in line, or
+/// else when the queue's requeue list is next kicked.
 ///
 /// # Safety
 ///
 /// The request must have been dispatched to the caller, who gives it up.
 #[cold]
-pub(super) unsafe fn requeue(request: *mut sys::request) {
-    // blk-mq kicks the queue after it has let go of the request. That may have ended by then, and
-    // with it what kept the disk from being removed.
+pub(super) unsafe fn requeue(request: *mut sys::request, is_due: impl FnOnce() -> bool) {
+    // The kick comes after the request has been let go. That may have ended by then, and with it
+    // what kept the disk from being removed.
     // SAFETY: The request keeps its queue alive.
-    let users = unsafe { &raw mut (*(*request).q).q_usage_counter };
+    let (queue, users) = unsafe { ((*request).q, &raw mut (*(*request).q).q_usage_counter) };
     // SAFETY: The request holds a count, or those that wait for this flush do, so it is not zero.
     unsafe { sys::percpu_ref_get(users) };
     // SAFETY: By the caller's promise.
-    unsafe { sys::blk_mq_requeue_request(request, true) };
+    unsafe { sys::blk_mq_requeue_request(request, false) };
+    // Pairs with the fence in `Disk::set_paused`.
+    fence(SeqCst);
+    if is_due() {
+        // SAFETY: The count keeps the queue alive.
+        unsafe { sys::blk_mq_kick_requeue_list(queue) };
+    }
     // SAFETY: This is the count that was taken above.
     unsafe { sys::percpu_ref_put(users) };
 }

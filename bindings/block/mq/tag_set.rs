@@ -2,7 +2,7 @@
 
 //! Tag sets, and the dispatch of requests to a driver.
 
-use core::{marker::PhantomData, ptr::NonNull};
+use core::{marker::PhantomData, ptr::NonNull, sync::atomic::Ordering::Relaxed};
 
 use kernel::{error::to_result, prelude::*, types::Opaque};
 
@@ -75,7 +75,7 @@ impl<D: Driver> TagSet<D> {
         self.raw.get()
     }
 
-    /// Offers a request to the driver. Unless it was lent, it is still the caller's.
+    /// Offers a request to the driver. Unless it was taken, it is still the caller's.
     ///
     /// # Safety
     ///
@@ -89,13 +89,24 @@ impl<D: Driver> TagSet<D> {
         // SAFETY: Dispatch is an RCU read section, which a disk's removal waits for.
         let (data, number) = unsafe { (QueueData::<D>::of((*hctx).queue), (*hctx).queue_num) };
         // SAFETY: By this function's requirements.
-        let request = unsafe { Request::new(request) };
-        let fate = data.driver.queue(request, data.hw_queue(number), more).fate;
-        if let Fate::Busy = fate {
-            if let Some(waiter) = data.waiters.get(number as usize) {
-                // SAFETY: The waiter is this queue's, and the disk retires it before either goes.
-                unsafe { data.backlog.join(waiter, hctx) };
+        let offered = unsafe { Request::new(request) };
+        let fate = data.driver.queue(offered, data.hw_queue(number), more).fate;
+        match fate {
+            Fate::Busy => {
+                if let Some(waiter) = data.waiters.get(number as usize) {
+                    // SAFETY: The waiter is this queue's, and the disk retires it before either
+                    // goes.
+                    unsafe { data.backlog.join(waiter, hctx) };
+                }
             }
+            // In its queue it would hold up those behind it, which may want to fail fast.
+            Fate::Later if data.paused.load(Relaxed) => {
+                data.driver.commit(data.hw_queue(number));
+                // SAFETY: The request was not lent, so it is ours to give back.
+                unsafe { request::requeue(request.as_ptr(), || !data.paused.load(Relaxed)) };
+                return Fate::Taken;
+            }
+            Fate::Taken | Fate::Failed(_) | Fate::Later => {}
         }
         fate
     }
@@ -109,7 +120,7 @@ impl<D: Driver> TagSet<D> {
     ) -> sys::blk_status_t {
         // SAFETY: blk-mq passes a valid item with a request to start.
         match unsafe { Self::dispatch(hctx, NonNull::new_unchecked((*item).rq), !(*item).last) } {
-            Fate::Lent => sys::RUST_BLK_STS_OK,
+            Fate::Taken => sys::RUST_BLK_STS_OK,
             Fate::Failed(status) => status,
             Fate::Busy | Fate::Later => sys::RUST_BLK_STS_RESOURCE,
         }
@@ -130,7 +141,7 @@ impl<D: Driver> TagSet<D> {
             };
             // SAFETY: The request is being dispatched on its own hardware queue.
             let fate = unsafe { Self::dispatch(hctx, request, more) };
-            if let Fate::Lent = fate {
+            if let Fate::Taken = fate {
                 continue;
             }
             // SAFETY: This is still dispatch on `hctx`.
@@ -141,7 +152,7 @@ impl<D: Driver> TagSet<D> {
                     sys::blk_mq_end_request(request.as_ptr(), status)
                 },
                 // SAFETY: The request was not lent, so it is ours to give back.
-                _ => unsafe { request::requeue(request.as_ptr()) },
+                _ => unsafe { request::requeue(request.as_ptr(), || true) },
             }
             return;
         }

@@ -47,6 +47,7 @@ fn rules_read_back_as_they_can_be_written() {
         ("ip:FD00:0::1/128 * ro", "ip:fd00::1 * ro"),
         ("gid:fe80::/64 d ro", "gid:fe80::/64 d ro"),
         ("* d rw", "* d rw"),
+        ("* d None", "* d none"),
     ] {
         let rule = Rule::parse(typed.as_bytes()).unwrap();
         assert_eq!(rule.to_string(), shown);
@@ -82,15 +83,38 @@ fn families_are_apart_except_for_mapped_addresses() {
     assert_eq!(clients("ip:::ffff:10.0.0.1"), Clients::v4([10, 0, 0, 1]));
 }
 
+#[test]
+fn none_cuts_its_subject_out_of_all_but_narrower_rules() {
+    let right_under = |lines: &[&str], host: u8, device: &str| {
+        let rules: Vec<_> = (lines
+            .iter()
+            .map(|line| Rule::parse(line.as_bytes()).unwrap()))
+        .collect();
+        let device = Name::new(device.as_bytes()).unwrap();
+        right(&rules, &Clients::v4([10, 0, 0, host]), &device)
+    };
+    let cut = [
+        "* * rw",
+        "ip:10.0.0.0/30 a none",
+        "ip:10.0.0.1 a ro",
+        "ip:10.0.0.2 * rw",
+    ];
+    let on_a = [0, 1, 2, 4].map(|host| right_under(&cut, host, "a"));
+    assert_eq!(on_a, [Right::None, Right::Read, Right::None, Right::Write]);
+    assert_eq!(right_under(&cut, 0, "b"), Right::Write);
+    assert_eq!(right_under(&["* a rw", "* a none"], 0, "a"), Right::None);
+    assert_eq!(right_under(&[], 0, "a"), Right::None);
+}
+
 /// Grants on prefixes of 10.0.0.0/29, with the range of last octets that each stands for.
-fn grants() -> impl Strategy<Value = Vec<(Grant, std::ops::Range<u8>)>> {
-    let grant = (0..8u8, 0..4u8, any::<bool>()).prop_map(|(host, bits, write)| {
+fn grants() -> impl Strategy<Value = Vec<(Rule, std::ops::Range<u8>)>> {
+    let grant = (0..8u8, 0..4u8, "r[ow]").prop_map(|(host, bits, right)| {
         let first = host >> bits << bits;
-        let grant = Grant {
-            clients: clients(&format!("ip:10.0.0.{first}/{}", 32 - bits)),
-            right: if write { Right::Write } else { Right::Read },
-        };
-        (grant, first..first + (1 << bits))
+        let line = format!("ip:10.0.0.{first}/{} d {right}", 32 - bits);
+        (
+            Rule::parse(line.as_bytes()).unwrap(),
+            first..first + (1 << bits),
+        )
     });
     prop::collection::vec(grant, 0..5)
 }
@@ -106,22 +130,17 @@ proptest! {
     }
 
     #[test]
-    fn no_lost_right_goes_unnoticed(old in grants(), new in grants()) {
-        let [old_list, new_list] =
-            [&old, &new].map(|list| list.iter().map(|entry| entry.0).collect::<Vec<_>>());
-        for ((a, a_hosts), (b, b_hosts)) in old.iter().zip(&new) {
+    fn a_client_has_the_best_right_of_its_grants(grants in grants()) {
+        for ((a, a_hosts), (b, b_hosts)) in grants.iter().zip(grants.iter().rev()) {
             let shared = a_hosts.clone().any(|host| b_hosts.contains(&host));
-            prop_assert_eq!(a.clients.overlaps(&b.clients), shared);
+            prop_assert_eq!(a.subject.overlaps(&b.subject), shared);
         }
+        let rules: Vec<_> = grants.iter().map(|entry| entry.0.clone()).collect();
         for host in 0..8 {
-            let client = Clients::v4([10, 0, 0, host]);
-            let matching = old.iter().filter(|entry| entry.1.contains(&host));
-            let before = right_of(&old_list, &client);
-            prop_assert_eq!(before, matching.map(|entry| entry.0.right).max());
-            if right_of(&new_list, &client) < before {
-                prop_assert!(narrows(&old_list, &new_list));
-            }
+            let matching = grants.iter().filter(|entry| entry.1.contains(&host));
+            let best = matching.map(|entry| entry.0.right).max().unwrap_or(Right::None);
+            let (client, name) = (Clients::v4([10, 0, 0, host]), Name::new(b"d").unwrap());
+            prop_assert_eq!(right(&rules, &client, &name), best);
         }
-        prop_assert!(!narrows(&old_list, &[&old_list[..], &new_list].concat()));
     }
 }

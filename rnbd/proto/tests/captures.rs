@@ -41,7 +41,7 @@ fn session_info_and_its_reply() {
     }
     let reply = SessionInfoReply {
         version: VERSION,
-        boot: None,
+        extended: false,
     };
     for bytes in captured("session-info.data") {
         assert_eq!(SessionInfoReply::decode(&bytes), Ok(reply));

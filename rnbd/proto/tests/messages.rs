@@ -5,7 +5,9 @@
 use proptest::prelude::*;
 use rnbd_proto::{
     access::AccessMode,
-    identity::{BootId, Marks},
+    attach::{Attach, AttachReply, Bar, Intent},
+    digest::Digest,
+    identity::Marks,
     io::{flag, Io, Operation},
     message::*,
     name::Name,
@@ -32,7 +34,6 @@ prop_compose! {
         (device, sectors, limits, small, switches) in
             any::<(u32, u64, [u32; 5], [u16; 2], [bool; 3])>(),
         shift in 9..16u32,
-        (identity, instance) in any::<([u8; 6], u32)>(),
     ) -> OpenReply {
         OpenReply {
             device,
@@ -48,7 +49,6 @@ prop_compose! {
             secure_erase: switches[0],
             write_cache: switches[1],
             fua: switches[2],
-            marks: Marks { identity, instance },
         }
     }
 }
@@ -101,10 +101,37 @@ proptest! {
     }
 
     #[test]
-    fn replies_round_trip(reply in open_reply(), version: u8, boot: Option<[u8; 16]>) {
+    fn replies_round_trip(reply in open_reply(), version: u8, extended: bool) {
         prop_assert_eq!(OpenReply::decode(&reply.encode()), Ok(reply));
-        let info = SessionInfoReply { version, boot: boot.map(BootId) };
+        let info = SessionInfoReply { version, extended };
         prop_assert_eq!(SessionInfoReply::decode(&info.encode()), Ok(info));
+    }
+
+    #[test]
+    fn the_extension_round_trips(
+        open in open_reply(),
+        (boot, instance, identity) in any::<([u8; 16], [u8; 16], Option<u8>)>(),
+        (failed_flushes, keeps_record) in any::<(u32, bool)>(),
+        bar in prop::option::of(prop::sample::select(
+            vec![Bar::AnotherWriter, Bar::LocalWriter, Bar::NoRecord],
+        )),
+        intent in prop::sample::select(
+            vec![Intent::Map, Intent::MapIfFree, Intent::Force, Intent::Resume, Intent::Adopt],
+        ),
+    ) {
+        let identity = identity.map(|byte| Digest([byte | 1; 16]));
+        let (boot, instance) = (Digest(boot), Digest(instance));
+        let marks = Marks { boot, instance, identity, failed_flushes };
+        let reply = AttachReply { open, marks, keeps_record, bar };
+        prop_assert_eq!(AttachReply::decode(&reply.encode()), Ok(reply));
+
+        let (mode, name) = (AccessMode::Migration, Name::new(b"vm1").unwrap());
+        let attach = Attach { open: Open { mode, name }, intent };
+        let mut bytes = attach.encode();
+        prop_assert_eq!(Open::decode(&bytes), Err(Malformed::Kind));
+        prop_assert_eq!(Attach::decode(&bytes), Ok(attach));
+        bytes[5] = 5;
+        prop_assert_eq!(Attach::decode(&bytes), Err(Malformed::Intent));
     }
 
     #[test]

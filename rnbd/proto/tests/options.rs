@@ -12,6 +12,7 @@ use rnbd_proto::{
 
 const CLEAN: &str = "dest_port=99 sessname=s path=ip:10.0.0.1 device_path=/dev/A \
     access_mode=ro nr_poll_queues=-1 no_path_timeout=forever heartbeat_timeout_ms=900 \
+    takeover=no \
     retry_delay_ms=50 tos=0x60";
 
 fn parse(line: &str) -> MapOptions<'_> {
@@ -33,6 +34,7 @@ fn every_option_is_read() {
     assert_eq!(options.mode, AccessMode::ReadOnly);
     assert_eq!(options.no_path_timeout, NoPathTimeout::Forever);
     assert_eq!(options.heartbeat_timeout_ms, Some(900));
+    assert!(!options.takeover);
     assert_eq!((options.retry_delay_ms, options.tos), (Some(50), Some(96)));
 }
 
@@ -41,7 +43,8 @@ fn the_defaults_are_those_of_c() {
     let options = parse("sessname=s device_path=d");
     assert_eq!((options.port, options.poll_queues), (1234, 0));
     assert_eq!(options.mode, AccessMode::ReadWrite);
-    assert_eq!(options.no_path_timeout, NoPathTimeout::OFF);
+    assert_eq!(options.no_path_timeout, NoPathTimeout::Seconds(600));
+    assert!(options.takeover);
 }
 
 #[test]
@@ -87,6 +90,7 @@ fn a_refusal_names_its_option() {
         "access_mode=r",
         "no_path_timeout=2147484",
         "no_path_timeout=-1",
+        "takeover=1",
         "sessname=a.b",
         "device_path=a\0b",
         &format!("device_path={}", "x".repeat(255)),

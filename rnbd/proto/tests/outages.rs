@@ -4,8 +4,9 @@
 
 use proptest::prelude::*;
 use rnbd_proto::{
+    digest::Digest,
     flush::{Ledger, WritesLost},
-    identity::{Backing, BootId, Cache, Changed, Marks},
+    identity::{Backing, Cache, Changed, Marks},
     latency,
     message::OpenReply,
     outage::{Event, NoPathTimeout, Outage, Phase},
@@ -123,9 +124,12 @@ fn a_loss_outlasts_its_users_until_one_has_been_told() {
     let mut ledger = Ledger::default();
     ledger.cached_write();
     assert!(ledger.cache_lost());
+    assert!(!ledger.is_clear());
+    assert_eq!(ledger.admit(5), Err(WritesLost));
     assert_eq!(ledger.begin_flush(5), Err(WritesLost));
-    assert_eq!(ledger.begin_flush(5), Err(WritesLost));
-    assert!(ledger.clone().begin_flush(6).is_ok());
+    let mut next_user = ledger.clone();
+    assert!(next_user.admit(6).is_ok() && next_user.is_clear());
+    assert_eq!(next_user.losses(), 1);
     ledger.accept_loss();
     assert!(ledger.begin_flush(5).is_ok());
 }
@@ -146,14 +150,17 @@ fn writes_whose_loss_was_accepted_can_still_be_lost_until_a_flush() {
 /// A boot number or 0 for a C server, a disk's label, and its `diskseq`.
 type Seen = (u8, &'static str, u64);
 
-fn opened((boot, label, sequence): Seen) -> (OpenReply, Option<BootId>) {
+fn opened((boot, label, sequence): Seen) -> (OpenReply, Option<Marks>) {
     let reply = OpenReply {
         sectors: 100,
         logical_block_size: 512,
-        marks: Marks::new(label.as_bytes(), sequence, 0),
         ..OpenReply::default()
     };
-    (reply, (boot != 0).then_some(BootId([boot; 16])))
+    let label = (!label.is_empty()).then(|| Digest::of(&[label.as_bytes()]));
+    (
+        reply,
+        (boot != 0).then(|| Marks::new(Digest([boot; 16]), label, sequence, 0)),
+    )
 }
 
 #[test]
@@ -161,13 +168,14 @@ fn a_disk_is_recognised_where_the_server_can_tell() {
     const C: Seen = (0, "junk", 9);
     let (survived, unknown) = (Ok(Cache::Survived), Ok(Cache::Unknown));
     let another = Err(Changed::AnotherDisk);
-    let cases: [(&[Seen], _); 12] = [
+    let cases: [(&[Seen], _); 13] = [
         (&[(1, "a", 1), (1, "a", 1)], survived),
         (&[(1, "", 1), (1, "", 1)], survived),
         (&[(1, "a", 1), (1, "renamed", 1)], survived),
         (&[(1, "a", 1), (1, "a", 2)], unknown),
         (&[(1, "a", 1), (2, "a", 1)], unknown),
-        (&[(1, "", 1), (2, "", 2)], unknown),
+        (&[(1, "", 1), (2, "", 1)], Err(Changed::Unrecognisable)),
+        (&[(1, "a", 1), (2, "", 1)], Err(Changed::Unrecognisable)),
         (&[C, C], unknown),
         (&[(1, "a", 1), C, (1, "a", 1)], unknown),
         (&[(1, "", 1), (1, "", 2)], another),
@@ -176,11 +184,11 @@ fn a_disk_is_recognised_where_the_server_can_tell() {
         (&[(1, "a", 1), (1, "b", 2), (1, "a", 1)], survived),
     ];
     for (history, expected) in cases {
-        let (reply, boot) = opened(history[0]);
-        let mut backing = Backing::new(&reply, boot);
+        let (reply, marks) = opened(history[0]);
+        let mut backing = Backing::new(&reply, marks);
         let mut last = None;
-        for (reply, boot) in history[1..].iter().copied().map(opened) {
-            last = Some(backing.reopened(&reply, boot, 100));
+        for (reply, marks) in history[1..].iter().copied().map(opened) {
+            last = Some(backing.reopened(&reply, marks, 100));
         }
         assert_eq!(last, Some(expected), "{history:?}");
     }
@@ -188,29 +196,43 @@ fn a_disk_is_recognised_where_the_server_can_tell() {
 
 #[test]
 fn a_disk_may_grow_but_not_shrink_or_change_its_blocks() {
-    let (reply, boot) = opened((1, "a", 1));
-    let mut backing = Backing::new(&reply, boot);
-    assert!(backing.reopened(&reply, boot, 99).is_ok());
+    let (reply, marks) = opened((1, "a", 1));
+    let mut backing = Backing::new(&reply, marks);
+    assert!(backing.reopened(&reply, marks, 99).is_ok());
     let smaller = Changed::Smaller { was: 101, now: 100 };
-    assert_eq!(backing.reopened(&reply, boot, 101), Err(smaller));
+    assert_eq!(backing.reopened(&reply, marks, 101), Err(smaller));
     let coarse = OpenReply {
         logical_block_size: 4096,
         ..reply
     };
     let (was, now) = (512, 4096);
-    let result = backing.reopened(&coarse, boot, 100);
+    let result = backing.reopened(&coarse, marks, 100);
     assert_eq!(result, Err(Changed::BlockSize { was, now }));
 }
 
 #[test]
+fn a_flush_that_failed_on_the_server_voids_its_cache() {
+    let (reply, marks) = opened((1, "a", 1));
+    let later = marks.map(|marks| Marks {
+        failed_flushes: 1,
+        ..marks
+    });
+    assert_eq!(
+        Backing::new(&reply, marks).reopened(&reply, later, 100),
+        Ok(Cache::Unknown)
+    );
+}
+
+#[test]
 fn partitions_of_one_disk_have_different_marks() {
-    let (first, second) = (Marks::new(b"a", 1, 2048), Marks::new(b"a", 1, 4096));
+    let any = Digest([1; 16]);
+    let [first, second] = [2048, 4096].map(|start| Marks::new(any, Some(any), 1, start));
     assert!(first.identity != second.identity && first.instance != second.instance);
 }
 
 #[test]
 fn a_boot_id_has_32_digits() {
-    let id = BootId::parse(b"00010203-0405-0607-0809-0a0b0c0d0e0f\n");
-    assert_eq!(id, Some(BootId(core::array::from_fn(|i| i as u8))));
-    assert_eq!(BootId::parse(b"0001"), None);
+    let id = Digest::parse(b"00010203-0405-0607-0809-0a0b0c0d0e0f\n");
+    assert_eq!(id, Some(Digest(core::array::from_fn(|i| i as u8))));
+    assert_eq!(Digest::parse(b"0001"), None);
 }

@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! How a device gets its disk and its files.
+
+use block::mq::{Disk, DiskConfig};
+use kernel::{prelude::*, sync::Arc};
+
+use crate::{
+    channel::Channel,
+    client::{refused, Lease},
+    control::{explain, Opened},
+    device::{Device, Mapped},
+    proto::{
+        access::AccessMode,
+        attach::{Attach, Intent},
+        io::SECTOR_SIZE,
+        message::{Open, OpenReply},
+        options::MapOptions,
+    },
+    session::Session,
+};
+
+/// RTRS needs segments to meet at multiples of 4 KiB.
+const VIRTUAL_BOUNDARY_MASK: usize = 4095;
+
+/// Opens a device on the session of `lease`, and gives it a disk.
+pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
+    let (session, name) = (lease.session.clone(), &options.device);
+    let refuse = |error, why: &str| {
+        let why = if error == ENOMEM { explain(error) } else { why };
+        refused!(error, "{name}@{}: {why}", session.name)
+    };
+
+    session
+        .reserve(name)
+        .map_err(|error| refuse(error, "cannot take the name"))?;
+    let abandon = |may_be_open: bool| match may_be_open {
+        true => drop(session.close(name, None)),
+        false => session.remove(name),
+    };
+    let notices = session.signals.notices();
+    let attach = Attach {
+        open: Open {
+            mode: options.mode,
+            name: name.clone(),
+        },
+        intent: match options.takeover {
+            true => Intent::Map,
+            false => Intent::MapIfFree,
+        },
+    };
+    let opened = session
+        .errands
+        .open(attach)
+        .and_then(|answer| answer.wait(None))
+        .map_err(|error| {
+            abandon(error == EINTR || error == ECONNABORTED);
+            refuse(error, explain(error))
+        })?;
+    let device = new_device(lease, options, &opened).map_err(|error| {
+        abandon(true);
+        refuse(error, "cannot make a disk with the server's limits")
+    })?;
+    if let Err(error) = device.publish(options.no_path_timeout) {
+        // By force, it fails only if the admin was faster.
+        let _ = device.unmap(true);
+        return Err(refuse(error, "cannot create its sysfs entries"));
+    }
+
+    let (sectors, mode) = (opened.offer.reply.sectors, options.mode.keyword());
+    pr_info!("{}: mapped {mode}, {sectors} sectors\n", *device);
+    // The workers could not see the device if the path went, or the server closed it, while it
+    // was being added.
+    if session.transport.epoch() != Some(opened.epoch) {
+        session.signals.wake_both();
+    }
+    if session.signals.notices() != notices {
+        session.signals.notice();
+    }
+    Ok(())
+}
+
+fn new_device(lease: Lease, options: &MapOptions<'_>, opened: &Opened) -> Result<Arc<Device>> {
+    let (session, reply) = (&lease.session, &opened.offer.reply);
+    let (transport, signals) = (session.transport.clone(), session.signals.clone());
+    let channel = Channel::new(transport, signals, opened.epoch, reply)?;
+    let config = disk_config(session, reply, options.mode)?;
+    let disk = Disk::add(&lease.client.major, &config, channel.clone())?;
+    let mapped = Mapped {
+        link: None,
+        dir: None,
+        disk,
+        lease,
+    };
+    Device::new(mapped, channel, options, opened)
+}
+
+fn disk_config(session: &Session, reply: &OpenReply, mode: AccessMode) -> Result<DiskConfig> {
+    let transport = session.transport.limits();
+    let max_io_size = u32::try_from(transport.max_io_size)?;
+    Ok(DiskConfig {
+        limits: block::Limits {
+            logical_block_size: reply.logical_block_size.into(),
+            physical_block_size: reply.physical_block_size.into(),
+            max_hw_sectors: max_io_size / SECTOR_SIZE,
+            max_segments: transport.max_segments.try_into()?,
+            max_write_zeroes_sectors: reply.max_write_zeroes_sectors,
+            max_secure_erase_sectors: u32::from(reply.secure_erase) * reply.max_discard_sectors,
+            max_discard_sectors: reply.max_discard_sectors,
+            discard_granularity: reply.discard_granularity,
+            discard_alignment: reply.discard_alignment,
+            write_cache: reply.write_cache,
+            fua: reply.write_cache && reply.fua,
+        },
+        optimal_io_size: max_io_size,
+        virtual_boundary_mask: VIRTUAL_BOUNDARY_MASK,
+        sectors: reply.sectors,
+        read_only: !mode.writes(),
+        depth: transport.queue_depth,
+        poll_queues: session.poll_queues as usize,
+        backlog: session.signals.backlog.clone(),
+    })
+}

@@ -1,0 +1,207 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A record as the claims file holds it. The file is a row of such slots, and nothing else.
+
+use super::super::{
+    access::AccessMode,
+    allow::Clients,
+    digest::Digest,
+    identity::Marks,
+    name::{self, Name},
+};
+use super::{Ousted, Ousting, Record, Tenure, Writer, MAX_ADDRESSES, MAX_OUSTED};
+use zerocopy::{
+    little_endian::{U32, U64},
+    FromBytes as _, FromZeros as _, IntoBytes as _,
+};
+use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// The size of a slot.
+pub const SLOT_LEN: usize = 2048;
+
+const MAGIC: [u8; 8] = *b"RNBDCLAM";
+const VERSION: u32 = 1;
+
+const IN_USE: u8 = 1;
+const EXCLUSIVE: u8 = 2;
+const SETTLED: u8 = 4;
+const COUNTED: u8 = 8;
+
+const ENDED: u8 = 2;
+const PLAIN: u8 = 4;
+const WRITE_THROUGH: u8 = 8;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct StoredName {
+    len: u8,
+    bytes: [u8; name::MAX_LEN],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct StoredWriter {
+    flags: u8,
+    mode: u8,
+    mapping: [u8; 16],
+    addresses: [[u8; 17]; MAX_ADDRESSES],
+    session: StoredName,
+    device: StoredName,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct StoredOusted {
+    /// An [`Ousting`], or 0 for nobody.
+    why: u8,
+    plain: u8,
+    mapping: [u8; 16],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Body {
+    magic: [u8; 8],
+    version: U32,
+    flags: u8,
+    padding: [u8; 3],
+    boot: [u8; 16],
+    instance: [u8; 16],
+    identity: [u8; 16],
+    changed: U64,
+    failed_flushes: U32,
+    writers: [StoredWriter; 2],
+    ousted: [StoredOusted; MAX_OUSTED],
+    unused: [u8; 52],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Slot {
+    body: Body,
+    checksum: [u8; 16],
+}
+
+const _: () = assert!(size_of::<Slot>() == SLOT_LEN);
+
+/// The slot is torn, overwritten, or of a later version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Damaged;
+
+fn bit(on: bool, flag: u8) -> u8 {
+    u8::from(on) * flag
+}
+
+/// Fills `bytes`, which must be a slot long, with `record` or as a free slot.
+pub fn encode(record: Option<&Record>, bytes: &mut [u8]) -> Result<(), Damaged> {
+    let slot = Slot::mut_from_bytes(bytes).map_err(|_| Damaged)?;
+    slot.zero();
+    let body = &mut slot.body;
+    (body.magic, body.version) = (MAGIC, VERSION.into());
+    if let Some(record) = record {
+        body.flags = IN_USE
+            | bit(record.exclusive, EXCLUSIVE)
+            | bit(record.settled, SETTLED)
+            | bit(record.changed.is_some(), COUNTED);
+        (body.boot, body.instance) = (record.marks.boot.0, record.marks.instance.0);
+        body.identity = record.marks.identity.unwrap_or_default().0;
+        body.changed = record.changed.unwrap_or(0).into();
+        body.failed_flushes = record.marks.failed_flushes.into();
+        for (to, writer) in body.writers.iter_mut().zip(record.writers()) {
+            to.set(writer);
+        }
+        for (to, ousted) in body.ousted.iter_mut().zip(record.ousted.iter().flatten()) {
+            (to.why, to.plain, to.mapping) =
+                (ousted.why as u8, ousted.plain.into(), ousted.mapping.0);
+        }
+    }
+    slot.checksum = Digest::of(&[slot.body.as_bytes()]).0;
+    Ok(())
+}
+
+/// Reads a slot into `record`, and returns whether it is in use. No writer is attached then.
+pub fn decode(bytes: &[u8], record: &mut Record) -> Result<bool, Damaged> {
+    let Slot { body, checksum } = Slot::ref_from_bytes(bytes).map_err(|_| Damaged)?;
+    if (body.magic, body.version.get()) != (MAGIC, VERSION)
+        || *checksum != Digest::of(&[body.as_bytes()]).0
+    {
+        return Err(Damaged);
+    }
+    record.marks = Marks {
+        boot: Digest(body.boot),
+        instance: Digest(body.instance),
+        identity: Digest::unless_zero(body.identity),
+        failed_flushes: body.failed_flushes.get(),
+    };
+    record.exclusive = body.flags & EXCLUSIVE != 0;
+    record.settled = body.flags & SETTLED != 0;
+    record.changed = (body.flags & COUNTED != 0).then(|| body.changed.get());
+    for (to, writer) in record.writers.iter_mut().zip(&body.writers) {
+        *to = (writer.flags & IN_USE != 0)
+            .then(|| writer.get().ok_or(Damaged))
+            .transpose()?;
+    }
+    for (to, ousted) in record.ousted.iter_mut().zip(&body.ousted) {
+        *to = (ousted.why != 0)
+            .then(|| ousted.get().ok_or(Damaged))
+            .transpose()?;
+    }
+    Ok(body.flags & IN_USE != 0)
+}
+
+impl StoredName {
+    fn set(&mut self, name: &Name) {
+        self.len = name.as_bytes().len() as u8;
+        for (to, from) in self.bytes.iter_mut().zip(name.as_bytes()) {
+            *to = *from;
+        }
+    }
+
+    fn get(&self) -> Option<Name> {
+        Name::new(self.bytes.get(..self.len.into())?)
+    }
+}
+
+impl StoredWriter {
+    fn set(&mut self, writer: &Writer) {
+        self.flags = IN_USE
+            | bit(writer.tenure == Tenure::Ended, ENDED)
+            | bit(writer.plain, PLAIN)
+            | bit(writer.write_through, WRITE_THROUGH);
+        (self.mode, self.mapping) = (writer.mode as u8, writer.mapping.0);
+        for (to, address) in self.addresses.iter_mut().zip(writer.addresses()) {
+            *to = address.to_stored();
+        }
+        self.session.set(&writer.session);
+        self.device.set(&writer.device);
+    }
+
+    fn get(&self) -> Option<Writer> {
+        Some(Writer {
+            mapping: Digest(self.mapping),
+            mode: AccessMode::from_wire(self.mode)?,
+            tenure: match self.flags & ENDED {
+                0 => Tenure::Away,
+                _ => Tenure::Ended,
+            },
+            plain: self.flags & PLAIN != 0,
+            write_through: self.flags & WRITE_THROUGH != 0,
+            addresses: self.addresses.map(Clients::from_stored),
+            session: self.session.get()?,
+            device: self.device.get()?,
+        })
+    }
+}
+
+impl StoredOusted {
+    fn get(&self) -> Option<Ousted> {
+        use Ousting::*;
+
+        let mut all = [AnotherWriter, Released, Written, Unrecognisable].into_iter();
+        Some(Ousted {
+            mapping: Digest(self.mapping),
+            why: all.find(|&why| why as u8 == self.why)?,
+            plain: self.plain != 0,
+        })
+    }
+}

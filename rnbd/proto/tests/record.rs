@@ -1,0 +1,350 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Who may write, as the server's record decides it.
+
+use proptest::prelude::*;
+use rnbd_proto::{
+    access::AccessMode::{self, Migration, ReadWrite},
+    allow::Clients,
+    attach::{Bar, Intent::*},
+    digest::Digest,
+    identity::Marks,
+    name::Name,
+    record::{
+        mapping_of,
+        stored::{self, Damaged, SLOT_LEN},
+        Denial, Keeping,
+        Motive::{self, Plain, Stated},
+        Record, Sighting, Tenure, Writer, MAX_ADDRESSES, MAX_OUSTED,
+    },
+};
+
+const ANOTHER: Result<bool, Denial> = Err(Denial::Barred(Bar::AnotherWriter));
+const LOCAL: Result<bool, Denial> = Err(Denial::Barred(Bar::LocalWriter));
+const NO_RECORD: Result<bool, Denial> = Err(Denial::Barred(Bar::NoRecord));
+const RETURNING: Motive = Plain { returning: true };
+
+/// The mapping of `host` in its `session`th session.
+fn writer(host: u8, session: u8, mode: AccessMode) -> Writer {
+    let device = Name::new(b"vm1").unwrap();
+    let mut uuid = [host; 16];
+    uuid[0] = session;
+    let mut writer = Writer {
+        mapping: mapping_of(&uuid, &device),
+        mode,
+        tenure: Tenure::Attached,
+        plain: false,
+        write_through: false,
+        addresses: [None; MAX_ADDRESSES],
+        session: Name::new(b"same on every host").unwrap(),
+        device,
+    };
+    writer.add_address(Clients::v4([10, 0, 0, host]));
+    writer
+}
+
+fn sighting(boot: u8, changed: Option<u64>) -> Sighting {
+    let label = Digest::of(&[b"disk"]);
+    Sighting {
+        marks: Marks::new(Digest([boot; 16]), Some(label), 1, 0),
+        changed,
+        counts_from_zero: true,
+    }
+}
+
+fn blank() -> Record {
+    let mut record = Record::new(sighting(1, None).marks);
+    record.exclusive = true;
+    record
+}
+
+fn admit(record: &mut Record, writer: &Writer, motive: Motive) -> Result<bool, Denial> {
+    record.admit(writer, motive, Keeping::Kept)
+}
+
+/// A record whose one writer has been cut off, after 8 sectors.
+fn left_by(writer: &Writer) -> Record {
+    let mut record = blank();
+    assert_eq!(admit(&mut record, writer, Stated(Map)), Ok(true));
+    record.detach(&writer.mapping, Some(8));
+    record
+}
+
+fn slot(record: &Record) -> Vec<u8> {
+    let mut bytes = vec![0xff; SLOT_LEN];
+    stored::encode(Some(record), &mut bytes).unwrap();
+    bytes
+}
+
+fn reboot(record: &Record, boot: u8) -> Record {
+    let mut loaded = Record::new(Marks::default());
+    assert_eq!(stored::decode(&slot(record), &mut loaded), Ok(true));
+    loaded.enter_boot(&Digest([boot; 16]));
+    loaded
+}
+
+#[test]
+fn only_an_admin_takes_another_hosts_claim() {
+    let (a, a_again, b) = (
+        writer(1, 1, ReadWrite),
+        writer(1, 2, ReadWrite),
+        writer(2, 1, ReadWrite),
+    );
+    let mut record = left_by(&a);
+    for motive in [Stated(MapIfFree), RETURNING] {
+        assert_eq!(admit(&mut record, &b, motive), Err(Denial::Claimed));
+    }
+    assert_eq!(
+        admit(&mut record.clone(), &a_again, Stated(MapIfFree)),
+        Ok(true)
+    );
+    let renamed = Writer {
+        session: Name::new(b"another").unwrap(),
+        ..a_again
+    };
+    assert_eq!(
+        admit(&mut record, &renamed, Stated(MapIfFree)),
+        Err(Denial::Claimed)
+    );
+
+    assert_eq!(admit(&mut record, &b, Stated(Map)), Ok(true));
+    assert_eq!(admit(&mut record, &a, Stated(Force)), Err(Denial::InUse));
+    record.forget(&b.mapping);
+    for motive in [Stated(Resume), Stated(Adopt), RETURNING] {
+        assert_eq!(admit(&mut reboot(&record, 2), &a, motive), ANOTHER);
+    }
+    assert_eq!(admit(&mut record, &a, Stated(Force)), Ok(true));
+}
+
+#[test]
+fn a_record_that_is_missing_or_damaged_never_means_nobody() {
+    let a = writer(1, 1, ReadWrite);
+    assert_eq!(admit(&mut blank(), &a, Stated(Resume)), NO_RECORD);
+    assert_eq!(admit(&mut blank(), &a, Stated(Adopt)), Ok(false));
+    let damaged = |motive| blank().admit(&a, motive, Keeping::Damaged);
+    assert_eq!([damaged(Stated(Adopt)), damaged(RETURNING)], [NO_RECORD; 2]);
+    assert_eq!(damaged(Stated(MapIfFree)), Err(Denial::Damaged));
+    assert_eq!(damaged(Stated(Map)), Ok(true));
+    assert_eq!(
+        left_by(&a).admit(&a, Stated(Resume), Keeping::Damaged),
+        Ok(false)
+    );
+}
+
+#[test]
+fn a_migration_outlasts_outages_but_not_a_revoke() {
+    let (a, b) = (writer(1, 1, ReadWrite), writer(2, 1, Migration));
+    for motives in [[Stated(Map); 2], [Stated(Adopt); 2]] {
+        let mut record = blank();
+        admit(&mut record, &a, motives[0]).unwrap();
+        admit(&mut record, &b, motives[1]).unwrap();
+        let mut record = reboot(&record, 2);
+        assert_eq!(admit(&mut record, &b, Stated(Resume)), Ok(false));
+        assert_eq!(admit(&mut record.clone(), &a, Stated(Resume)), Ok(false));
+        assert!(record.end_claims(|old| old.mapping == a.mapping));
+        assert_eq!(admit(&mut record, &a, Stated(Resume)), ANOTHER);
+    }
+    // Whoever is away when the other comes was not admitted with it.
+    let mut record = left_by(&a);
+    admit(&mut record, &b, Stated(Map)).unwrap();
+    assert_eq!(admit(&mut record, &a, Stated(Resume)), ANOTHER);
+}
+
+#[test]
+fn the_server_is_a_writer_too() {
+    let a = writer(1, 1, ReadWrite);
+    let (away, mut ended, mut shared) = (left_by(&a), left_by(&a), left_by(&a));
+    ended.end_claims(|_| true);
+    shared.exclusive = false;
+    for (record, boot, changed, expected) in [
+        (&away, 1, Some(8), Ok(false)),
+        (&away, 1, Some(16), LOCAL),
+        (&away, 1, None, Ok(false)),
+        (&away, 2, Some(0), Ok(false)),
+        (&away, 2, Some(8), LOCAL),
+        (&ended, 1, Some(8), Ok(false)),
+        (&ended, 1, Some(16), LOCAL),
+        (&ended, 1, None, LOCAL),
+        (&ended, 2, Some(0), LOCAL),
+        (&shared, 1, Some(16), Ok(false)),
+    ] {
+        let mut record = reboot(record, boot);
+        record.observe(&sighting(boot, changed));
+        assert_eq!(
+            admit(&mut record, &a, Stated(Resume)),
+            expected,
+            "{boot} {changed:?}"
+        );
+    }
+
+    let mut written = away.clone();
+    assert!(written.observe(&sighting(1, Some(16))));
+    assert_eq!(
+        written.clone().admit(&a, Stated(Adopt), Keeping::Volatile),
+        LOCAL
+    );
+    assert_eq!(admit(&mut written, &a, Stated(Adopt)), Ok(false));
+    assert_eq!(written.release(), Err(Denial::InUse));
+    let mut released = away.clone();
+    released.release().unwrap();
+    assert_eq!(admit(&mut released, &a, Stated(Adopt)), LOCAL);
+}
+
+#[test]
+fn plain_clients_are_the_last_to_be_forgotten() {
+    let plain = Writer {
+        plain: true,
+        ..writer(1, 1, ReadWrite)
+    };
+    let mut record = left_by(&plain);
+    for session in 0..2 * MAX_OUSTED as u8 {
+        let next = writer(2, session, ReadWrite);
+        admit(&mut record, &next, Stated(Map)).unwrap();
+        record.detach(&next.mapping, None);
+    }
+    assert_eq!(admit(&mut record, &plain, RETURNING), ANOTHER);
+    assert_eq!(
+        admit(&mut record, &writer(2, 0, ReadWrite), Stated(Resume)),
+        NO_RECORD
+    );
+}
+
+/// What the fixture holds.
+fn sample() -> Record {
+    let mut record = left_by(&writer(1, 1, ReadWrite));
+    let mut second = writer(2, 1, ReadWrite);
+    second.add_address(Clients::v6([0xfd; 16]));
+    second.add_address(Clients::gid([0xfe; 16]));
+    (second.plain, second.write_through) = (true, true);
+    for new in [second, writer(3, 1, Migration)] {
+        admit(&mut record, &new, Stated(Map)).unwrap();
+    }
+    for host in [2, 3] {
+        record.detach(&writer(host, 1, ReadWrite).mapping, Some(24));
+    }
+    record.marks.failed_flushes = 5;
+    record
+}
+
+#[test]
+fn a_record_of_version_1_is_read() {
+    let hex: Vec<_> = include_str!("claims-1.hex").split_whitespace().collect();
+    let bytes: Vec<_> = (hex
+        .iter()
+        .flat_map(|line| Digest::parse(line.as_bytes()).unwrap().0))
+    .collect();
+    let mut record = blank();
+    assert_eq!(stored::decode(&bytes, &mut record), Ok(true));
+    assert_eq!(record, sample());
+}
+
+#[test]
+fn any_flipped_bit_or_cut_is_damage() {
+    let (whole, mut record) = (slot(&sample()), blank());
+    for at in 0..SLOT_LEN {
+        let mut bytes = whole.clone();
+        bytes[at] ^= 1 << (at % 8);
+        assert_eq!(stored::decode(&bytes, &mut record), Err(Damaged));
+        assert_eq!(stored::decode(&whole[..at], &mut record), Err(Damaged));
+    }
+    let mut bytes = [0; SLOT_LEN];
+    assert_eq!(stored::decode(&bytes, &mut record), Err(Damaged));
+    stored::encode(None, &mut bytes).unwrap();
+    assert_eq!(stored::decode(&bytes, &mut record), Ok(false));
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Map { takeover: bool, migrates: bool },
+    Reopen,
+    CutOff,
+    Unmap,
+    Revoke,
+    Release,
+    Reboot,
+}
+
+fn step() -> impl Strategy<Value = (Step, usize)> {
+    use Step::*;
+    let step = prop_oneof![
+        3 => any::<(bool, bool)>().prop_map(|(takeover, migrates)| Map { takeover, migrates }),
+        8 => prop::sample::select(vec![Reopen, Reopen, Reopen, CutOff, CutOff, CutOff]),
+        4 => prop::sample::select(vec![Unmap, Revoke, Release, Reboot]),
+    ];
+    (step, 0..3usize)
+}
+
+/// A host's mapping, and what the model knows that the record must work out.
+struct Host {
+    writer: Writer,
+    attached: bool,
+    /// Somebody has come to the device while it was away.
+    overtaken: bool,
+    /// An admin has ended its claim since it was last attached.
+    revoked: bool,
+}
+
+proptest! {
+    /// Host 0 is a plain client.
+    #[test]
+    fn a_mapping_goes_on_exactly_if_nobody_came_while_it_was_away(
+        steps in prop::collection::vec(step(), 0..40),
+    ) {
+        let (mut record, mut boot) = (blank(), 1);
+        let mut hosts: [Option<Host>; 3] = [None, None, None];
+        for (session, (step, n)) in (0..).zip(steps) {
+            let plain = n == 0;
+            let mapping = hosts[n].as_ref().map(|host| host.writer.mapping).unwrap_or_default();
+            let mut came = false;
+            match (step, &mut hosts[n]) {
+                (Step::Map { takeover, migrates }, None) => {
+                    let mode = if migrates { Migration } else { ReadWrite };
+                    let writer = Writer { plain, ..writer(n as u8, session, mode) };
+                    let motive = match (plain, takeover) {
+                        (true, _) => Plain { returning: !takeover },
+                        (false, true) => Stated(Map),
+                        (false, false) => Stated(MapIfFree),
+                    };
+                    came = admit(&mut record, &writer, motive).is_ok();
+                    let robs = |host: &Host| !host.attached && !host.overtaken && !host.revoked;
+                    prop_assert!(!came || takeover || !hosts.iter().flatten().any(robs));
+                    hosts[n] = came.then_some(Host { writer, attached: true, overtaken: false, revoked: false });
+                }
+                (Step::Reopen, Some(host)) => {
+                    record.observe(&sighting(boot, Some(0)));
+                    let motive = if plain { RETURNING } else { Stated(Resume) };
+                    host.attached = admit(&mut record, &host.writer, motive).is_ok();
+                    prop_assert!(!(host.attached && host.overtaken));
+                    prop_assert!(host.attached || host.overtaken || host.revoked);
+                    host.revoked &= !host.attached;
+                }
+                (Step::CutOff | Step::Revoke, Some(host)) => {
+                    if std::mem::take(&mut host.attached) {
+                        record.detach(&mapping, Some(0));
+                    }
+                    if let Step::Revoke = step {
+                        record.end_claims(|old| old.mapping == mapping);
+                        host.revoked = true;
+                    }
+                }
+                (Step::Unmap, host @ Some(_)) => {
+                    record.forget(&mapping);
+                    *host = None;
+                }
+                (Step::Release, _) => came = record.release().is_ok(),
+                (Step::Reboot, _) => {
+                    boot += 1;
+                    record = reboot(&record, boot);
+                    hosts.iter_mut().flatten().for_each(|host| host.attached = false);
+                }
+                (Step::Map { .. }, Some(_)) | (_, None) => {}
+            }
+            for host in hosts.iter_mut().flatten() {
+                host.overtaken |= came && !host.attached;
+            }
+            let attached: Vec<_> = hosts.iter().flatten().filter(|host| host.attached).collect();
+            let migrates = attached.iter().any(|host| host.writer.mode == Migration);
+            prop_assert!(attached.len() <= 1 + usize::from(migrates));
+        }
+    }
+}

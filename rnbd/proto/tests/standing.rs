@@ -1,0 +1,146 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Whether a disk may go on, as the client decides it.
+
+use rnbd_proto::{
+    attach::{Bar, Intent},
+    digest::Digest,
+    identity::{Cache, Changed, Marks},
+    message::OpenReply,
+    outage::NoPathTimeout,
+    standing::{Cause, Due, Flow, News, Offer, Standing},
+};
+
+const QUIET: News = News {
+    reconnected: false,
+    noticed: false,
+};
+const NOTICED: News = News {
+    noticed: true,
+    ..QUIET
+};
+const RECONNECTED: News = News {
+    reconnected: true,
+    ..QUIET
+};
+
+/// From a server in that `boot`, or from a C server for 0.
+fn offer(boot: u8, label: Option<u8>) -> Offer {
+    let label = label.map(|label| Digest([label; 16]));
+    Offer {
+        reply: OpenReply {
+            sectors: 100,
+            logical_block_size: 512,
+            ..OpenReply::default()
+        },
+        marks: (boot != 0).then(|| Marks::new(Digest([boot; 16]), label, 1, 0)),
+        keeps_record: boot != 0,
+        bar: None,
+    }
+}
+
+fn cut_off(first: &Offer) -> Standing {
+    let mut standing = Standing::new(first);
+    standing.set_timeout(NoPathTimeout::DEFAULT, 0);
+    standing.cut_off(0);
+    standing
+}
+
+#[test]
+fn a_disk_waits_for_ten_minutes_and_asks_all_the_while() {
+    let mut standing = cut_off(&offer(1, Some(1)));
+    assert_eq!(standing.due(QUIET, 0), Due::Now);
+    standing.refused(Cause::ServerStarting, false, 599_000);
+    assert_eq!(
+        standing.report(false),
+        (Flow::Waiting, Some(Cause::ServerStarting))
+    );
+    assert_eq!(standing.due(QUIET, 599_000), Due::At(599_500));
+    standing.tick(600_000);
+    assert_eq!(
+        standing.report(false),
+        (Flow::Failing, Some(Cause::ServerStarting))
+    );
+    assert_eq!(standing.due(QUIET, 600_000), Due::At(604_000));
+    assert_eq!(
+        standing.offered(&offer(2, Some(1)), Intent::Resume, 100, 0),
+        Ok(Cache::Unknown)
+    );
+    assert_eq!(standing.report(false), (Flow::Running, None));
+    assert_eq!(
+        standing.report(true),
+        (Flow::Stopped, Some(Cause::LostWrites))
+    );
+}
+
+#[test]
+fn what_an_admin_has_closed_is_not_polled_for() {
+    for (cause, when_noticed) in [
+        (Cause::NotAllowed, Due::Now),
+        (Cause::ClosedByServer, Due::Never),
+    ] {
+        let mut standing = Standing::new(&offer(1, None));
+        standing.refused(cause, true, 0);
+        assert_eq!(standing.report(false), (Flow::Failing, Some(cause)));
+        let due = [QUIET, NOTICED, RECONNECTED].map(|news| standing.due(news, 1 << 40));
+        assert_eq!(due, [Due::Never, when_noticed, Due::Now]);
+    }
+}
+
+#[test]
+fn only_force_ends_a_stop_for_another_writer() {
+    let (same, cause) = (offer(1, Some(1)), Cause::Barred(Bar::AnotherWriter));
+    let mut standing = cut_off(&same);
+    let barred = Offer {
+        bar: Some(Bar::AnotherWriter),
+        ..same
+    };
+    assert_eq!(
+        standing.offered(&barred, Intent::Resume, 100, 0),
+        Err(cause)
+    );
+    standing.cut_off(1);
+    standing.refused(Cause::DeviceGone, false, 2);
+    standing.confirmed(true);
+    assert_eq!(standing.report(false), (Flow::Stopped, Some(cause)));
+    assert!(!standing.outage().io_waits());
+    assert_eq!(
+        [NOTICED, RECONNECTED].map(|news| standing.due(news, 3)),
+        [Due::Never; 2]
+    );
+    assert_eq!(standing.intent(false), Err(cause));
+    assert_eq!(standing.intent(true), Ok(Intent::Force));
+    assert!(standing
+        .offered(&offer(2, Some(2)), Intent::Force, 100, 4)
+        .is_ok());
+    assert_eq!(standing.report(false), (Flow::Running, None));
+}
+
+#[test]
+fn a_stop_for_another_device_ends_when_the_right_one_is_shown() {
+    let (right, cause) = (offer(1, Some(1)), Cause::Changed(Changed::AnotherDisk));
+    let mut standing = cut_off(&right);
+    for wrong in [offer(2, Some(2)), offer(0, None)] {
+        assert_eq!(standing.offered(&wrong, Intent::Resume, 100, 0), Err(cause));
+        assert_eq!(standing.due(RECONNECTED, 0), Due::Never);
+    }
+    assert!(standing
+        .offered(&offer(2, Some(1)), Intent::Resume, 100, 0)
+        .is_ok());
+}
+
+#[test]
+fn a_server_must_know_the_disk_if_the_last_one_kept_a_record() {
+    let mut standing = cut_off(&offer(1, Some(1)));
+    assert_eq!(
+        (standing.intent(false), standing.protection()),
+        (Ok(Intent::Resume), (true, true))
+    );
+    standing
+        .offered(&offer(0, None), Intent::Resume, 100, 0)
+        .unwrap();
+    assert_eq!(
+        (standing.intent(false), standing.protection()),
+        (Ok(Intent::Adopt), (false, false))
+    );
+}

@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The file that carries the record of writers across a reboot.
+//!
+//! It is open only while it is read or written, so that its filesystem can be unmounted.
+
+use block::fs::{File, Purpose, Status};
+use kernel::{prelude::*, str::CString};
+
+use crate::proto::record::{
+    stored::{self, SLOT_LEN},
+    Record,
+};
+
+/// A place in the file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Slot(u64);
+
+impl Slot {
+    fn offset(self) -> u64 {
+        self.0 * SLOT_LEN as u64
+    }
+}
+
+pub(crate) struct ClaimsFile {
+    path: CString,
+    buffer: KVec<u8>,
+    len: u64,
+    free: KVVec<Slot>,
+    damaged: KVVec<Slot>,
+    /// The latest attempt to write has failed.
+    pub(crate) failing: bool,
+}
+
+impl ClaimsFile {
+    /// Returns `None` if the directory of `path` does not exist.
+    pub(crate) fn at(path: &[u8]) -> Result<Option<Self>> {
+        let path = core::str::from_utf8(path.trim_ascii()).map_err(|_| EINVAL)?;
+        let (directory, _) =
+            (path.rsplit_once('/').filter(|_| path.starts_with('/'))).ok_or(EINVAL)?;
+        match Status::of(&CString::try_from_fmt(fmt!("{directory}/"))?) {
+            Err(error) if error == ENOENT => return Ok(None),
+            status => status?,
+        };
+        Ok(Some(Self {
+            path: CString::try_from_fmt(fmt!("{path}"))?,
+            buffer: KVec::from_elem(0, SLOT_LEN, GFP_KERNEL)?,
+            len: 0,
+            free: KVVec::new(),
+            damaged: KVVec::new(),
+            failing: false,
+        }))
+    }
+
+    /// Reads each record into `record`, and calls `found` with it.
+    ///
+    /// If that has seen the device before, it returns the other slot: neither can be believed.
+    pub(crate) fn load(
+        &mut self,
+        record: &mut Record,
+        mut found: impl FnMut(Slot, &Record) -> Result<Option<Slot>>,
+    ) -> Result {
+        let file = match File::open(&self.path, Purpose::Read) {
+            Err(error) if error == ENOENT => return Ok(()),
+            file => file?,
+        };
+        loop {
+            let slot = Slot(self.len);
+            let bytes = file.read_at(slot.offset(), &mut self.buffer)?;
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            match stored::decode(bytes, record) {
+                Ok(true) => {
+                    if let Some(twin) = found(slot, record)? {
+                        self.damaged.extend_from_slice(&[slot, twin], GFP_KERNEL)?;
+                    }
+                }
+                Ok(false) => self.free.push(slot, GFP_KERNEL)?,
+                Err(stored::Damaged) => self.damaged.push(slot, GFP_KERNEL)?,
+            }
+            self.len += 1;
+        }
+    }
+
+    pub(crate) fn is_damaged(&self) -> bool {
+        !self.damaged.is_empty()
+    }
+
+    /// Opens the file for one round of writes. Returns also whether it had to be made anew.
+    pub(crate) fn begin(&mut self) -> Result<(File, bool)> {
+        match File::open(&self.path, Purpose::Write) {
+            Err(error) if error == ENOENT => {}
+            file => return Ok((file?, false)),
+        }
+        let file = File::open(&self.path, Purpose::Create)?;
+        for slot in (0..self.len).map(Slot) {
+            self.write(&file, slot, None)?;
+        }
+        Ok((file, true))
+    }
+
+    pub(crate) fn write(&mut self, file: &File, slot: Slot, record: Option<&Record>) -> Result {
+        stored::encode(record, &mut self.buffer).map_err(|_| EINVAL)?;
+        file.write_at(slot.offset(), &self.buffer)
+    }
+
+    /// The slot for the next new record. It stays the same until [`Self::take`], so that a write
+    /// that fails leaves no hole.
+    pub(crate) fn vacancy(&self) -> Slot {
+        self.free.last().copied().unwrap_or(Slot(self.len))
+    }
+
+    /// The vacancy has been filled.
+    pub(crate) fn take(&mut self) {
+        if self.free.pop().is_none() {
+            self.len += 1;
+        }
+    }
+
+    /// Turns the damaged slots into free ones.
+    pub(crate) fn drop_damaged(&mut self, file: &File) -> Result {
+        self.free.reserve(self.damaged.len(), GFP_KERNEL)?;
+        for slot in (0..self.len).map(Slot) {
+            if self.damaged.contains(&slot) {
+                self.write(file, slot, None)?;
+            }
+        }
+        file.sync()?;
+        self.free.extend_from_slice(&self.damaged, GFP_KERNEL)?;
+        self.damaged.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Holds a session's paths to the allow-list.
+//!
+//! A client spreads its I/O over all paths, whatever the device. So a path is kept only if its
+//! address has the right to every device that the session has open, and no I/O needs a rule.
+
+use kernel::{prelude::*, rbtree::RBTree};
+use rtrs_server::{Address, Path};
+
+use crate::{
+    policy::Policy,
+    proto::{
+        allow::{Clients, Right},
+        name::Name,
+    },
+};
+
+/// What the session's first path has told of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub(crate) uuid: [u8; 16],
+    /// The client has had the session before, with this server or another.
+    pub(crate) returning: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Paths {
+    pub(crate) origin: Option<Origin>,
+    all: KVec<Path>,
+    /// The address of the path that went last. It stands for the session until the next comes.
+    last: Option<Clients>,
+    /// What each open device takes.
+    needs: RBTree<Name, Right>,
+}
+
+impl Paths {
+    pub(crate) fn admits(&self, address: Address, policy: &Policy) -> bool {
+        let client = client_of(address);
+        (self.needs.iter()).all(|(name, needed)| policy.right(&client, name) >= *needed)
+    }
+
+    pub(crate) fn add(&mut self, path: Path, policy: &Policy) -> Result {
+        if !self.admits(path.address(), policy) {
+            return Err(EACCES);
+        }
+        self.origin.get_or_insert(Origin {
+            uuid: path.session_uuid(),
+            returning: path.is_reconnect(),
+        });
+        Ok(self.all.push(path, GFP_KERNEL)?)
+    }
+
+    pub(crate) fn remove(&mut self, path: &Path) {
+        self.all.retain(|other| !other.is(path));
+        self.last = Some(client_of(path.address()));
+    }
+
+    /// The addresses of all paths.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = Clients> + '_ {
+        self.all.iter().map(|path| client_of(path.address()))
+    }
+
+    /// The best right on the device called `name` among the paths that are up or, if none is,
+    /// among those that were.
+    pub(crate) fn best_right(&self, name: &Name, policy: &Policy) -> Right {
+        let right = |client| policy.right(&client, name);
+        let up = self.all.iter().filter(|path| path.is_up());
+        (up.map(|path| right(client_of(path.address()))).max())
+            .or_else(|| self.addresses().map(right).max())
+            .or_else(|| self.last.map(right))
+            .unwrap_or(Right::None)
+    }
+
+    /// Notes that the device called `name` takes `needed`, and bars the paths without that right.
+    ///
+    /// Returns whether there were any. Their requests may still be on the way to the device.
+    pub(crate) fn require(&mut self, name: &Name, needed: Right, policy: &Policy) -> Result<bool> {
+        match self.needs.get_mut(name) {
+            Some(old) => *old = needed,
+            None => drop(
+                self.needs
+                    .try_create_and_insert(name.clone(), needed, GFP_KERNEL)?,
+            ),
+        }
+        let lacks = |path: &&Path| policy.right(&client_of(path.address()), name) < needed;
+        Ok(self
+            .all
+            .iter()
+            .filter(lacks)
+            .inspect(|path| path.bar())
+            .count()
+            != 0)
+    }
+
+    /// The device called `name` is no longer open.
+    pub(crate) fn waive(&mut self, name: &Name) {
+        self.needs.remove(name);
+    }
+
+    /// Has the client look at its devices again.
+    pub(crate) fn notify(&self) {
+        self.all.iter().for_each(Path::notify);
+    }
+}
+
+pub(crate) fn client_of(address: Address) -> Clients {
+    match address {
+        Address::V4(address) => Clients::v4(address),
+        Address::V6(address) => Clients::v6(address),
+        Address::Gid(address) => Clients::gid(address),
+    }
+}

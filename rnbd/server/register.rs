@@ -1,0 +1,235 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The records of all devices, in memory and in step with their file.
+
+use block::{device::Exclusive, fs::File};
+use kernel::{prelude::*, rbtree::RBTree};
+
+use crate::{
+    claims_file::{ClaimsFile, Slot},
+    proto::{
+        digest::Digest,
+        identity::Marks,
+        name::Name,
+        record::{Keeping, Record},
+    },
+};
+
+/// From this many records on, a new one replaces that of a device which has no writer.
+const ROOMY: usize = 4096;
+
+/// A device's record, and what the server has of the device now.
+pub(crate) struct Entry {
+    pub(crate) record: KBox<Record>,
+    /// Keeps local users off while a claim stands.
+    pub(crate) hold: Option<Exclusive>,
+    /// The kernel's name for the device, once it has been seen.
+    pub(crate) backing: Option<Name>,
+    /// The file has an older version.
+    pub(crate) unsaved: bool,
+    slot: Option<Slot>,
+    /// Orders the entries by their latest writer.
+    turn: u64,
+}
+
+pub(crate) struct Register {
+    pub(crate) entries: RBTree<Digest, Entry>,
+    /// A change that counts only once it is stored is made here first.
+    pub(crate) draft: KBox<Record>,
+    file: Option<ClaimsFile>,
+    len: usize,
+    turns: u64,
+}
+
+/// A record is large, so only these have one on the stack, and none while it calls a filesystem.
+#[inline(never)]
+fn blank(marks: Marks) -> Result<KBox<Record>> {
+    Ok(KBox::new(Record::new(marks), GFP_KERNEL)?)
+}
+
+#[inline(never)]
+pub(crate) fn copy(to: &mut Record, from: &Record) {
+    to.clone_from(from);
+}
+
+#[inline(never)]
+pub(crate) fn clear(record: &mut Record, marks: Marks) {
+    *record = Record::new(marks);
+}
+
+impl Entry {
+    fn new(record: &Record, slot: Option<Slot>) -> Result<Self> {
+        let mut own = blank(record.marks)?;
+        copy(&mut own, record);
+        Ok(Self {
+            record: own,
+            hold: None,
+            backing: None,
+            unsaved: false,
+            slot,
+            turn: 0,
+        })
+    }
+
+    /// Lets local users in if no claim stands, and none would come back with a reboot.
+    pub(crate) fn settle(&mut self) {
+        if !self.unsaved && !self.record.is_claimed() {
+            self.hold = None;
+        }
+    }
+}
+
+impl Register {
+    pub(crate) fn load(path: &[u8], boot: &Digest) -> Result<Self> {
+        let (mut entries, mut draft) = (RBTree::<Digest, Entry>::new(), blank(Marks::default())?);
+        let mut file = ClaimsFile::at(path)?;
+        if let Some(file) = &mut file {
+            file.load(&mut draft, |slot, record| {
+                let key = record.marks.key();
+                if let Some(twin) = entries.remove(&key) {
+                    return Ok(twin.slot);
+                }
+                let mut entry = Entry::new(record, Some(slot))?;
+                entry.record.enter_boot(boot);
+                entries.try_create_and_insert(key, entry, GFP_KERNEL)?;
+                Ok(None)
+            })?;
+        }
+        Ok(Self {
+            len: entries.keys().count(),
+            entries,
+            draft,
+            file,
+            turns: 0,
+        })
+    }
+
+    pub(crate) fn keeping(&self) -> Keeping {
+        match &self.file {
+            None => Keeping::Volatile,
+            Some(file) if file.is_damaged() => Keeping::Damaged,
+            Some(_) => Keeping::Kept,
+        }
+    }
+
+    pub(crate) fn is_failing(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| file.failing)
+    }
+
+    /// Stores the draft and then makes it the record of `key`. An error changes no record.
+    pub(crate) fn commit(&mut self, key: &Digest) -> Result<&mut Entry> {
+        let is_new = self.entries.get(key).is_none();
+        if is_new {
+            self.add(key)?;
+        }
+        let own = self.entries.get(key).and_then(|entry| entry.slot);
+        let slot = own.or(self.file.as_ref().map(ClaimsFile::vacancy));
+        let stored = self.with_file(|file, open, _, draft| {
+            file.write(open, slot.ok_or(EINVAL)?, Some(draft))?;
+            open.sync()
+        });
+        if stored.is_err() && own.is_none() && is_new {
+            self.entries.remove(key);
+            self.len -= 1;
+            stored?;
+        }
+        let entry = self.entries.get_mut(key).ok_or(EINVAL)?;
+        // The draft may have reached the file all the same.
+        entry.unsaved = stored.is_err();
+        stored?;
+        if let (None, Some(file)) = (own, &mut self.file) {
+            file.take();
+        }
+        self.turns += 1;
+        (entry.slot, entry.turn) = (slot, self.turns);
+        core::mem::swap(&mut entry.record, &mut self.draft);
+        Ok(entry)
+    }
+
+    /// Adds an entry without writers.
+    fn add(&mut self, key: &Digest) -> Result {
+        let mut entry = Entry::new(&self.draft, None)?;
+        clear(&mut entry.record, self.draft.marks);
+        let idle = |(_, old): &(&Digest, &Entry)| old.record.writers().next().is_none();
+        let oldest = (self.len >= ROOMY)
+            .then(|| {
+                self.entries
+                    .iter()
+                    .filter(idle)
+                    .min_by_key(|(_, old)| old.turn)
+            })
+            .flatten();
+        entry.slot = oldest.and_then(|(_, old)| old.slot);
+        let oldest = oldest.map(|(key, _)| *key);
+        self.entries
+            .try_create_and_insert(*key, entry, GFP_KERNEL)?;
+        match oldest {
+            Some(oldest) => drop(self.entries.remove(&oldest)),
+            None => self.len += 1,
+        }
+        Ok(())
+    }
+
+    /// Stores the record of `key` if it is unsaved, and lets go of its device if that is due.
+    pub(crate) fn save(&mut self, key: &Digest) {
+        self.save_where(|entries, each| entries.get_mut(key).map_or(Ok(()), each));
+    }
+
+    /// The same for every record.
+    pub(crate) fn save_all(&mut self) {
+        self.save_where(|entries, each| entries.values_mut().try_for_each(each));
+    }
+
+    fn save_where(
+        &mut self,
+        chosen: impl Fn(&mut RBTree<Digest, Entry>, &mut dyn FnMut(&mut Entry) -> Result) -> Result,
+    ) {
+        let mut due = false;
+        let _ = chosen(&mut self.entries, &mut |entry| {
+            due |= entry.unsaved;
+            Ok(())
+        });
+        let saved = due
+            && (self.with_file(|file, open, entries, _| {
+                chosen(entries, &mut |entry| match entry.slot {
+                    Some(slot) if entry.unsaved => file.write(open, slot, Some(&entry.record)),
+                    Some(_) | None => Ok(()),
+                })?;
+                open.sync()
+            }))
+            .is_ok();
+        let _ = chosen(&mut self.entries, &mut |entry| {
+            entry.unsaved &= !saved;
+            entry.settle();
+            Ok(())
+        });
+    }
+
+    /// The admin accepts that nobody knows who wrote the devices whose records are damaged.
+    pub(crate) fn drop_damaged(&mut self) -> Result {
+        self.with_file(|file, open, _, _| file.drop_damaged(open))
+    }
+
+    /// Runs `write` with the file open, if there is one. `EREMOTEIO` if that fails.
+    fn with_file(
+        &mut self,
+        write: impl FnOnce(&mut ClaimsFile, &File, &mut RBTree<Digest, Entry>, &Record) -> Result,
+    ) -> Result {
+        let Some(file) = &mut self.file else {
+            return Ok(());
+        };
+        let result = file.begin().and_then(|(open, is_new)| {
+            if is_new {
+                (self.entries.values_mut()).for_each(|entry| entry.unsaved = true);
+            }
+            write(file, &open, &mut self.entries, &self.draft)
+        });
+        match result {
+            Err(error) if error == ENOMEM => return Err(error),
+            Err(error) if !file.failing => pr_err!("cannot write claims_file: {error:?}\n"),
+            Err(_) | Ok(()) => {}
+        }
+        file.failing = result.is_err();
+        result.map_err(|_| EREMOTEIO)
+    }
+}
