@@ -489,7 +489,12 @@ pub fn rnbd(runner: &mut Runner) {
     const SECTORS: u64 = 2048;
     let (io, open, info) = (wire::io, wire::open, wire::session_info);
     let (data, none) = (Write(&[0xee; 512]), Write(&[]));
-    let messages: [(&str, Vec<u8>, Transfer, i32); 35] = [
+    let (attach, leave) = (
+        || open(HOLLOW, true).with16(0, 0x101),
+        || open(SCRATCH, false).with16(0, 0x102),
+    );
+    let check = |id| wire::close(id).with16(0, 0x103);
+    let messages: [(&str, Vec<u8>, Transfer, i32); 42] = [
         ("empty message", vec![], none, EINVAL),
         ("unknown type", info().with16(0, 6), Read(36), EINVAL),
         ("a reply", wire::open_reply(), Read(56), EINVAL),
@@ -535,6 +540,18 @@ pub fn rnbd(runner: &mut Runner) {
             Read(56),
             EEXIST,
         ),
+        ("short attach", attach().resized(263), Read(112), EINVAL),
+        ("unknown intent", attach().with(5, &[5]), Read(112), EINVAL),
+        (
+            "attach with the room of an open",
+            attach(),
+            Read(56),
+            EINVAL,
+        ),
+        ("short leave", leave().resized(263), none, EINVAL),
+        ("leave as a read", leave(), Read(0), EINVAL),
+        ("check as a read", check(RW), Read(0), EINVAL),
+        ("check of an unknown id", check(u32::MAX), none, ENOTCONN),
         ("short close", wire::close(RW).resized(7), none, EINVAL),
         ("close as a read", wire::close(RW), Read(0), EINVAL),
         ("close of an unknown id", wire::close(u32::MAX), none, 0),

@@ -1,16 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An open that overlaps another one of the same device, or a forced close.
+//! An open that overlaps another one of the same device.
 //!
-//! The server reads a device's label after it has chosen the id, and without a lock. A FIFO in
+//! The server reads a device's label before it chooses the id, and without a lock. A FIFO in
 //! place of the label holds an open at that point.
 
 use crate::{
     as_client::{case, HOLLOW, SCRATCH},
-    client::{Client, Transfer::Read, Wire::Plain},
+    client::{
+        Client,
+        Transfer::{Read, Write},
+        Wire::Plain,
+    },
     disk::Disk,
     expect, wait_until,
-    wire::{self, READ},
+    wire::{self, Fields as _, READ},
     Result, Runner,
 };
 use libc::ENOMEM;
@@ -61,6 +65,14 @@ impl Held {
         Ok(Self { id, thread, writer })
     }
 
+    /// Lets it go on, and returns the device's id.
+    fn finish(self, client: &mut Client) -> Result<u32> {
+        drop(self.writer);
+        let (errno, reply) = client.reply(self.id, Read(56))?;
+        expect("errno of the open", errno, 0)?;
+        Ok(reply.field(4, 4) as u32)
+    }
+
     /// Lets it go on, and fails its next allocation.
     fn fail(self, client: &mut Client) -> Result {
         fs::write(self.thread.join("fail-nth"), "1")?;
@@ -86,20 +98,17 @@ pub fn opens(runner: &mut Runner) {
         let mut client = Client::ready(Plain)?;
         let (first, second) = (Held::open(&mut client, 0)?, Held::open(&mut client, 1)?);
         first.fail(&mut client)?;
-        ensure!(Path::new(EXPORT).exists(), "closed under the second open");
         second.fail(&mut client)?;
         ensure!(!Path::new(EXPORT).exists(), "the device is still open");
         Ok(())
     });
-    case(runner, "an open fails after a forced close", || {
-        let lowest = Client::ready(Plain)?.open(HOLLOW, false)?;
+    case(runner, "both opens succeed", || {
         let mut client = Client::ready(Plain)?;
-        let open = Held::open(&mut client, 1)?;
-        for session in fs::read_dir(format!("{EXPORT}/sessions"))? {
-            fs::write(session?.path().join("force_close"), "1")?;
-        }
+        let (first, second) = (Held::open(&mut client, 0)?, Held::open(&mut client, 1)?);
+        let id = second.finish(&mut client)?;
+        expect("the id of the other", first.finish(&mut client)?, id)?;
+        client.call(0, 0, &wire::close(id), Write(&[]))?;
         ensure!(!Path::new(EXPORT).exists(), "the device is still open");
-        open.fail(&mut client)?;
-        expect("the next id", client.open(HOLLOW, false)?, lowest)
+        Ok(())
     });
 }

@@ -72,7 +72,7 @@ impl Server {
         let (path, session) = (Path::new()?, format!("victim{}", unique()));
         let listener = Id::listen(&path.channel, SocketAddrV4::new(SERVER, PORT))?;
         let line = format!(
-            "sessname={session} dest_port={PORT} path=ip:{CLIENT},ip:{SERVER} device_path=disk {options}"
+            "sessname={session} dest_port={PORT} path=ip:{CLIENT},ip:{SERVER} no_path_timeout=0 device_path=disk {options}"
         );
         let mut server = Self {
             path,
