@@ -23,6 +23,27 @@ use kernel::{
 
 use crate::{device::BlockDevice, sys, Io, Operation};
 
+/// Where [`flush`] runs. It may wait for a device, and so must not hold up kblockd.
+static FLUSHES: AtomicPtr<sys::workqueue_struct> = AtomicPtr::new(ptr::null_mut());
+
+/// # Safety
+///
+/// Must be called once, and succeed before anything else here is used.
+pub(crate) unsafe fn init() -> Result {
+    // SAFETY: The name is a C string.
+    let queue = unsafe { sys::alloc_reclaim_queue(c"rdma_rust_flush".as_char_ptr()) };
+    FLUSHES.store(queue, Relaxed);
+    (!queue.is_null()).then_some(()).ok_or(ENOMEM)
+}
+
+/// # Safety
+///
+/// Must be called once, after [`init`] has succeeded and when no [`Pool`] is left.
+pub(crate) unsafe fn exit() {
+    // SAFETY: By this function's requirements, the queue exists and nobody uses it.
+    unsafe { sys::destroy_workqueue(FLUSHES.load(Relaxed)) };
+}
+
 /// Takes the outcome of a bio.
 pub trait Completion: Send + 'static {
     /// Runs once, in any context, hard IRQ too. The bio's slot is free again by then.
@@ -300,8 +321,8 @@ unsafe extern "C" fn end_io<C: Completion>(bio: *mut sys::bio) {
         && held.device.has_write_cache()
     {
         // SAFETY: The work is initialised, and not pending since only the slot's owner queues it.
-        // The claim passes to it, and the pool waits for both.
-        unsafe { sys::kblockd_schedule_work((*slot).flush.get()) };
+        // The claim passes to it, and the pool waits for both. The queue outlives all pools.
+        unsafe { sys::bio_work_queue(FLUSHES.load(Relaxed), (*slot).flush.get()) };
         return;
     }
     // SAFETY: As above, and it is not used again until the next `submit`.

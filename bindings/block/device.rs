@@ -189,6 +189,18 @@ impl BlockDevice {
         (features & sys::RUST_BLK_FEAT_IO_STAT != 0).then_some(written.wrapping_add(discarded))
     }
 
+    /// Whether this host's page cache has writes for the device that have not been sent.
+    pub fn has_dirty_pages(&self) -> bool {
+        // SAFETY: By the type invariant.
+        unsafe { sys::bdev_is_dirty(self.bdev) }
+    }
+
+    /// Sends those, and waits for them. Linux does so by itself only at the last close. Sleeps.
+    pub fn write_dirty_pages(&self) -> Result {
+        // SAFETY: By the type invariant.
+        to_result(unsafe { sys::sync_blockdev(self.bdev) })
+    }
+
     /// Makes the writes that have ended durable. Sleeps.
     pub fn flush(&self) -> Result {
         // SAFETY: By the type invariant.

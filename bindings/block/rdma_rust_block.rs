@@ -27,6 +27,8 @@ struct Block;
 
 impl kernel::Module for Block {
     fn init(_module: &'static ThisModule) -> Result<Self> {
+        // SAFETY: This runs once, and before any module that uses this one can load.
+        unsafe { bio::init() }?;
         Ok(Self)
     }
 }
@@ -34,5 +36,7 @@ impl kernel::Module for Block {
 impl Drop for Block {
     fn drop(&mut self) {
         mq::wait_for_nodes();
+        // SAFETY: The modules that use this one are gone, and with them their pools.
+        unsafe { bio::exit() };
     }
 }

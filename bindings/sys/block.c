@@ -93,6 +93,21 @@ unsigned long rdma_rust_bdev_stat_sectors(struct block_device *bdev, enum stat_g
 	return part_stat_read(bdev, sectors[group]);
 }
 
+bool rdma_rust_bdev_is_dirty(struct block_device *bdev)
+{
+	return mapping_tagged(bdev->bd_mapping, PAGECACHE_TAG_DIRTY);
+}
+
+struct workqueue_struct *rdma_rust_alloc_reclaim_queue(const char *name)
+{
+	return alloc_workqueue("%s", WQ_MEM_RECLAIM | WQ_UNBOUND, 0, name);
+}
+
+bool rdma_rust_bio_work_queue(struct workqueue_struct *queue, struct work_struct *work)
+{
+	return queue_work(queue, work);
+}
+
 void rdma_rust_bio_work_init(struct work_struct *work, work_func_t func)
 {
 	INIT_WORK(work, func);
