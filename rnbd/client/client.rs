@@ -161,6 +161,17 @@ impl Lease {
     }
 }
 
+impl Clone for Lease {
+    fn clone(&self) -> Self {
+        if let Some(Entry::Ready { users, .. }) =
+            self.client.sessions.lock().get_mut(&self.session.name)
+        {
+            *users += 1;
+        }
+        Self::new(&self.client, &self.session)
+    }
+}
+
 impl Drop for Lease {
     fn drop(&mut self) {
         self.client.release(&self.session.name);

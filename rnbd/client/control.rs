@@ -74,11 +74,14 @@ impl Control {
         opened.offer.bar.map_or(Ok(opened), |_| Err(ESTALE))
     }
 
-    /// Closes `name` by `route`, or else remembers to close it later.
+    /// Closes `name` by `route` or by name, or else remembers to close it later.
     pub(crate) fn give_up(&mut self, name: Name, route: Option<Route>, orphan_place: OrphanPlace) {
         let closed = route.is_some_and(|route| self.close(route).is_ok());
         if !closed {
-            self.orphans.insert(orphan_place.into_node(name, ()));
+            self.orphans
+                .insert(orphan_place.into_node(name.clone(), ()));
+            // The session may end with this disk. If this fails, the name stays an orphan.
+            let _ = self.close_orphan(&name);
         }
     }
 

@@ -23,7 +23,7 @@ use crate::{
     control::{cause_of, Control, Opened},
     proto::{
         access::AccessMode,
-        attach::Attach,
+        attach::{Attach, Intent},
         flush::Ledger,
         identity::Cache,
         message::Open,
@@ -325,7 +325,9 @@ impl Device {
         let opened = result.inspect_err(|&error| self.note_refusal(&mut state, epoch, error))?;
         if self.resume(&mut state, &opened, &attach).is_err() {
             drop(state);
-            if opened.offer.bar.is_none() {
+            // A claim that has resumed is the disk's own, and lasts until the unmap.
+            let is_own = intent == Intent::Resume && opened.offer.marks.is_some();
+            if opened.offer.bar.is_none() && !is_own {
                 // Otherwise the server closes it when the session ends.
                 let _ = control.close(opened.route());
             }

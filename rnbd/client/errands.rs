@@ -48,6 +48,11 @@ impl<T: Copy> Answer<T> {
         self.given.wait_interruptible(timeout_ms)?;
         self.result.copy().unwrap_or(Err(ETIMEDOUT))
     }
+
+    /// Gives the errand that long to be carried out, whatever signals come.
+    pub(crate) fn allow(&self, timeout_ms: u64) {
+        self.given.wait(Some(timeout_ms));
+    }
 }
 
 enum Errand {

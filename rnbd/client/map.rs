@@ -23,6 +23,9 @@ use crate::{
 /// RTRS needs segments to meet at multiples of 4 KiB.
 const VIRTUAL_BOUNDARY_MASK: usize = 4095;
 
+/// How long a map that has failed waits for the server to close the device.
+const FAREWELL_MS: u64 = 1000;
+
 /// Opens a device on the session of `lease`, and gives it a disk.
 pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
     let (session, name) = (lease.session.clone(), &options.device);
@@ -35,7 +38,12 @@ pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
         .reserve(name)
         .map_err(|error| refuse(error, "cannot take the name"))?;
     let abandon = |may_be_open: bool| match may_be_open {
-        true => drop(session.close(name, None)),
+        // The session must last until the server has heard, or the claim would stay.
+        true => drop(
+            session
+                .close(name, None)
+                .map(|answer| answer.allow(FAREWELL_MS)),
+        ),
         false => session.remove(name),
     };
     let notices = session.signals.notices();
@@ -57,7 +65,7 @@ pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
             abandon(error == EINTR || error == ECONNABORTED);
             refuse(error, explain(error))
         })?;
-    let device = new_device(lease, options, &opened).map_err(|error| {
+    let device = new_device(lease.clone(), options, &opened).map_err(|error| {
         abandon(true);
         refuse(error, "cannot make a disk with the server's limits")
     })?;

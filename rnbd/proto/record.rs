@@ -109,6 +109,18 @@ pub enum Motive {
     },
 }
 
+impl Motive {
+    /// Whether it may come from a disk that has had the device before.
+    pub fn may_be_reopen(self) -> bool {
+        use Intent::{Adopt, Resume};
+
+        matches!(
+            self,
+            Self::Stated(Resume | Adopt) | Self::Plain { returning: true }
+        )
+    }
+}
+
 /// How far the record as a whole can be relied on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keeping {
@@ -229,6 +241,7 @@ impl Record {
                 for address in new.addresses() {
                     own.add_address(*address);
                 }
+                self.oust(Ousting::AnotherWriter, |old| old.tenure == Tenure::Ended);
                 return Ok(false);
             }
         }
@@ -353,7 +366,7 @@ impl Record {
         }
         // The other one writes on, and from now on alone.
         if self.is_claimed() {
-            self.oust(Ousting::AnotherWriter, |old| old.tenure == Tenure::Ended);
+            any |= self.oust(Ousting::AnotherWriter, |old| old.tenure == Tenure::Ended);
         }
         any
     }

@@ -20,7 +20,7 @@ use crate::{
         attach::Intent,
         digest::Digest,
         name::Name,
-        record::{Denial, Keeping, Motive, Tenure, Writer},
+        record::{Denial, Keeping, Motive, Sighting, Tenure, Writer},
     },
     refused::Refused,
     register::{self, Entry, Register},
@@ -96,10 +96,7 @@ impl Inner {
             ousted |= entry.record.release().is_ok();
         }
         entry.backing = Name::new(found.device.name(&mut [0; 48]));
-        if ousted {
-            pr_warn!("{}: used here while its writer was away\n", Backing(entry));
-            entry.unsaved = true;
-        }
+        note_local_use(entry, ousted);
     }
 
     /// Whether the record of `key` is at this time that of another device with the same label.
@@ -117,6 +114,31 @@ impl Inner {
         }
         self.register.save_all();
     }
+}
+
+fn note_local_use(entry: &mut Entry, ousted: bool) {
+    if ousted {
+        pr_warn!("{}: used here while its writer was away\n", Backing(entry));
+        entry.unsaved = true;
+    }
+}
+
+/// Looks for writes to a device that is held for absent writers. A reboot would hide them.
+fn patrol(entry: &mut Entry) {
+    entry.hold.take_if(|held| !held.is_present());
+    let Some(held) = entry.hold.as_ref().filter(|_| !entry.record.is_attached()) else {
+        return;
+    };
+    let sighting = Sighting {
+        marks: entry.record.marks,
+        changed: held.sectors_changed(),
+        counts_from_zero: false,
+    };
+    let ousted = match held.has_dirty_pages() && entry.record.is_claimed() {
+        true => entry.record.release().is_ok(),
+        false => entry.record.observe(&sighting),
+    };
+    note_local_use(entry, ousted);
 }
 
 /// A claim that the file still shows after an unmap harms nobody, so the device is let go at once.
@@ -340,15 +362,15 @@ impl Claims {
         held
     }
 
-    /// Stores what is unsaved, and lets go of devices that were pulled.
+    /// Looks at the devices that are held, and stores what is unsaved.
     ///
     /// Returns the session and device names of the claims whose devices are not held.
     pub(crate) fn tend(&self) -> Result<KVVec<(Name, Name)>> {
         let register = &mut self.inner.lock().register;
+        register.entries.values_mut().for_each(patrol);
         register.save_all();
         let mut unheld = KVVec::new();
-        for entry in register.entries.values_mut() {
-            entry.hold.take_if(|held| !held.is_present());
+        for entry in register.entries.values() {
             for writer in entry.record.writers() {
                 if state(entry, writer) == UNHELD {
                     unheld.push((writer.session.clone(), writer.device.clone()), GFP_KERNEL)?;
@@ -362,6 +384,7 @@ impl Claims {
     pub(crate) fn close(&self) {
         let register = &mut self.inner.lock().register;
         for entry in register.entries.values_mut() {
+            patrol(entry);
             entry.unsaved |= entry.record.writers().next().is_some();
         }
         register.save_all();

@@ -87,17 +87,17 @@ impl ClaimsFile {
         !self.damaged.is_empty()
     }
 
-    /// Opens the file for one round of writes. Returns also whether it had to be made anew.
-    pub(crate) fn begin(&mut self) -> Result<(File, bool)> {
+    /// Opens the file for one round of writes. If it is gone, calls `lost` and makes it anew.
+    pub(crate) fn begin(&mut self, lost: impl FnOnce()) -> Result<File> {
         match File::open(&self.path, Purpose::Write) {
-            Err(error) if error == ENOENT => {}
-            file => return Ok((file?, false)),
+            Err(error) if error == ENOENT => lost(),
+            file => return file,
         }
         let file = File::open(&self.path, Purpose::Create)?;
         for slot in (0..self.len).map(Slot) {
             self.write(&file, slot, None)?;
         }
-        Ok((file, true))
+        Ok(file)
     }
 
     pub(crate) fn write(&mut self, file: &File, slot: Slot, record: Option<&Record>) -> Result {

@@ -35,6 +35,9 @@ pub(crate) struct Found {
 impl Found {
     pub(crate) fn open(path: &CStr, writable: bool, boot: Digest) -> Result<Self> {
         let device = BlockDevice::open(path, writable)?;
+        // What this host has written must show in the statistics, and not land on a client's data.
+        // An error is its writer's to hear of.
+        let _ = device.write_dirty_pages();
         let mut buffer = KVec::from_elem(0, PATH_MAX, GFP_KERNEL)?;
         let label = label(&device, &mut buffer)?;
         Ok(Self {

@@ -16,6 +16,9 @@ use crate::{
     },
 };
 
+/// Twice the paths that a session can have at once.
+const MAX_SEEN: usize = 256;
+
 /// What the session's first path has told of it.
 #[derive(Clone, Copy)]
 pub(crate) struct Origin {
@@ -30,6 +33,8 @@ pub(crate) struct Paths {
     all: KVec<Path>,
     /// The address of the path that went last. It stands for the session until the next comes.
     last: Option<Clients>,
+    /// Every address that a path has had. Its I/O can outlast the path.
+    seen: KVec<Clients>,
     /// What each open device takes.
     needs: RBTree<Name, Right>,
 }
@@ -43,6 +48,13 @@ impl Paths {
     pub(crate) fn add(&mut self, path: Path, policy: &Policy) -> Result {
         if !self.admits(path.address(), policy) {
             return Err(EACCES);
+        }
+        let client = client_of(path.address());
+        if !self.seen.contains(&client) {
+            if self.seen.len() == MAX_SEEN {
+                self.seen.remove(0)?;
+            }
+            self.seen.push(client, GFP_KERNEL)?;
         }
         self.origin.get_or_insert(Origin {
             uuid: path.session_uuid(),
@@ -74,7 +86,7 @@ impl Paths {
 
     /// Notes that the device called `name` takes `needed`, and bars the paths without that right.
     ///
-    /// Returns whether there were any. Their requests may still be on the way to the device.
+    /// Returns whether the session has ever had such a path, whose I/O may still be under way.
     pub(crate) fn require(&mut self, name: &Name, needed: Right, policy: &Policy) -> Result<bool> {
         match self.needs.get_mut(name) {
             Some(old) => *old = needed,
@@ -83,14 +95,17 @@ impl Paths {
                     .try_create_and_insert(name.clone(), needed, GFP_KERNEL)?,
             ),
         }
-        let lacks = |path: &&Path| policy.right(&client_of(path.address()), name) < needed;
-        Ok(self
+        let lacks = |client: &Clients| policy.right(client, name) < needed;
+        let mut any = self.seen.iter().any(lacks);
+        for path in self
             .all
             .iter()
-            .filter(lacks)
-            .inspect(|path| path.bar())
-            .count()
-            != 0)
+            .filter(|path| lacks(&client_of(path.address())))
+        {
+            path.bar();
+            any = true;
+        }
+        Ok(any)
     }
 
     /// The device called `name` is no longer open.

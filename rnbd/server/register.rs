@@ -218,12 +218,9 @@ impl Register {
         let Some(file) = &mut self.file else {
             return Ok(());
         };
-        let result = file.begin().and_then(|(open, is_new)| {
-            if is_new {
-                (self.entries.values_mut()).for_each(|entry| entry.unsaved = true);
-            }
-            write(file, &open, &mut self.entries, &self.draft)
-        });
+        let entries = &mut self.entries;
+        let open = file.begin(|| entries.values_mut().for_each(|entry| entry.unsaved = true));
+        let result = open.and_then(|open| write(file, &open, entries, &self.draft));
         match result {
             Err(error) if error == ENOMEM => return Err(error),
             Err(error) if !file.failing => pr_err!("cannot write claims_file: {error:?}\n"),

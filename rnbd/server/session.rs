@@ -79,6 +79,10 @@ impl Session {
     pub(crate) fn add_path(&self, path: Path) -> Result {
         self.with_paths(|paths, policy| paths.add(path, policy))?;
         self.new_path.store(true, Relaxed);
+        // It may have the right that the others lack.
+        if self.denied.swap(false, Relaxed) {
+            self.paths.lock().notify();
+        }
         Ok(())
     }
 
@@ -171,6 +175,10 @@ impl Session {
         found: Found,
         motive: Motive,
     ) -> Result<AttachReply, Refused> {
+        // A loop device before its set-up, or an array that is being assembled, is not another one.
+        if motive.may_be_reopen() && found.device.sectors() == 0 {
+            return Err(Refused::new(ENODEV, "the device is empty"));
+        }
         let ticket = Ticket::take()?;
         if let Some(in_another_mode) = ids.named(&open.name).map(|export| export.info.id) {
             self.close(ids, in_another_mode, Parting::Unmapped, ENOTCONN);
@@ -275,7 +283,7 @@ impl Session {
         export.publish(&self.dispatcher)
     }
 
-    /// Returns whether any path had to go.
+    /// Returns whether I/O without the right may be under way.
     fn bar_paths(&self, info: &Info) -> Result<bool> {
         let needed = Right::needed_for(info.mode());
         self.with_paths(|paths, policy| paths.require(&info.name, needed, policy))

@@ -141,6 +141,10 @@ fn a_migration_outlasts_outages_but_not_a_revoke() {
         let mut record = reboot(&record, 2);
         assert_eq!(admit(&mut record, &b, Stated(Resume)), Ok(false));
         assert_eq!(admit(&mut record.clone(), &a, Stated(Resume)), Ok(false));
+        let mut both = reboot(&record, 2);
+        assert!(both.end_claims(|_| true));
+        assert_eq!(admit(&mut both, &b, Stated(Resume)), Ok(false));
+        assert_eq!(admit(&mut both, &a, Stated(Resume)), ANOTHER);
         assert!(record.end_claims(|old| old.mapping == a.mapping));
         assert_eq!(admit(&mut record, &a, Stated(Resume)), ANOTHER);
     }
