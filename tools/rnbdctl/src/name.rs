@@ -21,6 +21,15 @@ impl Name {
         &self.0
     }
 
+    /// As one word for a shell, for a command that the admin may paste.
+    pub fn quoted(&self) -> String {
+        let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_".contains(byte);
+        match self.0.iter().all(is_plain) {
+            true => self.to_string(),
+            false => format!("'{}'", self.to_string().replace('\'', r"\x27")),
+        }
+    }
+
     pub fn as_path(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.0))
     }
@@ -103,6 +112,12 @@ mod tests {
             let escaped = name.as_bytes().escape_ascii().to_string();
             assert_eq!(Name::from_kernel(&escaped), name);
         }
+    }
+
+    #[test]
+    fn a_shell_finds_nothing_to_run_in_a_quoted_name() {
+        assert_eq!(Name::new("host-1").quoted(), "host-1");
+        assert_eq!(Name::new("a';$(b)").quoted(), r"'a\x27;$(b)'");
     }
 
     #[test]

@@ -22,7 +22,8 @@ impl Doctor<'_> {
                 path.source
             ),
             _ => format!(
-                "run `rnbdctl recover`; if that fails, `rnbdctl doctor {}`",
+                "run `rnbdctl recover {}`; if that fails, `rnbdctl doctor {}`",
+                session.name.quoted(),
                 path.label()
             ),
         };
