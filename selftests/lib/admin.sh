@@ -26,7 +26,8 @@ readonly EACCES='Permission denied' EAGAIN='Resource temporarily unavailable' \
 	EINVAL='Invalid argument' EIO='Input/output error' ENOENT='No such file or directory' \
 	ENOMEM='Cannot allocate memory' ENXIO='No such device or address' \
 	EOPNOTSUPP='Operation not supported' EPERM='Operation not permitted' \
-	EPROTONOSUPPORT='Protocol not supported' SERVER_CTL=/sys/class/rnbd-server/ctl
+	EPROTONOSUPPORT='Protocol not supported' EREMOTEIO='Remote I/O error' \
+	ESTALE='Stale file handle' EUCLEAN='Structure needs cleaning' SERVER_CTL=/sys/class/rnbd-server/ctl
 
 attempt() {
 	local status=0

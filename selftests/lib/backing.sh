@@ -11,11 +11,22 @@
 #       /dev/mapper/NAME over a loop device. It advertises a write cache,
 #       discard and write-zeroes, and `dmsetup suspend NAME` holds its I/O.
 #       TARGET is "linear @ 0" by default; @ is the loop device: "delay @ 0 50".
+#   dm_clean_up NAME
+#       where it runs, removes a device-mapper device that may have been exported
+#   null_cut_power NAME
+#       where it runs, replaces that null_blk by one with its data but not its cache
+#   open_exclusively DEVICE
+#       where it runs; fails with EBUSY if something holds DEVICE
 #   release_claims DEVICE
 #       where it runs, ends the claims that absent writers have on DEVICE. A Rust
 #       server holds the device until then. The removal of the above does this.
 
 NULLB=/sys/kernel/config/nullb
+
+# 0200 is O_EXCL.
+open_exclusively() {
+	perl -e 'sysopen(D, shift, 0200) or die "$!\n"' "$1"
+}
 
 release_claims() {
 	local ctl=/sys/class/rnbd-server/ctl claims key state backing
@@ -43,6 +54,11 @@ null_add() {
 
 null_remove() {
 	rmdir "$NULLB/$1"
+}
+
+null_cut_power() {
+	put "$NULLB/$1/power" 0
+	put "$NULLB/$1/power" 1
 }
 
 null_clean_up() {

@@ -25,7 +25,9 @@
 #                                    session $SESSION (or sessname=); sets DISK to
 #                                    /dev/rnbdN, and unmaps it when the case ends
 #   map_now DEVICE [OPTION...]       the same, but leaves it mapped
+#   find_mapped SESSION DEVICE       sets DISK to a disk that is mapped
 #   unmap_disk DISK [normal|force]
+#   end_waits                        every mapped disk fails I/O that has no path, as C's do
 #   client_path N, server_path N     print a path's sysfs directory
 
 read -ra PAIRINGS <<<"${LAB_PAIRINGS:-rust-rust rust-rust-plain rust-c c-rust}"
@@ -89,6 +91,10 @@ server_is_idle() {
 	[[ -e /sys/class/rnbd-server ]] && absent '/sys/class/rtrs-server/*'
 }
 
+session_has_ended() {
+	[[ ! -e /sys/class/rtrs-server/$1 ]] && absent "/sys/class/rnbd-server/ctl/devices/*/sessions/$1"
+}
+
 # server_is_fresh SETTING...: true if no case has left a session, a claim or a rule.
 server_is_fresh() {
 	local ctl=/sys/class/rnbd-server/ctl
@@ -138,7 +144,11 @@ map_now() {
 		[[ $option != sessname=* ]] || session=${option#*=}
 	done
 	put "$RNBD_CTL/map_device" "sessname=$session $* ${paths[*]} device_path=$device" || return
-	DISK_LINK=$RNBD_CTL/devices/${device//\//!}@$session
+	find_mapped "$session" "$device"
+}
+
+find_mapped() {
+	DISK_LINK=$RNBD_CTL/devices/${2//\//!}@$1
 	cd -P "$DISK_LINK" || return
 	# shellcheck disable=SC2034 # for the caller
 	DISK=/dev/${PWD##*/}
@@ -156,6 +166,13 @@ unmap_if_mapped() {
 map_disk() {
 	map_now "$@" || return
 	defer unmap_if_mapped "$DISK_LINK"
+}
+
+end_waits() {
+	local file
+	for file in /sys/block/rnbd*/rnbd/no_path_timeout; do
+		[[ ! -e $file ]] || put "$file" 0
+	done
 }
 
 client_path() {
