@@ -23,8 +23,10 @@ fn refresh(host: &Host, disk: &Disk) -> Result<Disk> {
 fn reopen(host: &Host, disk: &Disk, how: &str) -> Result {
     let causes = [causes::REMAP, causes::OPEN, causes::CONNECT].concat();
     let result = disk.dir.write("rnbd/remap_device", how, &causes);
-    let disk = refresh(host, disk)?;
+    let (was_well, disk) = (disk.trouble().is_none(), refresh(host, disk)?);
     match (result, disk.trouble()) {
+        // It has gone on by itself meanwhile.
+        (Err(error), None) if error.is(libc::EALREADY) && !was_well => Ok(()),
         (result, None) => result,
         (Err(error), _) if !disk.is_stopped() && !error.is(libc::EALREADY) => Err(error),
         (_, Some(trouble)) => Err(Error::new(format_args!("it is {trouble}"))),
