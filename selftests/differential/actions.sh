@@ -84,6 +84,19 @@ try_settings() {
 	done
 }
 
+# Ours admits nobody without a rule.
+admit_everybody() {
+	[[ -e $SERVER_CTL/allow ]] || return 0
+	put "$SERVER_CTL/allow" '* * rw'
+	put "$SERVER_CTL/access_control" on
+}
+
+# serve SETTING...
+serve() {
+	load rnbd_server "$@"
+	admit_everybody
+}
+
 read_block() {
 	run "read a block of $1" dd if="/dev/$1" of=/dev/null bs=4k count=1 iflag=direct status=none
 }
@@ -121,6 +134,8 @@ defaults() {
 		entry "tracepoints $file" "$CONTENT"
 	done
 
+	try_map "without a rule" "sessname=% path=${PATHS[0]} device_path=/dev/disk1"
+	admit_everybody
 	map "a disk with partitions" "sessname=one path=${PATHS[0]} path=${PATHS[1]} device_path=/dev/disk0"
 	map "a disk with a cache" "sessname=one device_path=/dev/mapper/cached access_mode=ro"
 	snapshot mapped
@@ -136,7 +151,7 @@ defaults() {
 	# Sessions are quicker to make with few buffers.
 	unload rnbd_server rtrs_server
 	load rtrs_server sess_queue_depth=8
-	load rnbd_server
+	serve
 }
 
 map_lines() {
@@ -161,7 +176,8 @@ map_lines() {
 	try_options colour=blue ro sessname= device_path= path= access_mode= ACCESS_MODE=ro \
 		access_mode={ro,rw,migration,RO,r,rwx} 'access_mode=ro access_mode='{ro,rw} \
 		nr_poll_queues={0,1,2,-1,0x1,3,-2,one,1x,} dest_port={1234,1235,65536,-1,http,} \
-		"path=${PATHS[0]}" "path=${PATHS[1]}" no_path_timeout=5 heartbeat_timeout_ms=9000 retry_delay_ms=500 tos=8
+		"path=${PATHS[0]}" "path=${PATHS[1]}" no_path_timeout=5 heartbeat_timeout_ms=9000 retry_delay_ms=500 tos=8 \
+		takeover=no
 
 	for name in a.b a/b .. 'a=b,c@d:e' "$LONG_NAME" "${LONG_NAME//x/y}y" "${LONG_NAME}xx"; do
 		try_map "sessname of ${#name} bytes, ${name:0:9}" "sessname=$name $path $device"
@@ -227,6 +243,8 @@ disk_files() {
 	send "$DISK0/rnbd/unmap_device" '' 1 forced 'normal force'
 
 	send "$export/force_close" 0 '' yes 1
+	# Only our client is told.
+	[[ ! -e $DISK0/rnbd/cause ]] || await_uevent 'block offline'
 	snapshot force-closed
 	read_block rnbd0
 	send "$DISK0/rnbd/remap_device" 1
@@ -317,6 +335,7 @@ path_files() {
 	send "$second/remove_path" 1
 
 	TOPIC="the last path"
+	end_waits
 	send "$first/disconnect" 1
 	await_uevent 'block offline'
 	snapshot disconnected
@@ -363,7 +382,7 @@ path_files() {
 	map "a new session" "sessname=nobody path=${PATHS[0]} device_path=/dev/disk0"
 	send "$first/remove_path" 1
 	snapshot pathless
-	load rnbd_server
+	serve
 	send "$dir/add_path" "${PATHS[1]}"
 	await_uevent 'block online'
 	read_block rnbd0
@@ -397,7 +416,7 @@ server_settings() {
 	TOPIC="port and search path"
 	unload rnbd_server rtrs_server
 	load rtrs_server sess_queue_depth=4 max_chunk_size=16384 always_invalidate=N
-	load rnbd_server port_nr=4321 'dev_search_path=/dev/exports/%SESSNAME%/ignored'
+	serve port_nr=4321 'dev_search_path=/dev/exports/%SESSNAME%/ignored'
 	try_map "to the default port" "sessname=% $line=disk"
 	try_map "of another session's disk" "dest_port=4321 sessname=% $line=disk"
 	map "of its own disk" "dest_port=4321 sessname=owner $line=disk"
