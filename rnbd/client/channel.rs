@@ -78,6 +78,8 @@ pub(crate) struct Channel {
     route: AtomicU64,
     /// The last route whose device id the server did not know.
     disowned: AtomicU64,
+    /// And the last on which it refused a write as read-only.
+    demoted: AtomicU64,
     /// Whether I/O without a route waits or fails.
     waits: AtomicBool,
     /// Whether the disk asks for flushes. That is settled when it is mapped.
@@ -110,6 +112,7 @@ impl Channel {
                 signals,
                 route: AtomicU64::new(NO_ROUTE),
                 disowned: AtomicU64::new(NO_ROUTE),
+                demoted: AtomicU64::new(NO_ROUTE),
                 waits: AtomicBool::new(false),
                 takes_flushes: reply.write_cache,
                 server_caches: AtomicBool::new(false),
@@ -135,6 +138,7 @@ impl Channel {
         self.server_caches.store(reply.write_cache, Relaxed);
         self.known_sectors.store(reply.sectors, Relaxed);
         self.disowned.store(NO_ROUTE, Relaxed);
+        self.demoted.store(NO_ROUTE, Relaxed);
         let device = reply.device;
         self.route.store(Route { epoch, device }.pack(), Release);
     }
@@ -144,9 +148,15 @@ impl Channel {
         Route::unpack(self.route.swap(NO_ROUTE, Relaxed))
     }
 
-    /// Whether the server has refused a request because it no longer has `route` open.
-    pub(crate) fn is_disowned(&self, route: Route) -> bool {
-        self.disowned.load(Relaxed) == route.pack()
+    fn refusals(&self) -> [(&AtomicU64, Error); 2] {
+        [(&self.disowned, ENOTCONN), (&self.demoted, EROFS)]
+    }
+
+    /// What the server's refusals of requests say of `route`, in the terms of a check.
+    pub(crate) fn hearsay(&self, route: Route) -> Result {
+        let mut refusals = self.refusals().into_iter();
+        let refusal = refusals.find(|(last, _)| last.load(Relaxed) == route.pack());
+        refusal.map_or(Ok(()), |(_, error)| Err(error))
     }
 
     pub(crate) fn failed(&self) -> [u64; 3] {
@@ -235,9 +245,10 @@ impl Channel {
     #[cold]
     fn note_failure(&self, command: &Command<'_>, note: &Note, error: Error) {
         self.count_failure(command);
-        if error == ENOTCONN {
-            self.disowned.store(note.route, Relaxed);
-            self.signals.notice();
+        for (last, refusal) in self.refusals() {
+            if error == refusal && last.swap(note.route, Relaxed) != note.route {
+                self.signals.notice();
+            }
         }
         // A flush that has not reached the device is made up for, or found wanting, at the reopen.
         let reached = error != ENOTCONN && error != ECONNABORTED;

@@ -221,12 +221,8 @@ impl Device {
         let Some(route) = self.channel.route() else {
             return Ok(());
         };
-        let answer = control
-            .check(route)
-            .unwrap_or(match self.channel.is_disowned(route) {
-                true => Err(ENOTCONN),
-                false => Ok(()),
-            });
+        let answer = control.check(route);
+        let answer = answer.unwrap_or_else(|| self.channel.hearsay(route));
         let mut state = self.state.lock();
         if self.channel.route() != Some(route) {
             return Ok(());

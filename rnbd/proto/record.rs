@@ -163,7 +163,7 @@ pub struct Record {
     pub marks: Marks,
     /// Whether the server keeps its own users off the device while a claim stands.
     pub exclusive: bool,
-    /// [`Sighting::changed`] when the last writer went.
+    /// [`Sighting::changed`] when the last writer went, unless one has come since.
     changed: Option<u64>,
     /// A writer has come by a map, or has left. Nobody from before the record can be the last.
     settled: bool,
@@ -229,6 +229,13 @@ impl Record {
         motive: Motive,
         keeping: Keeping,
     ) -> Result<bool, Denial> {
+        let is_new = self.let_in(new, motive, keeping)?;
+        // Should the next count never be stored, this one would blame its writes on the server.
+        self.changed = None;
+        Ok(is_new)
+    }
+
+    fn let_in(&mut self, new: &Writer, motive: Motive, keeping: Keeping) -> Result<bool, Denial> {
         use {Intent::*, Motive::*};
 
         let continues = matches!(motive, Stated(Resume | Adopt) | Plain { .. });

@@ -181,6 +181,11 @@ fn the_server_is_a_writer_too() {
         );
     }
 
+    // The module was unloaded without a last store.
+    let mut resumed = away.clone();
+    admit(&mut resumed, &a, Stated(Resume)).unwrap();
+    assert!(!reboot(&resumed, 1).observe(&sighting(1, Some(16))));
+
     let mut written = away.clone();
     assert!(written.observe(&sighting(1, Some(16))));
     assert_eq!(
