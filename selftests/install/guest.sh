@@ -11,11 +11,18 @@
 #   on_both SHELL-COMMAND [THE-SERVER'S]   at the same time
 #
 # $GUESTS/NAME/console is its console, and $GUESTS/NAME/share its /run/lab.
+# Its spare disks are /dev/disk/by-id/virtio-NAME, for each NAME in GUEST_DISKS.
 
 GUESTS=$WORK/guests
 GUEST_TIMEOUT=600
+GUEST_DISKS=(spare member parted carrier)
 GUEST_OPTIONS=(
-	root=/dev/vda rw console=ttyS0 loglevel=5 oops=panic systemd.firstboot=off systemd.log_color=off
+	root=/dev/vda ro console=ttyS0 loglevel=5 oops=panic systemd.firstboot=off systemd.log_color=off
+	# While the other guest boots, QEMU keeps packets where a wire would drop them, and
+	# rxe warns if they pin a queue pair for 50 s. With this they let go of it when sent.
+	virtio_net.napi_tx=0
+	# On a busy host, an emulated udev can need more than 90 s to reach the network card.
+	systemd.default_device_timeout_sec=300
 	# These save time under emulation.
 	fsck.mode=skip mitigations=off norandmaps tsc=reliable cryptomgr.notests systemd.condition_needs_update=0
 	systemd.show_status=error
@@ -25,7 +32,7 @@ GUEST_OPTIONS=(
 )
 
 guests_create() {
-	local name
+	local name disk
 	GUEST_SYSTEM=$1
 	# A socket's path must be short.
 	GUEST_SOCKETS=$(mktemp -d /tmp/lab-install.XXXXXX)
@@ -34,9 +41,12 @@ guests_create() {
 	for name in client server; do
 		mkdir -p "$GUESTS/$name/share/jobs"
 		# Looking for a job less often leaves an emulated guest more time for it.
-		sed 's/read -rt [0-9.]*/read -rt 0.25/' "$LAB_DIR/peer" >"$GUESTS/$name/share/peer"
+		# These guests have an /etc/rnbd of their own.
+		sed 's/^pause=.*/pause=0.25/; \|mount .* /etc/rnbd|d' "$LAB_DIR/peer" >"$GUESTS/$name/share/peer"
 		qemu-img create -q -f qcow2 -F raw -b "$1/disk.img" "$GUESTS/$name/root.qcow2"
-		truncate -s 256M "$GUESTS/$name/data.img"
+		for disk in "${GUEST_DISKS[@]}"; do
+			truncate -s 256M "$GUESTS/$name/$disk.img"
+		done
 	done
 }
 
@@ -50,7 +60,7 @@ guests_destroy() {
 }
 
 guest_start() {
-	local guest=$GUESTS/$1 id=1 other=server cpu=(-cpu Westmere) verdict
+	local guest=$GUESTS/$1 id=1 other=server cpu=(-cpu Westmere) verdict disk disks=()
 	[[ $1 == client ]] || id=2 other=client
 	# `vm` has tried KVM, if it has run since the host booted.
 	verdict=$LAB_CACHE/kvm-$(</proc/sys/kernel/random/boot_id)
@@ -59,13 +69,16 @@ guest_start() {
 	fi
 	[[ ! -e $guest/share/powered ]] || return 0
 	touch "$guest/share/powered"
+	for disk in "${GUEST_DISKS[@]}"; do
+		disks+=(-drive "if=none,id=$disk,cache=unsafe,format=raw,file=$guest/$disk.img"
+			-device "virtio-blk-pci,drive=$disk,serial=$disk")
+	done
 	{
 		qemu-system-x86_64 "${cpu[@]}" -smp "$(($(nproc) < 4 ? 1 : 2))" -m 2G -nodefaults -display none -pidfile "$guest/pid" \
 			-kernel "$GUEST_SYSTEM"/root/boot/vmlinuz-* -initrd "$GUEST_SYSTEM"/root/boot/initrd.img-* \
 			-append "${GUEST_OPTIONS[*]} systemd.hostname=$1" \
 			-action panic=shutdown -chardev "file,id=console,path=$guest/console,append=on" -serial chardev:console \
-			-drive "if=virtio,cache=unsafe,file=$guest/root.qcow2" \
-			-drive "if=virtio,cache=unsafe,format=raw,file=$guest/data.img" \
+			-drive "if=none,id=root,cache=unsafe,file=$guest/root.qcow2" -device virtio-blk-pci,drive=root "${disks[@]}" \
 			-virtfs "local,path=$guest/share,mount_tag=lab,security_model=none" \
 			-netdev "dgram,id=link,local.type=unix,local.path=$GUEST_SOCKETS/$1,remote.type=unix,remote.path=$GUEST_SOCKETS/$other" \
 			-device "virtio-net-pci,netdev=link,mac=52:54:00:00:00:0$id,romfile=" || true

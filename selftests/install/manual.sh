@@ -3,6 +3,7 @@
 #
 #   manual PAGE HEADING [N]   prints the Nth sh block under that heading of
 #                             Documentation/PAGE.md, or a command that fails
+#   readme server|client      prints that host's part of the README's commands
 
 manual() {
 	awk -v heading="$2" -v wanted="${3:-1}" '
@@ -11,4 +12,10 @@ manual() {
 		taken { print; found = 1 }
 		END { if (!found) print "echo \"the manual has no block " wanted " under " heading "\"; false" }
 	' "$LAB_TOP/Documentation/$1.md"
+}
+
+readme() {
+	manual ../README "On your own hosts" | awk -v RS= -v start="# On the $1" '
+		index($0, start) == 1 { print; found = 1 }
+		END { if (!found) print "echo \"the README has nothing under " start "\"; false" }'
 }
