@@ -217,6 +217,8 @@ impl Path {
             Ok(Some((Joined::Yes(epoch), route, ends))) => {
                 memory.trusted = true;
                 self.serve(&mut attempt, &route, ends, epoch, memory.links);
+                // The next number is that of the probes for this link.
+                memory.links = memory.links.wrapping_add(u16::from(!route.can_fence));
                 memory.closed_at = Some(now_ms());
             }
             Ok(None | Some((Joined::Doubtful, ..))) => memory.closed_at = Some(now_ms()),
