@@ -312,6 +312,8 @@ impl Session {
 
     /// Closes `id`, and keeps it taken. A client that asks is told `why`.
     fn close(&self, ids: &mut Ids, id: u32, parting: Parting, why: Error) {
+        // To a client, ENOMEM means that its question has failed, and it would only ask again.
+        let why = if why == ENOMEM { ENOBUFS } else { why };
         let Some(mut export) = ids.take(id, why) else {
             return;
         };
@@ -391,7 +393,11 @@ impl Session {
                         self.name
                     )
                 });
-                self.close(&mut ids, id, Parting::Ended, error);
+                let parting = match error == EACCES {
+                    true => Parting::Ended,
+                    false => Parting::Away,
+                };
+                self.close(&mut ids, id, parting, error);
                 true
             });
         }
