@@ -5,6 +5,7 @@
 use kernel::prelude::*;
 
 pub mod cpu;
+pub mod linux;
 #[doc(hidden)]
 pub mod log;
 #[doc(hidden)]

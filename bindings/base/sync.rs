@@ -6,6 +6,8 @@ mod bell;
 mod rcu;
 
 pub use bell::Bell;
+/// The atomics of `core`. Drivers import them from here, so that `bindings/host` sees their use.
+pub use core::sync::atomic;
 pub use rcu::Rcu;
 
 /// Like `new_spinlock_irq!`, for generic or inlined code that several modules may compile.

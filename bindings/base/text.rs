@@ -21,7 +21,7 @@ impl fmt::Display for Escaped<'_> {
 #[macro_export]
 macro_rules! display {
     ($type:ty) => {
-        impl ::kernel::fmt::Display for $type {
+        impl $crate::linux::fmt::Display for $type {
             fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
                 ::core::fmt::Display::fmt(self, f)
             }

@@ -2,17 +2,17 @@
 
 //! The I/O path of one disk.
 
-use core::sync::atomic::{
+use base::sync::atomic::{
     AtomicBool, AtomicU64,
     Ordering::{Acquire, Relaxed, Release},
 };
 
-use base::time::now_ns;
-use block::mq::{Command, Driver, HwQueue, Outcome, Request, Verdict};
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
+use base::time::now_ns;
+use block::mq::{Command, Driver, HwQueue, Outcome, Request, Verdict};
 use rtrs_client::{Direction, Epoch, Queue, Refusal, Transport};
 
 use crate::{

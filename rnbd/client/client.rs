@@ -2,13 +2,13 @@
 
 //! The sessions by name, and `map_device`.
 
-use base::{sysfs::Dir, text::Escaped};
-use block::mq::Major;
-use kernel::{
+use base::linux::{
     prelude::*,
     rbtree::RBTree,
     sync::{new_condvar, new_mutex, Arc, CondVar, Mutex},
 };
+use base::{sysfs::Dir, text::Escaped};
+use block::mq::Major;
 use rtrs_client::{Config, PathAddress};
 
 use crate::{

@@ -2,7 +2,7 @@
 
 //! A session's admin messages.
 
-use kernel::{
+use base::linux::{
     prelude::*,
     rbtree::{RBTree, RBTreeNodeReservation},
     sync::Arc,

@@ -6,15 +6,15 @@
 
 use core::fmt;
 
+use base::linux::{
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex, MutexGuard},
+};
 use base::{
     sysfs::{Dir, Link},
     time::now_ms,
 };
 use block::mq::Disk;
-use kernel::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex, MutexGuard},
-};
 use rtrs_client::Epoch;
 
 use crate::{

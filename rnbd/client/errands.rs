@@ -6,12 +6,12 @@
 //! instance after a failover. A close that came late would hit the next device with its id. So only
 //! a thread that gets no signals sends them, one at a time and in order.
 
-use base::sync::Bell;
-use kernel::{
+use base::linux::{
     prelude::*,
     rbtree::{RBTree, RBTreeNodeReservation},
     sync::{new_mutex, Arc, Mutex, SetOnce},
 };
+use base::sync::Bell;
 
 use crate::{
     channel::Route,

@@ -2,10 +2,10 @@
 
 //! A disk's latency histogram.
 
-use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use base::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use base::linux::prelude::*;
 use base::{cpu::PerCpu, sysfs::Page};
-use kernel::prelude::*;
 
 use crate::proto::{
     io::Operation,

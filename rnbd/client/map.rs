@@ -2,8 +2,8 @@
 
 //! How a device gets its disk and its files.
 
+use base::linux::{prelude::*, sync::Arc};
 use block::mq::{Disk, DiskConfig};
-use kernel::{prelude::*, sync::Arc};
 
 use crate::{
     channel::Channel,

@@ -4,8 +4,8 @@
 
 #![deny(unsafe_code)]
 
+use base::linux::{prelude::*, sync::Arc};
 use base::sysfs::{Class, Dir};
-use kernel::{prelude::*, sync::Arc};
 
 mod channel;
 mod client;
@@ -38,7 +38,7 @@ struct RnbdClient {
     _ctl: Dir,
 }
 
-impl kernel::Module for RnbdClient {
+impl base::linux::Module for RnbdClient {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let client = Client::new(module)?;
         let class = Class::new(c"rnbd-client", module)?;

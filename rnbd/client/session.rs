@@ -2,7 +2,7 @@
 
 //! A session and the devices that are mapped on it.
 
-use kernel::{
+use base::linux::{
     prelude::*,
     rbtree::RBTree,
     sync::{new_mutex, Arc, Mutex},

@@ -5,11 +5,11 @@
 //! Stores allocate under locks that the session's threads need to end an outage, so their reclaim
 //! must not wait for I/O.
 
+use base::linux::{prelude::*, sync::Arc};
 use base::{
     sysfs::{Attr, Page},
     thread::without_io,
 };
-use kernel::{prelude::*, sync::Arc};
 
 use crate::{
     client::Client,

@@ -5,18 +5,18 @@
 //! One keeps time and never waits for the network. The other talks to the server, which may be
 //! silent, and so must not be what a timeout depends on.
 
-use core::sync::atomic::{
+use base::sync::atomic::{
     AtomicBool, AtomicU32,
     Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
 
+use base::linux::{prelude::*, sync::Arc};
 use base::{
     sync::Bell,
     thread::{without_io, Thread},
     time::now_ms,
 };
 use block::mq::Backlog;
-use kernel::{prelude::*, sync::Arc};
 
 use crate::{control::Control, session::Session};
 

@@ -4,13 +4,13 @@
 //!
 //! The lock is held while the record is stored, but never while an exported device does I/O.
 
-use base::sysfs::Lines;
-use block::device::{BlockDevice, Number};
-use kernel::{
+use base::linux::{
     prelude::*,
     rbtree::RBTree,
     sync::{new_mutex, Mutex},
 };
+use base::sysfs::Lines;
+use block::device::{BlockDevice, Number};
 
 use crate::{
     label::Found,

@@ -4,8 +4,8 @@
 //!
 //! It is open only while it is read or written, so that its filesystem can be unmounted.
 
+use base::linux::{prelude::*, str::CString};
 use block::fs::{File, Purpose, Status};
-use kernel::{prelude::*, str::CString};
 
 use crate::proto::record::{
     stored::{self, SLOT_LEN},

@@ -2,10 +2,10 @@
 
 //! One device as one session has it open.
 
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use base::linux::{prelude::*, sync::Arc};
 use block::device::BlockDevice;
-use kernel::{prelude::*, sync::Arc};
 
 use crate::{
     io::{Dispatcher, Target},

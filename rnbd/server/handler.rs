@@ -2,14 +2,14 @@
 
 //! The server and its sessions as RTRS sees them, and the admin messages.
 
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use base::time::now_ms;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::Arc,
     time::{delay::fsleep, Delta},
 };
+use base::time::now_ms;
 use rtrs_server::{Address, Direction, Path, Request, SessionHandler};
 
 use crate::{

@@ -2,7 +2,7 @@
 
 //! The device ids that one client holds.
 
-use kernel::{prelude::*, rbtree::RBTree, sync::Arc};
+use base::linux::{prelude::*, rbtree::RBTree, sync::Arc};
 
 use crate::{
     export::{Export, Info},

@@ -2,13 +2,13 @@
 
 //! The I/O path of one session.
 
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use base::linux::{prelude::*, sync::Arc};
 use block::{
     bio::{Claim, Completion, Pool},
     device::BlockDevice,
 };
-use kernel::{prelude::*, sync::Arc};
 use rtrs_server::{Direction, Request};
 
 use crate::{

@@ -6,11 +6,11 @@
 //!
 //! This reads sysfs. To lockdep, that must not happen in a store, or under a lock that one takes.
 
+use base::linux::{prelude::*, str::CString, sync::Arc};
 use block::{
     device::BlockDevice,
     fs::{self, Status},
 };
-use kernel::{prelude::*, str::CString, sync::Arc};
 
 use crate::proto::{digest::Digest, identity::Marks, record::Sighting, search_path::PATH_MAX};
 

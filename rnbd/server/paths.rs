@@ -5,7 +5,7 @@
 //! A client spreads its I/O over all paths, whatever the device. So a path is kept only if its
 //! address has the right to every device that the session has open, and no I/O needs a rule.
 
-use kernel::{prelude::*, rbtree::RBTree};
+use base::linux::{prelude::*, rbtree::RBTree};
 use rtrs_server::{Address, Path};
 
 use crate::{

@@ -2,7 +2,7 @@
 
 //! The allow-list in force.
 
-use kernel::prelude::*;
+use base::linux::prelude::*;
 
 use crate::proto::{
     allow::{self, Clients, Right, Rule, Subject},

@@ -2,9 +2,9 @@
 
 //! The limit on the device ids that all sessions hold together.
 
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use base::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use kernel::prelude::*;
+use base::linux::prelude::*;
 
 use crate::{params, refused::Refused};
 

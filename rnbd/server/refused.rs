@@ -2,7 +2,7 @@
 
 //! Why an open is refused.
 
-use kernel::{alloc::AllocError, prelude::*};
+use base::linux::{alloc::AllocError, prelude::*};
 
 use crate::proto::attach::Bar;
 

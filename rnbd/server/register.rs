@@ -2,8 +2,8 @@
 
 //! The records of all devices, in memory and in step with their file.
 
+use base::linux::{prelude::*, rbtree::RBTree};
 use block::{device::Exclusive, fs::File};
-use kernel::{prelude::*, rbtree::RBTree};
 
 use crate::{
     claims_file::{ClaimsFile, Slot},

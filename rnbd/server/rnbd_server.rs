@@ -4,8 +4,8 @@
 
 #![deny(unsafe_code)]
 
+use base::linux::{prelude::*, sync::Arc};
 use base::sysfs::{Class, Dir};
-use kernel::{prelude::*, sync::Arc};
 
 mod claims;
 mod claims_file;
@@ -88,7 +88,7 @@ struct RnbdServer {
     ctl: Dir,
 }
 
-impl kernel::Module for RnbdServer {
+impl base::linux::Module for RnbdServer {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let server = Server::new()?;
         let class = Class::new(c"rnbd-server", module)?;

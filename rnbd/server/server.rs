@@ -2,12 +2,12 @@
 
 //! What all sessions share: the search path, the allow-list and the claims.
 
-use block::device::Number;
-use kernel::{
+use base::linux::{
     prelude::*,
     rbtree::RBTree,
     sync::{new_mutex, Arc, Mutex, MutexGuard},
 };
+use block::device::Number;
 
 use crate::{
     claims::Claims,

@@ -2,9 +2,9 @@
 
 //! One client's session: how its devices are opened, changed and closed.
 
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
 };

@@ -2,13 +2,13 @@
 
 //! The devices that any session has open, as sysfs shows them.
 
-use base::sysfs::{Dir, Link};
-use block::device::{BlockDevice, Number};
-use kernel::{
+use base::linux::{
     prelude::*,
     rbtree::RBTree,
     sync::{new_mutex, Arc, Mutex},
 };
+use base::sysfs::{Dir, Link};
+use block::device::{BlockDevice, Number};
 
 use crate::{export::Info, refused::Refused, sysfs};
 

@@ -5,14 +5,14 @@
 //! What allocates under a lock that a reopen needs runs [`without_io`]: reclaim could wait for a
 //! disk of this host that waits for the reopen.
 
-use base::{
-    sysfs::{Attr, Dir, Page},
-    thread::{without_io, Thread},
-};
-use kernel::{
+use base::linux::{
     prelude::*,
     str::CString,
     sync::{Arc, SetOnce},
+};
+use base::{
+    sysfs::{Attr, Dir, Page},
+    thread::{without_io, Thread},
 };
 
 use crate::{

@@ -2,8 +2,8 @@
 
 //! From a device id to its device, without a lock.
 
+use base::linux::{prelude::*, sync::SetOnce};
 use base::sync::Rcu;
-use kernel::{prelude::*, sync::SetOnce};
 
 const CHUNK_LEN: usize = 256;
 const CHUNKS: usize = 128;

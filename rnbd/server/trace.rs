@@ -5,7 +5,7 @@
 #[path = "../../bindings/trace/rnbd_srv.rs"]
 mod events;
 
-use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use base::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use rtrs_server::{Direction, Request};
 

@@ -3,11 +3,11 @@
 //! The thread that looks for what nobody reports: a device that is pulled, turns read-only, or
 //! appears while a claim on it stands. It also stores what could not be stored before.
 
+use base::linux::{prelude::*, sync::Arc};
 use base::{
     sync::Bell,
     thread::{without_io, Thread},
 };
-use kernel::{prelude::*, sync::Arc};
 
 use crate::server::Server;
 

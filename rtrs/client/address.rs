@@ -2,11 +2,11 @@
 
 //! The addresses of a path, as an admin gives them.
 
+use base::linux::prelude::*;
 use core::{
     fmt,
     net::{Ipv6Addr, SocketAddrV6},
 };
-use kernel::prelude::*;
 use rdma::SocketAddress;
 use rtrs::{
     proto::address::{parse_path, Address, AddressError, End},

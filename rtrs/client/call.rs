@@ -3,14 +3,14 @@
 //! Admin messages, for which the caller sleeps.
 
 use crate::{transport::Order, Direction, Epoch, Refusal, Transport};
+use base::linux::{
+    prelude::*,
+    sync::{Arc, SetOnce},
+};
 use base::{
     pages::Pages,
     payload::{PagesOwner, Payload},
     sync::Bell,
-};
-use kernel::{
-    prelude::*,
-    sync::{Arc, SetOnce},
 };
 
 /// Outlives a caller that a signal has taken away.

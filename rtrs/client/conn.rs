@@ -6,14 +6,14 @@ use crate::{
     link::Link,
     slot::{Answered, Step},
 };
-use base::time::now_ns;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Full, Relaxed},
         Arc, SetOnce,
     },
 };
+use base::time::now_ns;
 use rdma::{Completion, Failure, Handler, QueuePair, Received, SendQueue, Span, Tag, Window};
 use rtrs::{
     proto::{

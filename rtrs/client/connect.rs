@@ -9,11 +9,11 @@ use crate::{
     trace::Label,
     Limits, PathAddress,
 };
-use base::{sync::Bell, time::now_ms};
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{new_spinlock_irq, Arc},
 };
+use base::{sync::Bell, time::now_ms};
 use rdma::{Carrier, Config, Connection, Direction, Domain, Id, Polling, SendQueue, Window};
 use rtrs::{
     proto::{

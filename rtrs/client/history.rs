@@ -2,9 +2,9 @@
 
 //! The last few things that happened to a path.
 
+use base::linux::prelude::*;
 use base::{sysfs::Page, time::wall_ms};
 use core::fmt;
-use kernel::prelude::*;
 use rtrs::Cause;
 
 const KEPT: usize = 16;

@@ -10,14 +10,14 @@ use crate::{
     transport::{Order, Transport},
     PathAddress, Refusal,
 };
-use base::{payload::Payload, sync::Bell};
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Full, Relaxed},
         new_mutex, new_spinlock_irq, Arc, Mutex, SetOnce, SpinLockIrq,
     },
 };
+use base::{payload::Payload, sync::Bell};
 use rdma::{Domain, Event, QueuePair, Watcher, Window};
 use rtrs::{
     proto::{

@@ -16,17 +16,17 @@ use crate::{
     stats::Stats,
     trace, transport, Epoch, PathAddress, Refusal,
 };
-use base::{
-    sync::Bell,
-    text::Escaped,
-    time::{now_ms, now_ns},
-};
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Full, Relaxed},
         new_condvar, new_mutex, Arc, CondVar, Mutex,
     },
+};
+use base::{
+    sync::Bell,
+    text::Escaped,
+    time::{now_ms, now_ns},
 };
 use rtrs::{
     proto::{

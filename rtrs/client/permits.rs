@@ -2,14 +2,14 @@
 
 //! A session's request ids. Whoever holds one may use the server's chunk of that number.
 
-use base::sync::Bell;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Full, Relaxed},
         new_mutex, Mutex,
     },
 };
+use base::sync::Bell;
 
 const BITS: usize = usize::BITS as usize;
 

@@ -9,11 +9,11 @@ use crate::{
     transport::{Table, Transport},
     Epoch, Events,
 };
-use core::num::NonZeroU32;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{atomic::Relaxed, new_condvar, new_mutex, Arc, CondVar, Mutex},
 };
+use core::num::NonZeroU32;
 use rtrs::{
     proto::{connect::MAX_PATHS, io::Fence},
     Cause,

@@ -30,8 +30,8 @@ pub use rtrs::proto::io::Direction;
 pub use session::{Config, Events, Session};
 pub use transport::{Epoch, Limits, Queue, Refusal, Transport};
 
+use base::linux::{prelude::*, sync::Arc};
 use base::{sync::Rcu, sysfs::Class};
-use kernel::{prelude::*, sync::Arc};
 use rtrs::proto::failover;
 
 base::module! {
@@ -57,7 +57,7 @@ static CLASS: Rcu<Arc<Class>> = Rcu::new();
 
 struct Client;
 
-impl kernel::Module for Client {
+impl base::linux::Module for Client {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let class = Class::new(c"rtrs-client", module)?;
         CLASS.replace(Some(KBox::new(class, GFP_KERNEL)?));

@@ -3,14 +3,14 @@
 //! A session: its paths, as an admin adds and removes them.
 
 use crate::{path::Path, roster::Roster, settings::Settings, sysfs, PathAddress, Transport};
+use base::linux::{
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
 use base::{
     sysfs::Dir,
     text::Escaped,
     thread::{without_io, Thread},
-};
-use kernel::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
 };
 use rtrs::proto::{
     connect::{MAX_CONNECTIONS, MAX_PATHS},

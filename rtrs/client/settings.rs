@@ -2,11 +2,11 @@
 
 //! A session's settings that can change at run time.
 
-use core::ops::RangeInclusive;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
+use core::ops::RangeInclusive;
 use rtrs::proto::{heartbeat, path};
 
 pub(crate) struct Settings {

@@ -3,8 +3,8 @@
 //! One request id on one link: what is kept for the request, and the steps that it goes through.
 
 use crate::{transport::Order, Direction, Refusal};
+use base::linux::prelude::*;
 use base::payload::Payload;
-use kernel::prelude::*;
 use rdma::{Carrier, Completion, Domain, Handler, Quiet, SendQueue, Window};
 use rtrs::{
     proto::{

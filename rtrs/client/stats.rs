@@ -4,7 +4,7 @@
 
 use crate::transport::Order;
 use base::cpu::{self, PerCpu};
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},

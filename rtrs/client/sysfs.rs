@@ -8,15 +8,15 @@ use crate::{
     stats::{Migrations, Stats},
     PathAddress,
 };
-use base::sysfs::{Attr, Dir, Page};
-use core::num::IntErrorKind;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
         Arc,
     },
 };
+use base::sysfs::{Attr, Dir, Page};
+use core::num::IntErrorKind;
 use rtrs::{
     expect_one,
     proto::{

@@ -11,9 +11,9 @@ use crate::{
     path::{Control, Path},
     transport, Direction,
 };
+use base::linux::{prelude::*, sync::atomic::Relaxed};
 use base::text::Escaped;
 use core::fmt::Display;
-use kernel::{prelude::*, sync::atomic::Relaxed};
 use rtrs::{
     proto::path::{Order, State, Then},
     Ends,

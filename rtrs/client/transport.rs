@@ -3,15 +3,15 @@
 //! The I/O side of a session: from a submitted request to the path that carries it.
 
 use crate::{link::Route, permits::Permits, Direction, Events};
-use base::{cpu::PerCpu, payload::Payload, sync::Rcu};
-use core::num::NonZeroU32;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
         Arc, SetOnce,
     },
 };
+use base::{cpu::PerCpu, payload::Payload, sync::Rcu};
+use core::num::NonZeroU32;
 use rtrs::{
     proto::{io::MAX_MESSAGE, policy::Policy},
     Cause,

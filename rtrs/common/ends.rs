@@ -3,8 +3,8 @@
 //! Who is connected to whom, and over which adapter.
 
 use crate::proto::address::Address;
+use base::linux::{prelude::*, str::CString};
 use core::{fmt, net::IpAddr};
-use kernel::{prelude::*, str::CString};
 use rdma::{Domain, SocketAddress};
 
 /// The addresses of a path, and the local port that it runs over.

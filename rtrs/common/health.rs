@@ -6,15 +6,15 @@ use crate::{
     proto::heartbeat::{Heartbeat, Pulse},
     Cause,
 };
-use base::{sync::Bell, time::now_ms};
-use core::ops::Deref;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
         Arc,
     },
 };
+use base::{sync::Bell, time::now_ms};
+use core::ops::Deref;
 
 /// [`rdma::Health`] with a heartbeat.
 #[pin_data]

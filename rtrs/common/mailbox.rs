@@ -10,8 +10,8 @@ use crate::{
     },
     Cause,
 };
+use base::linux::prelude::*;
 use core::ops::Range;
-use kernel::prelude::*;
 use rdma::{Direction, Domain, Exposure, Remote, SendQueue, Span, Tag, Window};
 
 /// The tag of a batch whose completion belongs in [`Mailbox::completed`]. It is above every id.

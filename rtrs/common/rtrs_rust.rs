@@ -24,7 +24,7 @@ pub use rdma::Cause;
 pub use signals::Signals;
 pub use stats::{expect_one, Traffic};
 
-use kernel::prelude::*;
+use base::linux::prelude::*;
 use proto::{address::Address, info::Descriptor};
 use rdma::Remote;
 
@@ -44,7 +44,7 @@ impl From<proto::Violation> for Cause {
 
 struct Common;
 
-impl kernel::Module for Common {
+impl base::linux::Module for Common {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         Ok(Self)
     }

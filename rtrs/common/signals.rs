@@ -3,8 +3,8 @@
 //! Messages that are an immediate and nothing else.
 
 use crate::proto::imm::Imm;
+use base::linux::prelude::*;
 use core::mem::discriminant;
-use kernel::prelude::*;
 use rdma::{Remote, SendQueue};
 
 /// Signals that wait for room in the send queue. A later one replaces an earlier one of its kind,

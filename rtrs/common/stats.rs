@@ -4,11 +4,11 @@
 
 use crate::proto::io::Direction;
 use base::cpu::PerCpu;
-use core::fmt;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
+use core::fmt;
 
 /// Reads, their bytes, writes and their bytes. It displays as those four numbers.
 pub struct Traffic(PerCpu<[[Atomic<u64>; 2]; 2]>);

@@ -3,9 +3,9 @@
 //! Listening, and the answer to each connection request.
 
 use crate::{conn::Conn, directory::Directory, link::Link, params, path::BARRED, Service};
+use base::linux::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use base::thread::without_io;
 use core::net::Ipv6Addr;
-use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use rdma::{Acceptor, Config, ConnectRequest, Listener, Polling, SocketAddress};
 use rtrs::{
     proto::{

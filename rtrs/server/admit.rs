@@ -12,14 +12,14 @@ use crate::{
     slot::{Arrival, Phase, Slot, State},
     Direction, Request,
 };
-use core::ops::Range;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Full, Relaxed},
         ArcBorrow, SpinLockIrqGuard,
     },
 };
+use core::ops::Range;
 use rdma::{Completion, QueuePair, Remote, Span, Window};
 use rtrs::{
     proto::{

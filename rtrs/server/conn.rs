@@ -7,7 +7,7 @@ use crate::{
     link::Link,
     slot::{Company, MAX_REPLY_COST},
 };
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Full, Relaxed},

@@ -10,11 +10,11 @@ use crate::{
     sysfs::SessionDirs,
     Service,
 };
-use base::thread::Thread;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{atomic::Acquire, new_condvar, new_mutex, Arc, CondVar, Mutex},
 };
+use base::thread::Thread;
 use rtrs::{
     proto::{
         connect::{is_later, Accept, Request, MAX_PATHS},

@@ -13,8 +13,8 @@ use crate::{
     slot::Slot,
     sysfs::PathDirs,
 };
+use base::linux::{prelude::*, sync::Arc};
 use base::{text::Escaped, time::now_ms};
-use kernel::{prelude::*, sync::Arc};
 use rdma::{Direction, Domain, Exposure, QueuePair, SendQueue, Window};
 use rtrs::{
     proto::{

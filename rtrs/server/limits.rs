@@ -5,7 +5,7 @@
 //! A rejection carries only an errno, so each limit has one of its own.
 
 use crate::params;
-use kernel::prelude::*;
+use base::linux::prelude::*;
 use rtrs::{
     proto::{connect::Accept, mailbox},
     Cause,

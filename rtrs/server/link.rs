@@ -3,14 +3,14 @@
 //! A link: the connections of one attempt of a client's path, and the requests on them.
 
 use crate::{conn::Conn, session::Session, slot::Slot, Path};
-use base::sync::Bell;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
         new_mutex, new_spinlock_irq, Arc, Mutex, SetOnce, SpinLockIrq,
     },
 };
+use base::sync::Bell;
 use rdma::{Connection, Domain, Event, Watcher};
 use rtrs::{
     proto::{

@@ -13,16 +13,16 @@ use crate::{
     sysfs::PathDirs,
     worker::Worker,
 };
-use base::{
-    text::Escaped,
-    thread::{without_io, Thread},
-};
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Acquire, Release},
         rcu, Arc,
     },
+};
+use base::{
+    text::Escaped,
+    thread::{without_io, Thread},
 };
 use rdma::{Connection, QueuePair};
 use rtrs::{

@@ -3,7 +3,7 @@
 //! A link as the session's handler sees it.
 
 use crate::Address;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Full, Release},

@@ -3,11 +3,11 @@
 //! A request, from its delivery to its answer.
 
 use crate::{conn::Conn, slot::Arrival, trace, Address, Direction, Path};
-use base::pages::Pages;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{rcu, Arc},
 };
+use base::pages::Pages;
 use rdma::QueuePair;
 
 /// A client's request. Dropping it answers `EIO`.

@@ -26,8 +26,8 @@ pub use request::Request;
 pub use rtrs::proto::{address::Address, io::Direction};
 pub use session::{Service, SessionHandler};
 
+use base::linux::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use base::{sync::Rcu, sysfs::Class};
-use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use rtrs::proto::{heartbeat, imm::Geometry};
 
 base::module! {
@@ -110,7 +110,7 @@ fn geometry() -> Result<Geometry> {
 
 struct Module;
 
-impl kernel::Module for Module {
+impl base::linux::Module for Module {
     fn init(module: &'static ThisModule) -> Result<Self> {
         geometry()?;
         let class = Class::new(c"rtrs-server", module)?;

@@ -3,11 +3,11 @@
 //! A session as its user sees it, and the gates that its paths share.
 
 use crate::{Address, Path, Request};
-use base::sync::Bell;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
+use base::sync::Bell;
 use rtrs::{
     proto::gate::{Entry, Gate, LinkId},
     Health,
@@ -80,7 +80,7 @@ impl Session {
         let mut copy = KVec::new();
         copy.extend_from_slice(name, GFP_KERNEL)?;
         // Allocated first, so that nothing can fail once the service has a session to close.
-        let session = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
+        let session = base::linux::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
         let session = session.write(Self {
             name: copy,
             handler: service.open_session(name, depth)?,

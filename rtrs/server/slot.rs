@@ -3,7 +3,7 @@
 //! One request id on one link: its buffers, and the work requests that it needs.
 
 use crate::Direction;
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{new_spinlock_irq, SetOnce, SpinLockIrq},
 };

@@ -3,11 +3,11 @@
 //! The files under `/sys/class/rtrs-server`.
 
 use crate::link::Link;
-use base::sysfs::{Attr, Dir};
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{atomic::Relaxed, Arc},
 };
+use base::sysfs::{Attr, Dir};
 use rtrs::{expect_one, Cause};
 
 /// A session's directory and its `paths`, which goes first.

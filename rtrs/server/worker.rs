@@ -9,7 +9,7 @@ use crate::{
     link::{Link, Ready},
     slot::Phase,
 };
-use kernel::{
+use base::linux::{
     prelude::*,
     sync::{atomic::Full, Arc},
 };
