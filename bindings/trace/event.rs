@@ -6,6 +6,10 @@
 //! may take. So this is no crate of its own: each driver compiles its system's file, and Kbuild
 //! links the C file beside it into that driver.
 
+#[cfg(feature = "host")]
+pub(crate) use base::trace as sys;
+
+#[cfg(not(feature = "host"))]
 #[allow(
     clippy::all,
     dead_code,
@@ -99,8 +103,16 @@ macro_rules! events {
         pub(crate) fn $name(
             gather: impl FnOnce(fn($($text: &dyn ::core::fmt::Display,)+ $($number: $type),+)),
         ) {
-            #[cfg(not(CONFIG_TRACEPOINTS))]
+            #[cfg(not(any(CONFIG_TRACEPOINTS, feature = "host")))]
             let _ = gather;
+
+            #[cfg(feature = "host")]
+            event::sys::if_on(|| {
+                gather(|$($text,)+ $($number),+| {
+                    let numbers = [$((stringify!($number), i128::from($number))),+];
+                    event::sys::print(stringify!($name), &[$($text),+], &numbers)
+                })
+            });
 
             #[cfg(CONFIG_TRACEPOINTS)]
             ::kernel::macros::paste! {

@@ -1,0 +1,56 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `bindings/base` for the host. What needs no more of Linux than [`sys`] has is the same file.
+
+use kernel::prelude::*;
+
+#[path = "../../base/cpu.rs"]
+pub mod cpu;
+#[path = "../../base/linux.rs"]
+pub mod linux;
+pub mod module;
+#[path = "../../base/pages.rs"]
+pub mod pages;
+pub mod param;
+#[path = "../../base/payload.rs"]
+pub mod payload;
+#[path = "../../base/random.rs"]
+pub mod random;
+pub mod sync;
+mod sys;
+pub mod sysfs;
+#[path = "../../base/text.rs"]
+pub mod text;
+pub mod thread;
+#[path = "../../base/time.rs"]
+pub mod time;
+pub mod trace;
+
+// A trace is of more use with every line in it.
+pub use kernel::{pr_err as err_limited, pr_info as info_limited, pr_warn as warn_limited};
+
+/// There is one network namespace, and its interfaces have no names.
+pub mod net {
+    pub struct Namespace;
+
+    impl Namespace {
+        pub fn initial() -> &'static Self {
+            &Self
+        }
+
+        pub fn as_raw(&self) -> *const Self {
+            self
+        }
+    }
+
+    pub fn interface_index(_name: &[u8]) -> Option<u32> {
+        None
+    }
+}
+
+pub fn errno(n: i32) -> Error {
+    match n {
+        1..512 => Error::from_errno(-n),
+        _ => EIO,
+    }
+}

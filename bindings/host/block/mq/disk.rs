@@ -1,0 +1,237 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Adding, changing and removing a disk.
+
+use super::{
+    request::{Fate, Slot},
+    Driver, HwQueue, Job, Request, User,
+};
+use crate::Limits;
+use base::sysfs::{Attr, Dir, Link};
+use core::{
+    cell::{Cell, RefCell},
+    marker::PhantomData,
+};
+use kernel::{
+    prelude::*,
+    sched::{self, Host, Key},
+    sync::Arc,
+};
+use std::{collections::BTreeMap, rc::Rc};
+
+pub struct Major {
+    name: &'static CStr,
+    owner: &'static ThisModule,
+}
+
+impl Major {
+    pub fn register(name: &'static CStr, owner: &'static ThisModule) -> Result<Self> {
+        kernel::alloc::attempt()?;
+        Ok(Self { name, owner })
+    }
+}
+
+/// Restarts every queue that shares it, and not just the first.
+pub struct Backlog {
+    /// Gives it an address of its own.
+    _place: u8,
+}
+
+impl Backlog {
+    pub fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { _place: 0 }, GFP_KERNEL)?)
+    }
+
+    fn key(&self) -> Key {
+        Key::of("a request", self)
+    }
+
+    pub fn restart_one(&self) {
+        sched::wake(self.key());
+    }
+}
+
+pub struct DiskConfig {
+    pub limits: Limits,
+    pub optimal_io_size: u32,
+    pub virtual_boundary_mask: usize,
+    pub sectors: u64,
+    pub read_only: bool,
+    pub depth: usize,
+    pub poll_queues: usize,
+    pub backlog: Arc<Backlog>,
+}
+
+/// A [`Driver`] without its type.
+pub(super) trait Operations {
+    fn queue(&self, slot: &Rc<Slot>, queue: HwQueue, more: bool) -> Fate;
+    fn commit(&self, queue: HwQueue);
+    fn poll(&self, queue: usize) -> usize;
+}
+
+impl<D: Driver> Operations for Arc<D> {
+    fn queue(&self, slot: &Rc<Slot>, queue: HwQueue, more: bool) -> Fate {
+        D::queue(self, Request::new(slot, self), queue, more).0
+    }
+
+    fn commit(&self, queue: HwQueue) {
+        D::commit(self, queue);
+    }
+
+    fn poll(&self, queue: usize) -> usize {
+        D::poll(self, queue)
+    }
+}
+
+/// The side of a disk that its users see, which they may keep after it is removed.
+pub(super) struct Queue {
+    pub(super) limits: Limits,
+    pub(super) read_only: bool,
+    pub(super) depth: usize,
+    pub(super) poll_queues: usize,
+    key: Key,
+    /// `None` once no more requests are taken.
+    pub(super) driver: RefCell<Option<Rc<dyn Operations>>>,
+    pub(super) sectors: Cell<u64>,
+    pub(super) busy_tags: Cell<usize>,
+    pub(super) paused: Cell<bool>,
+    pub(super) refuses_opens: Cell<bool>,
+    pub(super) users: Cell<usize>,
+    pub(super) tenancy: Cell<u32>,
+}
+
+thread_local! {
+    // Dropping a queue runs the driver's code, which only a task may.
+    static QUEUES: &'static RefCell<BTreeMap<(Host, String), Rc<Queue>>> = Box::leak(Box::default());
+}
+
+impl Queue {
+    /// Finds the present host's disk with that directory in sysfs.
+    pub(super) fn find(path: &str) -> Option<Rc<Self>> {
+        QUEUES.with(|all| all.borrow().get(&(sched::host(), path.into())).cloned())
+    }
+
+    /// Is woken by whatever a user of the disk may be waiting for.
+    pub(super) fn key(&self) -> Key {
+        self.key
+    }
+
+    pub(super) fn restart(&self) {
+        sched::wake(self.key);
+    }
+}
+
+pub struct Disk<D: Driver> {
+    index: u32,
+    path: String,
+    dir: Dir,
+    _backlog: Arc<Backlog>,
+    driver: PhantomData<D>,
+}
+
+// SAFETY: Disks pass only between the drivers' tasks, which are all on the one thread of the run.
+unsafe impl<D: Driver> Send for Disk<D> {}
+
+impl<D: Driver> Disk<D> {
+    pub fn add(major: &Major, config: &DiskConfig, driver: Arc<D>) -> Result<Self> {
+        kernel::alloc::attempt()?;
+        let add_dir = |index: u32| {
+            let path = format!("/sys/block/{}{index}", major.name.to_string_lossy());
+            Some((index, Dir::at(path.clone(), major.owner).ok()?, path))
+        };
+        let (index, dir, path) = (0..).find_map(add_dir).ok_or(ENOSPC)?;
+        let queue = Rc::new(Queue {
+            limits: config.limits,
+            read_only: config.read_only,
+            depth: config.depth,
+            poll_queues: config.poll_queues,
+            key: config.backlog.key(),
+            driver: RefCell::new(Some(Rc::new(driver))),
+            sectors: Cell::new(config.sectors),
+            busy_tags: Cell::new(0),
+            paused: Cell::new(false),
+            refuses_opens: Cell::new(false),
+            users: Cell::new(0),
+            tenancy: Cell::new(0),
+        });
+        QUEUES.with(|all| (all.borrow_mut()).insert((sched::host(), path.clone()), queue));
+        // The scan for partitions, which may fail.
+        User::open(&path, false)?.run(&mut [Job::read(0, 8)], false, |_, _, _| ());
+        Ok(Self {
+            index,
+            path,
+            dir,
+            _backlog: config.backlog.clone(),
+            driver: PhantomData,
+        })
+    }
+
+    fn queue(&self) -> Rc<Queue> {
+        sched::point();
+        Queue::find(&self.path).expect("a disk has a queue")
+    }
+
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
+    pub fn tenancy(&self) -> u32 {
+        self.queue().tenancy.get()
+    }
+
+    pub fn child_dir<T: Send + Sync>(
+        &self,
+        name: &[u8],
+        data: Arc<T>,
+        attrs: &'static [Attr<T>],
+    ) -> Result<Dir> {
+        self.dir.child(name, data, attrs)
+    }
+
+    pub fn link_from(&self, parent: &Dir, name: &[u8]) -> Result<Link> {
+        parent.link_to(name, self.path.clone())
+    }
+
+    pub fn sectors(&self) -> u64 {
+        self.queue().sectors.get()
+    }
+
+    pub fn resize(&self, sectors: u64) {
+        sched::might_sleep();
+        self.queue().sectors.set(sectors);
+    }
+
+    pub fn limit_dirty_pages(&self) {}
+
+    pub fn announce(&self, online: bool) {
+        sched::might_sleep();
+        kernel::note!("{}: uevent, online={online}", self.path);
+    }
+
+    pub fn set_paused(&self, paused: bool) {
+        let queue = self.queue();
+        if queue.paused.replace(paused) {
+            queue.restart();
+        }
+    }
+
+    pub fn refuse_opens_if_unused(&self) -> Result {
+        let queue = self.queue();
+        let unused = queue.users.get() == 0;
+        unused.then(|| queue.refuses_opens.set(true)).ok_or(EBUSY)
+    }
+}
+
+impl<D: Driver> Drop for Disk<D> {
+    fn drop(&mut self) {
+        let queue = self.queue();
+        queue.refuses_opens.set(true);
+        let driver = queue.driver.take();
+        self.set_paused(false);
+        while queue.busy_tags.get() != 0 {
+            sched::wait(queue.key(), None);
+        }
+        drop(driver);
+        QUEUES.with(|all| all.borrow_mut().remove(&(sched::host(), self.path.clone())));
+    }
+}

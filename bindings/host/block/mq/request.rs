@@ -1,0 +1,197 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Requests, from dispatch to their end.
+
+use super::{disk::Queue, Driver, Outcome};
+use crate::{Io, Operation};
+use base::payload::{Lender, Payload, Segment};
+use core::{
+    cell::{Cell, UnsafeCell},
+    marker::PhantomData,
+    ops::Deref,
+    ptr::NonNull,
+};
+use kernel::{page::PAGE_SIZE, prelude::*, sched, sync::Arc};
+use std::rc::Rc;
+
+#[repr(align(4096))]
+struct Page(UnsafeCell<[u8; PAGE_SIZE]>);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    /// In its hardware queue.
+    Queued,
+    /// On the requeue list of a disk that is paused.
+    SetAside,
+    Lent,
+    Ended(Result),
+}
+
+/// A request as the block layer has it.
+pub(super) struct Slot {
+    pub(super) queue: Rc<Queue>,
+    pub(super) io: Io,
+    pub(super) stage: Cell<Stage>,
+    /// Scattered, as those of the page cache are.
+    pages: Vec<Box<Page>>,
+}
+
+impl Slot {
+    pub(super) fn new(queue: Rc<Queue>, io: Io, data: &[u8]) -> Rc<Self> {
+        let page = |part: &[u8]| {
+            let mut page = Box::new(Page(UnsafeCell::new([0; PAGE_SIZE])));
+            page.0.get_mut()[..part.len()].copy_from_slice(part);
+            page
+        };
+        Rc::new(Self {
+            queue,
+            io,
+            stage: Cell::new(Stage::Queued),
+            pages: data.chunks(PAGE_SIZE).map(page).collect(),
+        })
+    }
+
+    /// Copies its memory out, once it has ended.
+    pub(super) fn read(&self, data: &mut [u8]) {
+        assert!(matches!(self.stage.get(), Stage::Ended(_)));
+        for (part, page) in data.chunks_mut(PAGE_SIZE).zip(&self.pages) {
+            // SAFETY: The loan is over.
+            let page = unsafe { &*page.0.get() };
+            part.copy_from_slice(&page[..part.len()]);
+        }
+    }
+}
+
+pub struct Command<'r>(&'r Rc<Slot>);
+
+impl Command<'_> {
+    pub fn io(&self) -> Option<Io> {
+        Some(self.0.io)
+    }
+
+    pub fn fails_fast(&self) -> bool {
+        false
+    }
+
+    pub fn start_time_ns(&self) -> Option<u64> {
+        None
+    }
+
+    pub fn tenancy(&self) -> u32 {
+        sched::point();
+        self.0.queue.tenancy.get()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Fate {
+    Taken,
+    Failed(Error),
+    Busy,
+    Later,
+}
+
+#[must_use]
+pub struct Verdict<'r>(pub(super) Fate, PhantomData<fn(&'r ()) -> &'r ()>);
+
+pub struct Request<'r, D: Driver> {
+    command: Command<'r>,
+    driver: &'r Arc<D>,
+}
+
+impl<'r, D: Driver> Deref for Request<'r, D> {
+    type Target = Command<'r>;
+
+    fn deref(&self) -> &Command<'r> {
+        &self.command
+    }
+}
+
+impl<'r, D: Driver> Request<'r, D> {
+    pub(super) fn new(slot: &'r Rc<Slot>, driver: &'r Arc<D>) -> Self {
+        let command = Command(slot);
+        Self { command, driver }
+    }
+
+    pub fn lend<E>(
+        self,
+        note: D::Note,
+        send: impl FnOnce(Payload) -> Result<(), (E, Payload)>,
+    ) -> Result<Verdict<'r>, (E, Self)> {
+        let (slot, driver) = (self.command.0.clone(), self.driver.clone());
+        slot.stage.set(Stage::Lent);
+        let payload = Payload::new(Loan { slot, driver, note });
+        let ours = payload.raw();
+        match send(payload) {
+            Err((error, payload)) if payload.raw() == ours => {
+                core::mem::forget(payload);
+                // SAFETY: It is from `into_raw`, and its payload is gone.
+                drop(unsafe { Box::from_raw(ours.cast::<Loan<D>>().as_ptr()) });
+                self.command.0.stage.set(Stage::Queued);
+                Err((error, self))
+            }
+            Ok(()) | Err(_) => Ok(Verdict(Fate::Taken, PhantomData)),
+        }
+    }
+
+    pub fn fail(self, error: Error) -> Verdict<'r> {
+        Verdict(Fate::Failed(error), PhantomData)
+    }
+
+    pub fn busy(self) -> Verdict<'r> {
+        Verdict(Fate::Busy, PhantomData)
+    }
+
+    pub fn later(self) -> Verdict<'r> {
+        Verdict(Fate::Later, PhantomData)
+    }
+}
+
+struct Loan<D: Driver> {
+    slot: Rc<Slot>,
+    driver: Arc<D>,
+    note: D::Note,
+}
+
+// SAFETY: Loans pass only between the drivers' tasks, which are all on the one thread of the run.
+unsafe impl<D: Driver> Send for Loan<D> {}
+
+// SAFETY: The loan keeps the pages, which never move, and which nothing borrows until it is over.
+unsafe impl<D: Driver> Lender for Loan<D> {
+    fn into_raw(self) -> NonNull<()> {
+        NonNull::from(Box::leak(Box::new(self))).cast()
+    }
+
+    fn len(&self) -> usize {
+        self.slot.io.bytes as usize
+    }
+
+    fn is_writable(&self) -> bool {
+        self.slot.io.operation == Operation::Read
+    }
+
+    unsafe fn segments(raw: NonNull<()>, f: &mut dyn FnMut(Segment)) {
+        // SAFETY: It is from `into_raw`, and not completed.
+        let this = unsafe { raw.cast::<Self>().as_ref() };
+        for (n, page) in this.slot.pages.iter().enumerate() {
+            f(Segment {
+                address: page.0.get().cast(),
+                len: PAGE_SIZE.min(this.len() - n * PAGE_SIZE),
+            });
+        }
+    }
+
+    unsafe fn complete(raw: NonNull<()>, result: Result) {
+        // SAFETY: It is from `into_raw`, and is not used again.
+        let Self { slot, driver, note } = *unsafe { Box::from_raw(raw.cast().as_ptr()) };
+        assert!(slot.stage.get() == Stage::Lent, "a request ends twice");
+        slot.queue.restart();
+        let outcome = driver.completed(&Command(&slot), note, result);
+        drop(driver);
+        slot.stage.set(match outcome {
+            Outcome::End(result) => Stage::Ended(result),
+            Outcome::Retry => Stage::Queued,
+        });
+        sched::wake(slot.queue.key());
+    }
+}

@@ -1,0 +1,472 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Tasks on one thread and a virtual clock, in an order that a seed decides.
+//!
+//! A task runs until it sleeps or comes to a [`point`], as every lock and atomic is. Tasks belong
+//! to a [`Host`], whose power can be cut: they then never run again, and nothing of theirs is
+//! dropped. A process makes one [`run`], since that leaves the drivers' statics used.
+
+use core::{
+    cell::{Cell, RefCell},
+    mem::ManuallyDrop,
+    ptr,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
+use corosensei::{stack::DefaultStack, Coroutine, CoroutineResult, Yielder};
+use std::{collections::BTreeSet, rc::Rc};
+
+/// A microsecond. Times and spans are in nanoseconds.
+pub const US: u64 = 1000;
+/// A millisecond.
+pub const MS: u64 = 1000 * US;
+/// A second.
+pub const SECOND: u64 = 1000 * MS;
+
+/// What a switch of tasks costs, so that time passes while tasks are busy.
+const SWITCH: u64 = 100;
+const MAX_SWITCHES: u64 = 10_000_000;
+const STACK: usize = 512 << 10;
+
+/// One boot of a machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Host {
+    /// The same in every boot.
+    pub machine: u8,
+    /// Counts from 1.
+    pub boot: u32,
+}
+
+impl Host {
+    /// Where the first task runs, and what belongs to no machine.
+    pub const OUTSIDE: Self = Self {
+        machine: 0,
+        boot: 1,
+    };
+}
+
+/// What tasks wait for and are woken by. A wait may also end for no reason.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key(&'static str, usize);
+
+impl Key {
+    /// Names number `n` of a `kind` of things.
+    pub fn new(kind: &'static str, n: usize) -> Self {
+        Self(kind, n)
+    }
+
+    /// Names `object`, for as long as it stays in place.
+    pub fn of<T>(kind: &'static str, object: &T) -> Self {
+        Self(kind, ptr::from_ref(object).addr())
+    }
+}
+
+/// Names a task.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct TaskId(usize);
+
+struct Task {
+    name: String,
+    host: Host,
+    cpu: u32,
+    body: Option<Coroutine<(), (), ()>>,
+    yielder: *const Yielder<(), ()>,
+    asleep: Option<(Option<Key>, Option<u64>)>,
+    /// [`DEPTH`] while the task is not running.
+    depth: u32,
+    /// Counts the switches at which the task was outside an atomic section.
+    rests: u64,
+    stalled_until: u64,
+    signal_at: Option<u64>,
+    ended: bool,
+}
+
+#[derive(Default)]
+struct Scheduler {
+    tasks: Vec<Task>,
+    live: Vec<usize>,
+    ready: Vec<usize>,
+    /// In the order of their coming, since a key may be an address, which no seed fixes.
+    waiting: Vec<(Key, usize)>,
+    timers: BTreeSet<(u64, usize)>,
+    stacks: Vec<DefaultStack>,
+    up: Vec<Host>,
+    boots: u32,
+    switches: u64,
+    cpus: u32,
+    /// The most points between two switches.
+    slice: u64,
+}
+
+thread_local! {
+    // Dropping a task would unwind its stack, and so run the drivers' code.
+    static SCHEDULER: ManuallyDrop<RefCell<Scheduler>> = ManuallyDrop::default();
+    static RANDOM: RefCell<fastrand::Rng> = const { RefCell::new(fastrand::Rng::with_seed(0)) };
+    static NOW: Cell<u64> = const { Cell::new(0) };
+    static CURRENT: Cell<Option<usize>> = const { Cell::new(None) };
+    static POINTS_LEFT: Cell<u64> = const { Cell::new(0) };
+    /// How many [`Atomically`] the present task has.
+    static DEPTH: Cell<u32> = const { Cell::new(0) };
+}
+
+fn scheduler<R>(f: impl FnOnce(&mut Scheduler) -> R) -> R {
+    SCHEDULER.with(|scheduler| f(&mut scheduler.borrow_mut()))
+}
+
+fn current() -> usize {
+    CURRENT.get().expect("this is only for the tasks of a run")
+}
+
+fn with_task<R>(f: impl FnOnce(&mut Task) -> R) -> R {
+    scheduler(|s| f(&mut s.tasks[current()]))
+}
+
+impl Scheduler {
+    fn rouse(&mut self, id: usize) {
+        let Some((key, deadline)) = self.tasks[id].asleep.take() else {
+            return;
+        };
+        if key.is_some() {
+            self.waiting.retain(|(_, other)| *other != id);
+        }
+        if let Some(deadline) = deadline {
+            self.timers.remove(&(deadline, id));
+        }
+        self.ready.push(id);
+    }
+
+    fn wake(&mut self, key: Key) {
+        let waits = |(other, _): &&(Key, usize)| other.1 == key.1 && other.0 == key.0;
+        while let Some(&(_, id)) = self.waiting.iter().find(waits) {
+            self.rouse(id);
+        }
+    }
+
+    fn end(&mut self, id: usize) {
+        self.tasks[id].ended = true;
+        self.live.retain(|other| *other != id);
+        self.wake(Key::new("a task", id));
+    }
+
+    fn next(&mut self) -> usize {
+        self.switches += 1;
+        assert!(self.switches < MAX_SWITCHES, "tasks run without end");
+        NOW.set(now() + SWITCH);
+        while let Some(&(deadline, id)) = self.timers.first() {
+            if deadline > now() && !self.ready.is_empty() {
+                break;
+            }
+            NOW.set(now().max(deadline));
+            self.rouse(id);
+        }
+        assert!(!self.ready.is_empty(), "every task sleeps for ever");
+        POINTS_LEFT.set(below(self.slice));
+        self.ready
+            .swap_remove(below(self.ready.len() as u64) as usize)
+    }
+}
+
+/// Runs `main` as the first task, until it returns.
+pub fn run(seed: u64, main: impl FnOnce() + 'static) {
+    static USED: AtomicBool = AtomicBool::new(false);
+    assert!(!USED.swap(true, SeqCst), "a process makes one run");
+    RANDOM.with_borrow_mut(|random| random.seed(seed));
+    scheduler(|s| {
+        (s.cpus, s.slice) = (pick(&[1, 2, 2, 3]), pick(&[3, 10, 40, 200]));
+        s.up.push(Host::OUTSIDE);
+    });
+    let TaskId(main) = spawn(Host::OUTSIDE, "script", main);
+    loop {
+        let (id, mut body) = scheduler(|s| {
+            let id = s.next();
+            DEPTH.set(s.tasks[id].depth);
+            (id, s.tasks[id].body.take().expect("a task that is ready"))
+        });
+        CURRENT.set(Some(id));
+        let result = body.resume(());
+        CURRENT.set(None);
+        POINTS_LEFT.set(0);
+        scheduler(|s| match result {
+            CoroutineResult::Yield(()) => s.tasks[id].body = Some(body),
+            CoroutineResult::Return(()) => {
+                s.stacks.push(body.into_stack());
+                s.end(id);
+            }
+        });
+        if id == main && matches!(result, CoroutineResult::Return(())) {
+            return;
+        }
+    }
+}
+
+/// Starts a task on `host`. If that is down, the task has ended already.
+pub fn spawn(host: Host, name: &str, f: impl FnOnce() + 'static) -> TaskId {
+    scheduler(|s| {
+        let stack = s.stacks.pop();
+        let stack = stack.unwrap_or_else(|| DefaultStack::new(STACK).expect("a stack"));
+        let body = Coroutine::with_stack(stack, |yielder: &Yielder<(), ()>, ()| {
+            with_task(|task| task.yielder = yielder);
+            f();
+        });
+        let (id, ended) = (s.tasks.len(), !s.up.contains(&host));
+        s.tasks.push(Task {
+            name: name.into(),
+            host,
+            cpu: below(s.cpus.into()) as u32,
+            body: Some(body),
+            yielder: ptr::null(),
+            asleep: None,
+            depth: 0,
+            rests: 0,
+            stalled_until: 0,
+            signal_at: None,
+            ended,
+        });
+        if !ended {
+            s.live.push(id);
+            s.ready.push(id);
+        }
+        TaskId(id)
+    })
+}
+
+/// Sleeps until `task` has returned, or has lost its power.
+pub fn join(TaskId(task): TaskId) {
+    might_sleep();
+    while !scheduler(|s| s.tasks[task].ended) {
+        wait(Key::new("a task", task), None);
+    }
+}
+
+/// Runs `f` on `host`, and waits for it. `None` if the power is cut first.
+pub fn on<R: 'static>(host: Host, name: &str, f: impl FnOnce() -> R + 'static) -> Option<R> {
+    let result = Rc::new(Cell::new(None));
+    let place = result.clone();
+    join(spawn(host, name, move || place.set(Some(f()))));
+    result.take()
+}
+
+fn suspend(asleep: Option<(Option<Key>, Option<u64>)>) {
+    let id = current();
+    let yielder = scheduler(|s| {
+        match asleep {
+            None => s.ready.push(id),
+            Some((key, deadline)) => {
+                s.waiting.extend(key.map(|key| (key, id)));
+                s.timers.extend(deadline.map(|deadline| (deadline, id)));
+            }
+        }
+        let task = &mut s.tasks[id];
+        (task.asleep, task.depth) = (asleep, DEPTH.get());
+        task.rests += u64::from(task.depth == 0);
+        task.yielder
+    });
+    // SAFETY: It is the running coroutine's own, which lives until that returns.
+    unsafe { &*yielder }.suspend(());
+    let until = with_task(|task| task.stalled_until);
+    if until > now() && DEPTH.get() == 0 {
+        suspend(Some((None, Some(until))));
+    }
+}
+
+/// Other tasks may run here. It panics outside a task, so what follows is on the run's thread.
+#[inline]
+pub fn point() {
+    match POINTS_LEFT.get() {
+        0 => preempt(),
+        left => POINTS_LEFT.set(left - 1),
+    }
+}
+
+/// Lets others run, now and then for as long as a packet or a disk takes.
+pub fn preempt() {
+    suspend(one_in(16).then(|| (None, Some(now() + spread(200 * US)))));
+}
+
+/// Runs `f`, which must not sleep, as if it had no [`point`].
+pub fn undisturbed<R>(f: impl FnOnce() -> R) -> R {
+    let left = POINTS_LEFT.replace(u64::MAX);
+    let result = f();
+    POINTS_LEFT.set(left);
+    result
+}
+
+/// Panics under a spinlock, under RCU and in an interrupt.
+#[track_caller]
+pub fn might_sleep() {
+    assert!(DEPTH.get() == 0, "sleeps in an atomic section");
+}
+
+/// Waits for `key` in any context, as a CPU that spins does.
+pub fn spin(key: Key) {
+    suspend(Some((Some(key), None)));
+}
+
+/// Sleeps until `key` is woken, or until `deadline`.
+pub fn wait(key: Key, deadline: Option<u64>) {
+    might_sleep();
+    suspend(Some((Some(key), deadline)));
+}
+
+/// Wakes all that wait for `key`. The caller runs on.
+pub fn wake(key: Key) {
+    scheduler(|s| s.wake(key));
+}
+
+/// Sleeps for `span`.
+pub fn sleep(span: u64) {
+    might_sleep();
+    suspend(Some((None, Some(now() + span))));
+}
+
+/// Has a signal come for the present task after `span`.
+pub fn signal_after(span: u64) {
+    with_task(|task| task.signal_at = Some(now() + span));
+}
+
+/// Like [`wait`], but a signal ends it too. Returns whether one is pending.
+pub fn wait_interruptible(key: Key, deadline: Option<u64>) -> bool {
+    let signal = with_task(|task| task.signal_at);
+    wait(key, deadline.into_iter().chain(signal).min());
+    signal.is_some_and(|at| at <= now())
+}
+
+/// While this lives, the task must not sleep, and holds up a grace period.
+pub struct Atomically(core::marker::PhantomData<*const ()>);
+
+impl Atomically {
+    /// Begins the section.
+    pub fn begin() -> Self {
+        DEPTH.set(DEPTH.get() + 1);
+        Self(core::marker::PhantomData)
+    }
+}
+
+impl Drop for Atomically {
+    fn drop(&mut self) {
+        DEPTH.set(DEPTH.get() - 1);
+    }
+}
+
+/// Sleeps until every task that is in an atomic section has left it.
+pub fn grace_period() {
+    might_sleep();
+    point();
+    let mut readers: Vec<_> = scheduler(|s| {
+        let others = s.live.iter().filter(|id| **id != current());
+        let inside = others.filter(|id| s.tasks[**id].depth != 0);
+        inside.map(|id| (*id, s.tasks[*id].rests)).collect()
+    });
+    while !readers.is_empty() {
+        sleep(20 * US);
+        scheduler(|s| {
+            readers.retain(|(id, rests)| !s.tasks[*id].ended && s.tasks[*id].rests == *rests)
+        });
+    }
+}
+
+/// Starts `machine`, which must be down.
+pub fn boot(machine: u8) -> Host {
+    assert!(running(machine).is_none());
+    scheduler(|s| {
+        s.boots += 1;
+        let boot = s.boots;
+        s.up.push(Host { machine, boot });
+        Host { machine, boot }
+    })
+}
+
+/// The present boot of `machine`, if it is up.
+pub fn running(machine: u8) -> Option<Host> {
+    scheduler(|s| s.up.iter().copied().find(|host| host.machine == machine))
+}
+
+/// Whether `host` still has power.
+pub fn is_up(host: Host) -> bool {
+    scheduler(|s| s.up.contains(&host))
+}
+
+/// Stops every task of `host`, which is not the caller's, where it is.
+pub fn cut_power(host: Host) {
+    assert!(host != self::host());
+    scheduler(|s| {
+        s.up.retain(|other| *other != host);
+        for id in s.live.clone() {
+            if s.tasks[id].host == host {
+                s.rouse(id);
+                s.ready.retain(|other| *other != id);
+                s.end(id);
+            }
+        }
+    });
+}
+
+/// Keeps one in `odds` of the tasks of `host` from running for `span`, outside atomic sections.
+pub fn stall(host: Host, odds: u64, span: u64) {
+    scheduler(|s| {
+        for id in &s.live {
+            if s.tasks[*id].host == host && one_in(odds) {
+                s.tasks[*id].stalled_until = now() + span;
+            }
+        }
+    });
+}
+
+/// Says of each task of a machine what it waits for.
+pub fn list_tasks() -> Vec<String> {
+    scheduler(|s| {
+        let all = s.live.iter().map(|id| &s.tasks[*id]);
+        let lines = all.filter(|task| task.host != Host::OUTSIDE).map(|task| {
+            let what = match task.asleep {
+                Some((Some(Key(kind, _)), _)) => kind,
+                Some((None, _)) => "time to pass",
+                None => "a CPU",
+            };
+            format!("{}/{} waits for {what}", task.host.machine, task.name)
+        });
+        lines.collect()
+    })
+}
+
+pub(crate) fn describe_task() -> String {
+    with_task(|task| format!("{}/{}", task.host.machine, task.name))
+}
+
+/// The host of the present task.
+pub fn host() -> Host {
+    with_task(|task| task.host)
+}
+
+/// The CPU of the present task.
+pub fn cpu() -> u32 {
+    with_task(|task| task.cpu)
+}
+
+/// How many CPUs each machine has.
+pub fn cpus() -> u32 {
+    scheduler(|s| s.cpus)
+}
+
+/// The time since the run began.
+pub fn now() -> u64 {
+    NOW.get()
+}
+
+/// A number below `limit`.
+pub fn below(limit: u64) -> u64 {
+    RANDOM.with_borrow_mut(|random| random.u64(..limit))
+}
+
+/// True once in `odds` times.
+pub fn one_in(odds: u64) -> bool {
+    below(odds) == 0
+}
+
+/// A number up to `most`, as likely to be a thousandth of that as to be near it.
+pub fn spread(most: u64) -> u64 {
+    below(most + 1) >> below(11)
+}
+
+/// One of `choices`.
+pub fn pick<T: Clone>(choices: &[T]) -> T {
+    choices[below(choices.len() as u64) as usize].clone()
+}

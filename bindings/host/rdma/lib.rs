@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `bindings/rdma` without datagrams, compiled from its own files over a [`fabric`] in memory.
+
+#![allow(dead_code, reason = "the files have parts that only datagrams use")]
+
+pub mod fabric;
+mod sys;
+
+#[path = "../../rdma/address.rs"]
+mod address;
+#[path = "../../rdma/backoff.rs"]
+pub mod backoff;
+#[path = "../../rdma/bounce.rs"]
+mod bounce;
+#[path = "../../rdma/carrier.rs"]
+mod carrier;
+#[path = "../../rdma/cause.rs"]
+mod cause;
+#[path = "../../rdma/cm.rs"]
+mod cm;
+#[path = "../../rdma/connection.rs"]
+mod connection;
+#[path = "../../rdma/domain.rs"]
+mod domain;
+#[path = "../../rdma/health.rs"]
+mod health;
+#[path = "../../rdma/listener.rs"]
+mod listener;
+#[path = "../../rdma/queue_pair.rs"]
+mod queue_pair;
+#[path = "../../rdma/receive.rs"]
+mod receive;
+#[path = "../../rdma/region.rs"]
+mod region;
+#[path = "../../rdma/send.rs"]
+mod send;
+#[path = "../../rdma/window.rs"]
+mod window;
+
+pub use address::SocketAddress;
+pub use carrier::Carrier;
+pub use cause::Cause;
+pub use cm::{Event, Id, Watcher};
+pub use connection::{Config, Connection, Polling};
+pub use domain::{Domain, Limits, Quiet};
+pub use health::Health;
+pub use listener::{Acceptor, ConnectRequest, Listener};
+pub use queue_pair::{Completion, Failure, Handler, QueuePair};
+pub use receive::Received;
+pub use region::{Exposure, Remote};
+pub use send::{SendQueue, Tag};
+pub use window::{Direction, Span, Window};
+
+/// The parameters of `rdma_rust_verbs`, which all hosts share.
+#[allow(non_upper_case_globals)]
+pub mod params {
+    use base::param::Param;
+
+    pub static bounce: Param<bool> = Param::<bool>::new(false);
+    pub static max_queue_entries: Param<u32> = Param::<u32>::new(u32::MAX);
+    pub static max_send_segments: Param<u32> = Param::<u32>::new(u32::MAX);
+    pub static max_region_pages: Param<u32> = Param::<u32>::new(u32::MAX);
+}
+
+/// The messages of [`sys`] are Rust's strings already.
+unsafe fn message(message: &'static str) -> &'static str {
+    message
+}

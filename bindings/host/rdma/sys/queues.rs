@@ -1,0 +1,289 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Queue pairs and completion queues, as the software that posts and polls sees them.
+
+use super::{
+    wire::{Action, Pair, Receive, Work},
+    *,
+};
+use core::ffi::{c_int, c_void};
+use kernel::{
+    error::code::ENOMEM,
+    sched::{self, Atomically, Host, Key, TaskId, US},
+};
+use std::collections::VecDeque;
+
+/// A work request keeps its place in its queue until such an entry has been polled.
+pub(super) struct Entry {
+    pub(super) completion: ib_wc,
+    pub(super) pair: usize,
+    pub(super) sends: usize,
+    pub(super) receives: usize,
+}
+
+struct Completions {
+    raw: *mut ib_cq,
+    size: usize,
+    entries: VecDeque<Entry>,
+    /// `None` if it is polled directly.
+    task: Option<TaskId>,
+    handling: bool,
+    freed: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Queues {
+    pub(super) pairs: Vec<Pair>,
+    completions: Vec<Completions>,
+}
+
+state!(pub(crate) fn queues() -> Queues);
+
+fn completion_key(cq: usize) -> Key {
+    Key::new("a completion", cq)
+}
+
+impl Queues {
+    pub(super) fn complete(&mut self, entry: Entry) {
+        let number = self.pairs[entry.pair].cq;
+        let cq = &mut self.completions[number];
+        assert!(cq.entries.len() < cq.size, "a completion queue overflows");
+        cq.entries.push_back(entry);
+        sched::wake(completion_key(number));
+    }
+}
+
+/// Handles the next completion, if there is one.
+fn handle_one(number: usize) -> bool {
+    let next = queues(|q| {
+        let cq = &mut q.completions[number];
+        let entry = cq.entries.pop_front()?;
+        assert!(!cq.handling, "a completion queue has two pollers");
+        cq.handling = true;
+        q.pairs[entry.pair].sends_held -= entry.sends;
+        q.pairs[entry.pair].receives_held -= entry.receives;
+        Some((cq.raw, entry.completion))
+    });
+    let Some((raw, mut completion)) = next else {
+        return false;
+    };
+    // SAFETY: Whoever posts a work request keeps its `ib_cqe` until the queue is drained.
+    unsafe { (*completion.wr_cqe).done.expect("a handler")(raw, &mut completion) };
+    queues(|q| q.completions[number].handling = false);
+    true
+}
+
+pub(crate) unsafe fn __ib_alloc_cq(
+    _: *mut ib_device,
+    cq_context: *mut c_void,
+    size: c_int,
+    _vector: c_int,
+    polling: u32,
+    _: *const u8,
+) -> *mut ib_cq {
+    if kernel::alloc::attempt().is_err() {
+        return ENOMEM.to_ptr();
+    }
+    let number = queues(|q| q.completions.len());
+    let serve = move || {
+        while !queues(|q| q.completions[number].freed) {
+            let interrupt = (polling == ib_poll_context_IB_POLL_SOFTIRQ).then(Atomically::begin);
+            let handled = handle_one(number);
+            drop(interrupt);
+            match handled {
+                true => sched::point(),
+                false => sched::wait(completion_key(number), None),
+            }
+        }
+    };
+    let task = (polling != ib_poll_context_IB_POLL_DIRECT)
+        .then(|| sched::spawn(sched::host(), &format!("cq{number}"), serve));
+    let raw = leak(ib_cq { number, cq_context });
+    queues(|q| {
+        q.completions.push(Completions {
+            raw,
+            size: size as usize,
+            entries: VecDeque::new(),
+            task,
+            handling: false,
+            freed: false,
+        })
+    });
+    raw
+}
+
+pub(crate) unsafe fn ib_free_cq(cq: *mut ib_cq) {
+    // SAFETY: It is never freed.
+    let number = unsafe { (*cq).number };
+    let task = queues(|q| {
+        q.completions[number].freed = true;
+        q.completions[number].task
+    });
+    sched::wake(completion_key(number));
+    task.into_iter().for_each(sched::join);
+}
+
+pub(crate) unsafe fn ib_process_cq_direct(cq: *mut ib_cq, budget: c_int) -> c_int {
+    // SAFETY: It is never freed.
+    let number = unsafe { (*cq).number };
+    (0..budget).take_while(|_| handle_one(number)).count() as c_int
+}
+
+pub(super) fn create_pair(pd: *mut ib_pd, attributes: &ib_qp_init_attr) -> *mut ib_qp {
+    // SAFETY: Neither is ever freed.
+    let (cq, lkey) = unsafe { ((*attributes.send_cq).number, (*pd).local_dma_lkey) };
+    let number = queues(|q| {
+        q.pairs.push(Pair::new(pd, lkey, cq, attributes.cap));
+        q.pairs.len() - 1
+    });
+    sched::spawn(Host::OUTSIDE, &format!("qp{number}"), move || {
+        wire::run(number)
+    });
+    leak(ib_qp { number })
+}
+
+pub(super) fn number_of(qp: *mut ib_qp) -> usize {
+    // SAFETY: It is never freed.
+    unsafe { (*qp).number }
+}
+
+/// # Safety
+///
+/// `list` must have `count` entries.
+unsafe fn pieces(list: *const ib_sge, count: c_int, lkey: Option<u32>) -> Vec<(u64, u32)> {
+    // SAFETY: The caller says so.
+    let entries = (0..count as usize).map(|n| unsafe { *list.add(n) });
+    let check = |entry: ib_sge| {
+        assert!(lkey.is_none_or(|key| key == entry.lkey), "a bad local key");
+        (entry.addr, entry.length)
+    };
+    entries.map(check).collect()
+}
+
+/// # Safety
+///
+/// `raw` must be a work request of the kind that its opcode says.
+unsafe fn read_work(raw: *const ib_send_wr, pair: &Pair) -> Work {
+    // SAFETY: The caller says so, and regions are never freed.
+    let (wr, action) = unsafe {
+        let action = match (*raw).opcode {
+            ib_wr_opcode_IB_WR_SEND | ib_wr_opcode_IB_WR_SEND_WITH_IMM => Action::Send,
+            ib_wr_opcode_IB_WR_LOCAL_INV => Action::Invalidate((*raw).ex.invalidate_rkey),
+            ib_wr_opcode_IB_WR_REG_MR => {
+                let wr = *raw.cast::<ib_reg_wr>();
+                Action::Register(wr.key, (*wr.mr).iova, wr.access as u32)
+            }
+            _ => {
+                let wr = *raw.cast::<ib_rdma_wr>();
+                Action::Write(wr.rkey, wr.remote_addr)
+            }
+        };
+        (*raw, action)
+    };
+    let has = |flag| wr.send_flags as u32 & flag != 0;
+    let is_inline = has(ib_send_flags_IB_SEND_INLINE);
+    assert!(
+        wr.num_sge as u32 <= pair.cap.max_send_sge,
+        "too many pieces"
+    );
+    // SAFETY: A work request has that many.
+    let source = unsafe { pieces(wr.sg_list, wr.num_sge, (!is_inline).then_some(pair.lkey)) };
+    // SAFETY: The poster of an inline request lends its memory for the call.
+    let inline = is_inline.then(|| unsafe { wire::copy_out(&source) });
+    let inline_len = inline.as_ref().map_or(0, Vec::len);
+    assert!(inline_len <= pair.cap.max_inline_data as usize);
+    let with_immediate = [
+        ib_wr_opcode_IB_WR_SEND_WITH_IMM,
+        ib_wr_opcode_IB_WR_RDMA_WRITE_WITH_IMM,
+    ];
+    Work {
+        cqe: wr.wr_cqe,
+        signalled: has(ib_send_flags_IB_SEND_SIGNALED),
+        action,
+        immediate: with_immediate
+            .contains(&wr.opcode)
+            .then_some(wr.ex.imm_data),
+        source,
+        inline,
+    }
+}
+
+pub(crate) unsafe fn ib_post_send(qp: *mut ib_qp, first: *const ib_send_wr, _: *mut ()) -> c_int {
+    let (number, at_once) = (number_of(qp), sched::one_in(4));
+    queues(|q| {
+        let (pair, mut next) = (&mut q.pairs[number], first);
+        while !next.is_null() {
+            // SAFETY: The caller passes a chain of work requests.
+            let work = unsafe { read_work(next, pair) };
+            pair.post(work, at_once);
+            // SAFETY: Likewise.
+            next = unsafe { (*next).next };
+        }
+        if at_once {
+            q.advance(number);
+        }
+    });
+    wire::nudge(number);
+    if at_once {
+        sched::preempt();
+    }
+    0
+}
+
+pub(crate) unsafe fn ib_post_recv(qp: *mut ib_qp, first: *const ib_recv_wr, _: *mut ()) -> c_int {
+    let number = number_of(qp);
+    queues(|q| {
+        let (pair, mut next) = (&mut q.pairs[number], first);
+        // SAFETY: The caller passes a chain of work requests.
+        while let Some(wr) = unsafe { next.as_ref() } {
+            // SAFETY: A work request has that many.
+            let place = unsafe { pieces(wr.sg_list, wr.num_sge, Some(pair.lkey)) };
+            pair.post_receive(Receive {
+                cqe: wr.wr_cqe,
+                place,
+            });
+            next = wr.next;
+        }
+    });
+    wire::nudge(number);
+    0
+}
+
+pub(crate) unsafe fn ib_modify_qp(qp: *mut ib_qp, to: *mut ib_qp_attr, _: c_int) -> c_int {
+    // SAFETY: The caller passes attributes.
+    assert!(unsafe { (*to).qp_state } == ib_qp_state_IB_QPS_ERR);
+    queues(|q| q.fail(number_of(qp)));
+    0
+}
+
+pub(crate) use ib_drain_sq as ib_drain_rq;
+
+pub(crate) unsafe fn ib_drain_sq(qp: *mut ib_qp) {
+    let number = number_of(qp);
+    let mut pause = 10 * US;
+    loop {
+        let (cq, direct, drained) = queues(|q| {
+            let (pair, cq) = (&q.pairs[number], &q.completions[q.pairs[number].cq]);
+            let drained = pair.is_flushed() && cq.entries.is_empty() && !cq.handling;
+            (pair.cq, cq.task.is_none(), drained)
+        });
+        if drained {
+            return;
+        }
+        if !(direct && handle_one(cq)) {
+            sched::sleep(pause);
+            pause += pause / 2;
+        }
+    }
+}
+
+pub(crate) fn ib_wc_status_msg(status: u32) -> &'static str {
+    match status {
+        ib_wc_status_IB_WC_RETRY_EXC_ERR => "transport retry counter exceeded",
+        _ => "WR flushed",
+    }
+}
+
+pub(crate) fn ib_event_msg(_: u32) -> &'static str {
+    "QP fatal error"
+}

@@ -1,0 +1,396 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What an adapter does with a queue pair's work: it sends, delivers, acknowledges and flushes.
+
+use super::{dma_data_direction::*, queues::Entry, *};
+use crate::fabric::{self, Route};
+use kernel::{
+    sched::{self, Host, Key, MS, US},
+    trace::{count, count_silently},
+};
+use std::collections::VecDeque;
+
+#[derive(Clone, Copy)]
+pub(super) enum Action {
+    Send,
+    /// To a key and an address.
+    Write(u32, u64),
+    /// A key, its first address and its rights.
+    Register(u32, u64, u32),
+    Invalidate(u32),
+}
+
+pub(super) struct Work {
+    pub(super) cqe: *mut ib_cqe,
+    pub(super) signalled: bool,
+    pub(super) action: Action,
+    pub(super) immediate: Option<u32>,
+    pub(super) source: Vec<(u64, u32)>,
+    pub(super) inline: Option<Vec<u8>>,
+}
+
+pub(super) struct Receive {
+    pub(super) cqe: *mut ib_cqe,
+    pub(super) place: Vec<(u64, u32)>,
+}
+
+struct Posted {
+    work: Work,
+    /// When it may take its next step.
+    due: u64,
+    /// How long each step takes.
+    pace: u64,
+}
+
+/// It can outlive its sender.
+struct Packet {
+    action: Action,
+    immediate: Option<u32>,
+    bytes: Vec<u8>,
+    due: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Working,
+    /// It touches no more memory, and flushes its queues at that time.
+    Failed(u64),
+    Destroyed,
+}
+
+pub(super) struct Pair {
+    host: Host,
+    pd: *mut ib_pd,
+    pub(super) lkey: u32,
+    pub(super) cq: usize,
+    pub(super) cap: ib_qp_cap,
+    state: State,
+    /// The other queue pair, which a stale connect request lacks, and the way there.
+    pub(super) peer: Option<(Option<usize>, Route)>,
+    /// The first `started` of these have been carried out or sent.
+    sends: VecDeque<Posted>,
+    started: usize,
+    /// How many of those that were sent have arrived, and await their acknowledgement.
+    arrived: usize,
+    /// Since when the oldest has had no answer.
+    silent_since: u64,
+    unsignalled: usize,
+    wire: VecDeque<Packet>,
+    receives: VecDeque<Receive>,
+    pub(super) sends_held: usize,
+    pub(super) receives_held: usize,
+}
+
+/// # Safety
+///
+/// The pieces must be readable.
+pub(super) unsafe fn copy_out(pieces: &[(u64, u32)]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for &(address, len) in pieces {
+        // SAFETY: The caller says so, and no task runs meanwhile.
+        bytes.extend_from_slice(unsafe { core::slice::from_raw_parts(address as _, len as _) });
+    }
+    bytes
+}
+
+fn copy_in(mut bytes: &[u8], places: &[(u64, u32)]) {
+    for &place in places {
+        check_mapped(place, DMA_FROM_DEVICE);
+        let (part, rest) = bytes.split_at(bytes.len().min(place.1 as usize));
+        // SAFETY: Memory stays allocated while it is mapped.
+        unsafe { (place.0 as *mut u8).copy_from(part.as_ptr(), part.len()) };
+        bytes = rest;
+    }
+    assert!(bytes.is_empty(), "a message is longer than its buffer");
+}
+
+impl Work {
+    fn bytes(&self) -> Vec<u8> {
+        self.inline.clone().unwrap_or_else(|| {
+            (self.source.iter()).for_each(|piece| check_mapped(*piece, DMA_TO_DEVICE));
+            // SAFETY: Memory stays allocated while it is mapped.
+            unsafe { copy_out(&self.source) }
+        })
+    }
+
+    fn is_local(&self) -> bool {
+        matches!(self.action, Action::Register(..) | Action::Invalidate(_))
+    }
+}
+
+impl Pair {
+    pub(super) fn new(pd: *mut ib_pd, lkey: u32, cq: usize, cap: ib_qp_cap) -> Self {
+        Self {
+            host: sched::host(),
+            pd,
+            lkey,
+            cq,
+            cap,
+            state: State::Working,
+            peer: None,
+            sends: VecDeque::new(),
+            started: 0,
+            arrived: 0,
+            silent_since: 0,
+            unsignalled: 0,
+            wire: VecDeque::new(),
+            receives: VecDeque::new(),
+            sends_held: 0,
+            receives_held: 0,
+        }
+    }
+
+    pub(super) fn post(&mut self, work: Work, at_once: bool) {
+        assert!(self.state != State::Destroyed && self.peer.is_some());
+        self.sends_held += 1;
+        let size = self.cap.max_send_wr as usize;
+        assert!(self.sends_held <= size, "a send queue overflows");
+        if self.sends_held + 1 == size {
+            count_silently("a send queue is full");
+        }
+        let pace = if at_once { 0 } else { sched::spread(100 * US) };
+        let due = sched::now() + pace;
+        self.sends.push_back(Posted { work, due, pace });
+    }
+
+    pub(super) fn post_receive(&mut self, receive: Receive) {
+        assert!(self.state != State::Destroyed);
+        self.receives_held += 1;
+        let size = self.cap.max_recv_wr as usize;
+        assert!(self.receives_held <= size, "a receive queue overflows");
+        self.receives.push_back(receive);
+    }
+
+    pub(super) fn is_flushed(&self) -> bool {
+        self.sends.is_empty() && self.receives.is_empty()
+    }
+
+    fn works(&self) -> bool {
+        self.state == State::Working && sched::is_up(self.host)
+    }
+
+    /// Starts what is due, and returns when the next is.
+    fn start(&mut self) -> Option<u64> {
+        while let Some(posted) = self.sends.get_mut(self.started) {
+            if posted.due > sched::now() {
+                return Some(posted.due);
+            }
+            posted.due = sched::now() + posted.pace;
+            match posted.work.action {
+                Action::Register(key, start, access) => open_region(self.pd, key, start, access),
+                Action::Invalidate(key) => close_region(self.pd, key),
+                action @ (Action::Send | Action::Write(..)) => self.wire.push_back(Packet {
+                    action,
+                    immediate: posted.work.immediate,
+                    bytes: posted.work.bytes(),
+                    due: posted.due,
+                }),
+            }
+            if self.started == 0 {
+                self.silent_since = sched::now();
+            }
+            self.started += 1;
+        }
+        None
+    }
+}
+
+fn key(pair: usize) -> Key {
+    Key::new("work requests", pair)
+}
+
+/// Has the adapter look at a queue pair again.
+pub(super) fn nudge(pair: usize) {
+    sched::wake(key(pair));
+}
+
+/// Is the adapter of one queue pair, until nothing is left of that.
+pub(super) fn run(number: usize) {
+    loop {
+        let (next, gone) = queues(|q| {
+            let (next, pair) = (q.advance(number), &q.pairs[number]);
+            let dead = pair.state == State::Destroyed || !sched::is_up(pair.host);
+            (next, dead && pair.wire.is_empty())
+        });
+        if gone {
+            return;
+        }
+        sched::wait(key(number), next);
+    }
+}
+
+impl Queues {
+    /// Does all that is due, and returns when more is.
+    pub(super) fn advance(&mut self, number: usize) -> Option<u64> {
+        let works = self.pairs[number].works();
+        let started = works.then(|| self.pairs[number].start()).flatten();
+        let delivered = self.deliver(number);
+        let acknowledged = works.then(|| self.acknowledge(number)).flatten();
+        let times = [started, delivered, acknowledged, self.flush(number)];
+        times.into_iter().flatten().min()
+    }
+
+    fn deliver(&mut self, number: usize) -> Option<u64> {
+        loop {
+            let (pair, now) = (&self.pairs[number], sched::now());
+            let (packet, (peer, route)) = (pair.wire.front()?, pair.peer?);
+            let due = packet.due.max(route.open_at());
+            if due > now {
+                return Some(due);
+            }
+            let peer = peer.filter(|peer| self.pairs[*peer].works());
+            let takes_receive = matches!(packet.action, Action::Send) || packet.immediate.is_some();
+            let ready = |peer: &usize| !takes_receive || !self.pairs[*peer].receives.is_empty();
+            let Some(peer) = peer.filter(ready) else {
+                let pair = &mut self.pairs[number];
+                if peer.is_none() || !pair.works() {
+                    pair.wire.clear();
+                    return None;
+                }
+                count_silently("a receiver is not ready");
+                if route.back().open_at() <= now {
+                    pair.silent_since = now;
+                }
+                pair.wire[0].due = now + MS + sched::spread(50 * MS);
+                continue;
+            };
+            self.arrive(number, peer);
+        }
+    }
+
+    fn arrive(&mut self, number: usize, peer: usize) {
+        let pair = &mut self.pairs[number];
+        let mut packet = pair.wire.pop_front().expect("a packet");
+        if pair.works() {
+            let mut remote = pair.sends.iter_mut().filter(|p| !p.work.is_local());
+            let posted = remote.nth(pair.arrived).expect("the packet's request");
+            // It may have been sent again, from what its memory holds by now.
+            packet.bytes = posted.work.bytes();
+            posted.due = sched::now() + posted.pace;
+            pair.arrived += 1;
+        } else {
+            count("a packet arrives after its sender has failed");
+        }
+        let target = &mut self.pairs[peer];
+        let (bytes, mut opcode) = (&packet.bytes, ib_wc_opcode_IB_WC_RECV);
+        if let Action::Write(key, address) = packet.action {
+            if !bytes.is_empty() {
+                copy_in(bytes, &translate(target.pd, key, address, bytes.len()));
+            }
+            if packet.immediate.is_none() {
+                return;
+            }
+            opcode = ib_wc_opcode_IB_WC_RECV_RDMA_WITH_IMM;
+        }
+        let receive = target.receives.pop_front().expect("a receive");
+        if opcode == ib_wc_opcode_IB_WC_RECV {
+            copy_in(bytes, &receive.place);
+        }
+        let completion = ib_wc {
+            wr_cqe: receive.cqe,
+            status: ib_wc_status_IB_WC_SUCCESS,
+            opcode,
+            byte_len: bytes.len() as u32,
+            imm_data: packet.immediate.unwrap_or(0),
+            with_imm: packet.immediate.is_some(),
+        };
+        self.complete(Entry {
+            completion,
+            pair: peer,
+            sends: 0,
+            receives: 1,
+        });
+    }
+
+    fn acknowledge(&mut self, number: usize) -> Option<u64> {
+        loop {
+            let (pair, now) = (&mut self.pairs[number], sched::now());
+            let posted = pair.sends.front().filter(|_| pair.started != 0)?;
+            if !posted.work.is_local() {
+                let (_, route) = pair.peer?;
+                let answered = (pair.arrived != 0).then(|| posted.due.max(route.back().open_at()));
+                let given_up = pair.silent_since + fabric::retry_time();
+                if answered.is_none_or(|at| at > now) {
+                    if given_up > now {
+                        return Some(answered.map_or(given_up, |at| at.min(given_up)));
+                    }
+                    count("an adapter runs out of retries");
+                    self.retire(number, ib_wc_status_IB_WC_RETRY_EXC_ERR);
+                    self.fail(number);
+                    return None;
+                }
+                pair.arrived -= 1;
+            }
+            (pair.started, pair.silent_since) = (pair.started - 1, now);
+            self.retire(number, ib_wc_status_IB_WC_SUCCESS);
+        }
+    }
+
+    /// Ends the oldest send.
+    fn retire(&mut self, number: usize, status: u32) {
+        let pair = &mut self.pairs[number];
+        let Posted { work, .. } = pair.sends.pop_front().expect("a work request");
+        pair.unsignalled += 1;
+        if work.signalled || status != ib_wc_status_IB_WC_SUCCESS {
+            let sends = core::mem::take(&mut pair.unsignalled);
+            self.end(number, work.cqe, status, (sends, 0));
+        }
+    }
+
+    fn end(&mut self, pair: usize, wr_cqe: *mut ib_cqe, status: u32, frees: (usize, usize)) {
+        let completion = ib_wc {
+            wr_cqe,
+            status,
+            ..ib_wc::default()
+        };
+        self.complete(Entry {
+            completion,
+            pair,
+            sends: frees.0,
+            receives: frees.1,
+        });
+    }
+
+    fn flush(&mut self, number: usize) -> Option<u64> {
+        let State::Failed(at) = self.pairs[number].state else {
+            return None;
+        };
+        if at > sched::now() {
+            return Some(at);
+        }
+        while !self.pairs[number].sends.is_empty() {
+            self.retire(number, ib_wc_status_IB_WC_WR_FLUSH_ERR);
+        }
+        while let Some(receive) = self.pairs[number].receives.pop_front() {
+            self.end(number, receive.cqe, ib_wc_status_IB_WC_WR_FLUSH_ERR, (0, 1));
+        }
+        None
+    }
+
+    /// Moves a queue pair to the error state. What it has sent may still arrive.
+    pub(crate) fn fail(&mut self, number: usize) {
+        let pair = &mut self.pairs[number];
+        if pair.state == State::Working {
+            pair.state = State::Failed(sched::now() + sched::spread(fabric::flush_time()));
+            if sched::one_in(2) {
+                let kept = sched::below(pair.wire.len() as u64 + 1);
+                pair.wire.truncate(kept as usize);
+            }
+            nudge(number);
+        }
+    }
+
+    pub(super) fn destroy(&mut self, number: usize) {
+        self.pairs[number].state = State::Destroyed;
+        nudge(number);
+    }
+
+    /// The queue pairs that work, and send on `route`.
+    pub(crate) fn connected(&self, route: Route) -> Vec<usize> {
+        let is_up = |number: &usize| {
+            let pair = &self.pairs[*number];
+            pair.works() && pair.peer.is_some_and(|(_, own)| own == route)
+        };
+        (0..self.pairs.len()).filter(is_up).collect()
+    }
+}
