@@ -1,0 +1,50 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The short form of the simulation.
+
+use std::process::Command;
+
+const SCHEDULES: &str = "200";
+
+fn run(arguments: [&str; 2]) -> String {
+    let mut program = Command::new(env!("CARGO_BIN_EXE_rnbd-schedules"));
+    let output = program.args(arguments).output().expect("a process");
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{complaint}");
+    String::from_utf8(output.stdout).expect("text")
+}
+
+#[test]
+fn schedules_pass_and_reach_the_hard_cases() {
+    let tally = run(["0", SCHEDULES]);
+    for what in [
+        "a disk is mapped",
+        "a disk is verified at the end",
+        "a disk is stopped at the end",
+        "a map takes a device from another writer",
+        "a power cut loses acknowledged writes",
+        "a loss of writes is accepted",
+        "a packet arrives after its sender has failed",
+        "an adapter runs out of retries",
+        "a send queue is full",
+        "a receiver is not ready",
+        "a poll finds completions",
+        "a device has no tag left",
+        "an allocation fails",
+        "admin: a right is taken away",
+        "faults: the server is reloaded",
+        "schedules with all extensions",
+        "schedules with no extension",
+    ] {
+        assert!(tally.contains(what), "never: {what}\n{tally}");
+    }
+}
+
+#[test]
+fn a_seed_always_gives_the_same_schedule() {
+    let trace = run(["--trace", "1"]);
+    assert!(trace == run(["--trace", "1"]), "a replay differs");
+    assert!(trace != run(["--trace", "2"]), "two seeds are alike");
+    // Both end with their tally.
+    assert!(trace.ends_with(&run(["--one", "1"])), "tracing changes it");
+}
