@@ -15,6 +15,7 @@ pub mod pages;
 pub mod param;
 pub mod payload;
 pub mod random;
+pub mod reserve;
 pub mod sync;
 #[path = "../sys/base.rs"]
 mod sys;

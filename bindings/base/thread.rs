@@ -27,8 +27,8 @@ unsafe impl Send for Thread {}
 // SAFETY: A shared reference gives no access to anything.
 unsafe impl Sync for Thread {}
 
-struct Start<F> {
-    f: F,
+struct Start {
+    f: KBox<dyn FnMut() + Send>,
     returned: *const Completion,
 }
 
@@ -40,6 +40,14 @@ impl Thread {
     where
         F: FnOnce() + Send + 'static,
     {
+        let mut f = Some(f);
+        let once = move || f.take().map_or((), |f| f());
+        Self::start(name, KBox::new(once, GFP_KERNEL)?)
+    }
+
+    // Like `is_ours`, it must take the address that `run` has in this module.
+    #[inline(never)]
+    fn start(name: fmt::Arguments<'_>, f: KBox<dyn FnMut() + Send>) -> Result<Self> {
         let name = CString::try_from_fmt(name)?;
         let returned = KBox::pin_init(Completion::new(), GFP_KERNEL)?;
         let start = Start {
@@ -48,10 +56,10 @@ impl Thread {
         };
         let start = KBox::into_raw(KBox::new(start, GFP_KERNEL)?);
 
-        // SAFETY: The format takes one string, which is copied. `run::<F>` gets what it expects.
+        // SAFETY: The format takes one string, which is copied. `run` gets what it expects.
         let task = from_err_ptr(unsafe {
             sys::kthread_create_on_node(
-                Some(run::<F>),
+                Some(run),
                 start.cast(),
                 sys::NUMA_NO_NODE,
                 c"%s".as_char_ptr(),
@@ -73,15 +81,23 @@ impl Thread {
 
 /// # Safety
 ///
-/// `start` must be a leaked `KBox<Start<F>>`, whose completion outlives this thread.
-unsafe extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> c_int {
+/// `start` must be a leaked `KBox<Start>`, whose completion outlives this thread.
+#[inline(never)]
+unsafe extern "C" fn run(start: *mut c_void) -> c_int {
     // SAFETY: By this function's requirements.
-    let Start { f, returned } =
-        KBox::into_inner(unsafe { KBox::<Start<F>>::from_raw(start.cast()) });
+    let Start { mut f, returned } =
+        KBox::into_inner(unsafe { KBox::<Start>::from_raw(start.cast()) });
     f();
+    drop(f);
     // SAFETY: By this function's requirements.
     unsafe { &*returned }.complete_all();
     0
+}
+
+/// Whether the current task is a [`Thread`].
+pub(crate) fn is_ours() -> bool {
+    // SAFETY: It only compares the address.
+    unsafe { sys::current_runs(Some(run)) }
 }
 
 impl Drop for Thread {

@@ -28,6 +28,21 @@ void rdma_rust_memalloc_noio_restore(unsigned int flags)
 	memalloc_noio_restore(flags);
 }
 
+unsigned long rdma_rust_get_free_pages(gfp_t gfp, unsigned int order)
+{
+	return __get_free_pages(gfp, order);
+}
+
+void rdma_rust_mm_account_reclaimed_pages(unsigned long pages)
+{
+	mm_account_reclaimed_pages(pages);
+}
+
+bool rdma_rust_current_runs(int (*function)(void *))
+{
+	return kthread_func(current) == function;
+}
+
 void rdma_rust_init_waitqueue_head(struct wait_queue_head *queue)
 {
 	init_waitqueue_head(queue);

@@ -9,5 +9,12 @@
 #include <linux/netdevice.h>
 #include <linux/rcupdate.h>
 #include <linux/sched/mm.h>
+#include <linux/shrinker.h>
+#include <linux/swap.h>
 #include <linux/sysfs.h>
 #include <linux/wait.h>
+
+/* bindgen cannot evaluate macros that hold a cast. */
+static const gfp_t RUST_GFP_IO = __GFP_IO;
+static const gfp_t RUST_GFP_NOMEMALLOC = __GFP_NOMEMALLOC;
+static const gfp_t RUST_GFP_NORETRY = __GFP_NORETRY;

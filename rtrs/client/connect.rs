@@ -13,7 +13,7 @@ use base::linux::{
     prelude::*,
     sync::{new_spinlock_irq, Arc},
 };
-use base::{sync::Bell, time::now_ms};
+use base::{reserve::Reserve, sync::Bell, time::now_ms};
 use rdma::{Carrier, Config, Connection, Direction, Domain, Id, Polling, SendQueue, Window};
 use rtrs::{
     proto::{
@@ -47,6 +47,7 @@ pub(crate) struct Plan<'a> {
     /// How long each step may take.
     pub(crate) timeout: u32,
     pub(crate) rank: u64,
+    pub(crate) reserve: &'a Reserve,
 }
 
 /// Owns the connections of a link.
@@ -130,6 +131,8 @@ impl Attempt {
     }
 
     fn step(&mut self, plan: &Plan<'_>, what: &'static str) -> Result<(), Cause> {
+        // The connection manager handles the answer on a workqueue, and allocates there.
+        plan.reserve.make_room();
         self.steps += 1;
         let done = || {
             (self.sponsor.iter()).try_for_each(|sponsor| sponsor.health.check())?;

@@ -170,6 +170,8 @@ impl Path {
             }
             drop(control);
             self.changed.notify_all();
+            // Before others take what the last link has left.
+            self.session.reserve.refill();
 
             match state {
                 State::Connecting => self.attempt(&mut memory),
@@ -253,6 +255,7 @@ impl Path {
             tos: settings.tos(),
             timeout: (settings.heartbeat_timeout(false)).clamp(STEP_TIMEOUTS.0, STEP_TIMEOUTS.1),
             rank: self.rank,
+            reserve: &session.reserve,
         }
     }
 
@@ -297,6 +300,7 @@ impl Path {
         let probe = || {
             let _ = link.probed_at.cmpxchg(0, now_ns(), Relaxed);
             route.signal(Imm::Heartbeat);
+            self.session.reserve.refill();
         };
         let mut asked = 0;
         let grow = || {

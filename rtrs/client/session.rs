@@ -8,6 +8,7 @@ use base::linux::{
     sync::{new_mutex, Arc, Mutex},
 };
 use base::{
+    reserve::Reserve,
     sysfs::Dir,
     text::Escaped,
     thread::{without_io, Thread},
@@ -101,6 +102,7 @@ pub(crate) struct Shared {
     pub(crate) port: u16,
     pub(crate) settings: Settings,
     pub(crate) roster: Arc<Roster>,
+    pub(crate) reserve: Arc<Reserve>,
     /// The paths' threads never take this lock, so it may be held while waiting for them.
     #[pin]
     members: Mutex<Members>,
@@ -192,6 +194,9 @@ impl Session {
         name.extend_from_slice(config.name, GFP_KERNEL)?;
         base::random::fill(&mut uuid);
         let roster = Roster::new(Transport::new(config.poll_queues)?, events)?;
+        let reserve = crate::RESERVE
+            .read(|reserve| reserve.cloned())
+            .ok_or(ENODEV)?;
         let members = Members {
             list: KVec::new(),
             added: 0,
@@ -203,6 +208,7 @@ impl Session {
             port: config.port,
             settings,
             roster,
+            reserve,
             members <- new_mutex!(members),
         });
         let mut session = Self {

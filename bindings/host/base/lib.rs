@@ -48,6 +48,23 @@ pub mod net {
     }
 }
 
+/// Nothing reclaims memory here, so there is nothing to set aside.
+pub mod reserve {
+    use kernel::{prelude::*, sync::Arc};
+
+    pub struct Reserve;
+
+    impl Reserve {
+        pub fn new(_bytes: usize) -> Result<Arc<Self>> {
+            Ok(Arc::new(Self, GFP_KERNEL)?)
+        }
+
+        pub fn refill(&self) {}
+
+        pub fn make_room(&self) {}
+    }
+}
+
 pub fn errno(n: i32) -> Error {
     match n {
         1..512 => Error::from_errno(-n),

@@ -1,0 +1,187 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Memory that is set aside for the threads that writeback waits for.
+//!
+//! Such a thread cannot wait for reclaim, since all that is left to reclaim may be waiting for it.
+//! Nor can it use a pool, since most of what it needs is allocated by the RDMA core and the
+//! adapter's driver. So the reserve is a shrinker that only those threads can shrink: it goes back
+//! to the page allocator a portion at a time, at the moment when one of them finds no memory.
+
+use core::ptr::{self, NonNull};
+
+use kernel::{
+    page::{PAGE_SHIFT, PAGE_SIZE},
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
+
+use crate::{sys, thread};
+
+/// The order of a large block: 256 KiB, the most that a connection needs in one piece.
+const LARGE: u32 = 18usize.saturating_sub(PAGE_SHIFT) as u32;
+/// The pages that are given back at a time.
+const PORTION: usize = 2 << LARGE;
+
+/// Pages that nobody uses.
+///
+/// # Invariants
+///
+/// `address` is from `__get_free_pages` with `ORDER`.
+struct Block<const ORDER: u32> {
+    address: c_ulong,
+}
+
+impl<const ORDER: u32> Block<ORDER> {
+    /// Never starts the OOM killer, and sleeps only if it may `reclaim`.
+    fn new(reclaim: bool) -> Option<Self> {
+        let effort = match reclaim {
+            true => sys::GFP_KERNEL | sys::RUST_GFP_NORETRY,
+            false => sys::GFP_NOWAIT,
+        };
+        let gfp = effort | sys::RUST_GFP_NOMEMALLOC | sys::__GFP_NOWARN;
+        // SAFETY: It has no requirement but that the caller may sleep if it may reclaim.
+        let address = unsafe { sys::get_free_pages(gfp, ORDER) };
+        // INVARIANT: It was just allocated.
+        (address != 0).then(|| Self { address })
+    }
+}
+
+impl<const ORDER: u32> Drop for Block<ORDER> {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant.
+        unsafe { sys::free_pages(self.address, ORDER) };
+    }
+}
+
+struct Stock {
+    /// How many pages it should have; a multiple of a large block.
+    target: usize,
+    large: KVVec<Block<LARGE>>,
+    /// These stand in for large blocks until some can be had.
+    small: KVVec<Block<0>>,
+}
+
+impl Stock {
+    fn pages(&self) -> usize {
+        (self.large.len() << LARGE) + self.small.len()
+    }
+
+    /// Takes what it can get, up to `pages` in all.
+    fn fill(&mut self, pages: usize, reclaim: bool) {
+        while self.large.len() << LARGE < pages
+            && Block::new(reclaim).is_some_and(|new| self.large.push_within_capacity(new).is_ok())
+        {
+            (self.small).truncate(pages.saturating_sub(self.large.len() << LARGE));
+        }
+        while self.pages() < pages
+            && Block::new(reclaim).is_some_and(|new| self.small.push_within_capacity(new).is_ok())
+        {
+        }
+    }
+
+    /// Gives back at least that many `pages` if it has them, small ones first.
+    fn release(&mut self, pages: usize) {
+        let keep = self.pages().saturating_sub(pages);
+        (self.small).truncate(keep.saturating_sub(self.large.len() << LARGE));
+        self.large.truncate(keep >> LARGE);
+    }
+}
+
+/// Memory that a [`Thread`](thread::Thread) gets, inside [`without_io`](thread::without_io), when
+/// it would otherwise have to wait for reclaim. Its calls sleep, and so does dropping it.
+///
+/// # Invariants
+///
+/// `shrinker` is registered, and its private data is `stock`.
+pub struct Reserve {
+    shrinker: NonNull<sys::shrinker>,
+    /// Nothing that can enter reclaim is done under this lock.
+    stock: Pin<KBox<Mutex<Stock>>>,
+}
+
+// SAFETY: Any task may free a shrinker.
+unsafe impl Send for Reserve {}
+// SAFETY: A shared reference reaches only the stock, which has a lock.
+unsafe impl Sync for Reserve {}
+
+impl Reserve {
+    /// Sets about `bytes` aside, or as much of that as there is for now.
+    pub fn new(bytes: usize) -> Result<Arc<Self>> {
+        let target = (bytes / PAGE_SIZE) >> LARGE << LARGE;
+        let mut stock = Stock {
+            target,
+            large: KVVec::with_capacity((target + PORTION) >> LARGE, GFP_KERNEL)?,
+            small: KVVec::with_capacity(target + PORTION, GFP_KERNEL)?,
+        };
+        stock.fill(target, true);
+        let stock = KBox::pin_init(new_mutex!(stock), GFP_KERNEL)?;
+        let data = ptr::from_ref::<Mutex<Stock>>(&stock).cast_mut().cast();
+        // SAFETY: The format takes no argument.
+        let raw = unsafe { sys::shrinker_alloc(0, c"rdma-rust-reserve".as_char_ptr()) };
+        let shrinker = NonNull::new(raw).ok_or(ENOMEM)?;
+        // SAFETY: Nobody else knows the shrinker until it is registered. The callbacks get the
+        // private data that they expect, and `drop` frees the shrinker before it.
+        unsafe {
+            (*raw).count_objects = Some(count);
+            (*raw).scan_objects = Some(scan);
+            (*raw).private_data = data;
+            (*raw).seeks = 0;
+            (*raw).batch = 1;
+            sys::shrinker_register(raw);
+        }
+        // INVARIANT: It was just registered.
+        Ok(Arc::new(Self { shrinker, stock }, GFP_KERNEL)?)
+    }
+
+    /// Takes back what is missing, as far as that is free. It leaves a portion of what it finds.
+    pub fn refill(&self) {
+        let mut stock = self.stock.lock();
+        let (before, target) = (stock.pages(), stock.target);
+        if stock.large.len() << LARGE < target {
+            stock.fill(target + PORTION, false);
+            let gained = stock.pages().saturating_sub(before);
+            stock.release(gained.min(PORTION));
+        }
+    }
+
+    /// Sees to it that a portion is free, for work that others do on the caller's behalf.
+    pub fn make_room(&self) {
+        let mut stock = self.stock.lock();
+        let pages = stock.pages().min(stock.target) + PORTION;
+        stock.fill(pages, false);
+        stock.release(PORTION);
+    }
+}
+
+impl Drop for Reserve {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant. This waits for callbacks that are running.
+        unsafe { sys::shrinker_free(self.shrinker.as_ptr()) };
+    }
+}
+
+/// # Safety
+///
+/// Only reclaim may call this.
+unsafe extern "C" fn count(_: *mut sys::shrinker, control: *mut sys::shrink_control) -> c_ulong {
+    // SAFETY: `control` is valid during the call.
+    let entitled = unsafe { (*control).gfp_mask } & sys::RUST_GFP_IO == 0 && thread::is_ours();
+    // Reclaim scans half of the objects of a shrinker without seeks, whatever its priority.
+    2 * c_ulong::from(entitled)
+}
+
+/// # Safety
+///
+/// Only reclaim may call this, for the shrinker of a [`Reserve`].
+unsafe extern "C" fn scan(shrinker: *mut sys::shrinker, _: *mut sys::shrink_control) -> c_ulong {
+    // SAFETY: By the invariant of `Reserve`, which outlives the call.
+    let mut stock = unsafe { &*(*shrinker).private_data.cast::<Mutex<Stock>>() }.lock();
+    let before = stock.pages();
+    // There is no telling whether the caller needs a large block.
+    stock.large.pop();
+    stock.release(PORTION);
+    let freed = before - stock.pages();
+    // SAFETY: It only adds to a counter of the current task.
+    unsafe { sys::mm_account_reclaimed_pages(freed) };
+    c_ulong::from(freed != 0)
+}
