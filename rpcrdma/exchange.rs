@@ -19,7 +19,9 @@ use crate::{
 };
 use core::ops::Range;
 use kernel::{prelude::*, sync::Arc};
-use rdma::{Cause, Completion, Direction, Domain, QueuePair, Quiet, Received, SendQueue, Tag};
+use rdma::{
+    Cause, Completion, Direction, ProtectionDomain, QueuePair, Quiet, Received, SendQueue, Tag,
+};
 use sunrpc::{Call, Layout, Outgoing, Reply, Side, CALLBACK_SLOTS};
 
 /// For callbacks, and for buffers that wait for their batch to be posted again.
@@ -49,7 +51,7 @@ struct Rpc {
 pub(crate) struct Exchange {
     pub(crate) link: Arc<Link>,
     queue_pair: Arc<QueuePair<Conn>>,
-    domain: Arc<Domain>,
+    domain: Arc<ProtectionDomain>,
     pub(crate) terms: Terms,
     region_len: usize,
     send_depth: usize,
@@ -84,7 +86,7 @@ impl Exchange {
     pub(crate) fn new(
         link: Arc<Link>,
         queue_pair: Arc<QueuePair<Conn>>,
-        domain: Arc<Domain>,
+        domain: Arc<ProtectionDomain>,
         slots: usize,
         region_len: usize,
     ) -> Result<KBox<Self>> {
@@ -387,7 +389,7 @@ impl Rpc {
         side: Side,
         pieces: Pieces,
         pool: &mut Pool,
-        domain: &Domain,
+        domain: &ProtectionDomain,
     ) -> Result {
         let direction = match side {
             Side::Call => Direction::Outgoing,

@@ -22,8 +22,8 @@ use kernel::{
     sync::{new_spinlock, Arc, SpinLock},
 };
 use rdma::{
-    backoff, Cause, Completion, Config, Connection, Domain, Event, Failure, Handler, Health, Id,
-    Polling, Received, SocketAddress, Tag, Watcher,
+    backoff, Cause, Completion, Config, Connection, Event, Failure, Handler, Health, Id, Polling,
+    ProtectionDomain, Received, SocketAddress, Tag, Watcher,
 };
 use sunrpc::{Connecting, Transport, Xprt, CALLBACK_SLOTS};
 
@@ -156,7 +156,7 @@ impl Handler for Conn {
 /// A connection that is up.
 struct Owned {
     connection: Connection<Conn>,
-    domain: Arc<Domain>,
+    domain: Arc<ProtectionDomain>,
     link: Arc<Link>,
     region_len: usize,
 }

@@ -7,9 +7,9 @@
 
 use crate::proto::MAX_SEGMENTS;
 use kernel::prelude::*;
-use rdma::{Carrier, Domain};
+use rdma::{DmaPayload, ProtectionDomain};
 
-pub(crate) type Region = KBox<Carrier>;
+pub(crate) type Region = KBox<DmaPayload>;
 
 /// The most that one RPC uses: a chunk each way.
 pub(crate) const PER_RPC: usize = 2 * MAX_SEGMENTS;
@@ -22,15 +22,15 @@ const PAGE: usize = 4096;
 /// The longest piece of a message that one region takes on that device.
 ///
 /// One region for a whole payload lets the server invalidate it.
-pub(crate) fn region_len(domain: &Domain, payload: usize) -> Option<usize> {
+pub(crate) fn region_len(domain: &ProtectionDomain, payload: usize) -> Option<usize> {
     // A piece that begins inside a page ends in one more.
     let len = (domain.limits().region_pages.saturating_sub(1) * PAGE).min(payload);
     // A chunk also has a head and a tail.
     (len * (MAX_SEGMENTS - 2) >= payload).then_some(len)
 }
 
-pub(crate) fn new_region(domain: &Domain, len: usize) -> Result<Region> {
-    Ok(KBox::new(Carrier::new(domain, len)?, GFP_KERNEL)?)
+pub(crate) fn new_region(domain: &ProtectionDomain, len: usize) -> Result<Region> {
+    Ok(KBox::new(DmaPayload::new(domain, len)?, GFP_KERNEL)?)
 }
 
 pub(crate) struct Pool {

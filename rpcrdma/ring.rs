@@ -11,14 +11,14 @@ use crate::proto::{
 };
 use core::ops::Range;
 use kernel::prelude::*;
-use rdma::{Direction, Domain, SendQueue, Window};
+use rdma::{Direction, DmaBuffer, ProtectionDomain, SendQueue};
 use sunrpc::Outgoing;
 
 /// What is sent while a completion is on its way.
 const SLACK: usize = 32;
 
 struct Context {
-    window: Window,
+    window: DmaBuffer,
     /// It is in use until that many work requests have been retired.
     busy_until: u64,
 }
@@ -32,10 +32,10 @@ pub(crate) struct Ring {
 impl Ring {
     /// For a send queue of that `depth`. A quarter of that brings a completion, so a ring that is
     /// empty is sure to get one.
-    pub(crate) fn new(domain: &Domain, depth: usize) -> Result<Self> {
+    pub(crate) fn new(domain: &ProtectionDomain, depth: usize) -> Result<Self> {
         let count = depth / 4 + SLACK;
         let mut contexts = KVVec::with_capacity(count, GFP_KERNEL)?;
-        for window in Window::many(domain, count, INLINE, Direction::Outgoing)? {
+        for window in DmaBuffer::many(domain, count, INLINE, Direction::Outgoing)? {
             let busy_until = 0;
             contexts.push(Context { window, busy_until }, GFP_KERNEL)?;
         }

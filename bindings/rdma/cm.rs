@@ -2,7 +2,7 @@
 
 //! Connection manager ids and their events.
 
-use crate::{address::Storage, sys, Config, Domain, SocketAddress};
+use crate::{address::Storage, sys, Config, ProtectionDomain, SocketAddress};
 use base::net::Namespace;
 use core::{ptr, slice};
 use kernel::{
@@ -35,7 +35,7 @@ pub enum Event<'a> {
     },
     /// The peer has closed the connection, or has confirmed that we did.
     Disconnected,
-    /// The device is going away, and waits for the id and its [`Domain`] to be dropped.
+    /// The device is going away, and waits for the id and its [`ProtectionDomain`] to be dropped.
     DeviceRemoved,
     /// Anything else that makes the connection useless.
     Failed(&'static str),
@@ -222,9 +222,9 @@ impl Id {
     }
 
     /// A new protection domain on the id's device.
-    pub fn new_domain(&self) -> Result<Arc<Domain>> {
+    pub fn new_domain(&self) -> Result<Arc<ProtectionDomain>> {
         // SAFETY: The id is live and has a device.
-        unsafe { Domain::new(self.bound()?) }
+        unsafe { ProtectionDomain::new(self.bound()?) }
     }
 
     /// The local and the remote address.

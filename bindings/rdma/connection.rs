@@ -6,7 +6,7 @@ use crate::{
     cm,
     receive::{Ring, BATCH},
     send::MAX_SEGMENTS,
-    sys, Domain, Handler, Id, QueuePair,
+    sys, Handler, Id, ProtectionDomain, QueuePair,
 };
 use core::{mem, ptr};
 use kernel::{
@@ -36,7 +36,7 @@ pub enum Polling {
 #[non_exhaustive]
 pub struct Config<'a> {
     /// The protection domain.
-    pub domain: &'a Arc<Domain>,
+    pub domain: &'a Arc<ProtectionDomain>,
     /// Where completions are handled.
     pub polling: Polling,
     /// The send queue's size, which is rounded down to a power of two.
@@ -51,13 +51,13 @@ pub struct Config<'a> {
     pub vector: usize,
     /// How often the adapter resends to a silent peer before it fails: up to 6, or without end.
     pub retries: Option<u8>,
-    /// Whether the peer may do RDMA reads, of what [`Carrier::share`](crate::Carrier::share) opens.
+    /// Whether the peer may do RDMA reads, of what [`DmaPayload::share`](crate::DmaPayload::share) opens.
     pub peer_reads: bool,
 }
 
 impl<'a> Config<'a> {
     /// A small queue pair.
-    pub fn new(domain: &'a Arc<Domain>, polling: Polling) -> Self {
+    pub fn new(domain: &'a Arc<ProtectionDomain>, polling: Polling) -> Self {
         Self {
             domain,
             polling,
@@ -94,7 +94,7 @@ impl<'a> Config<'a> {
 /// domain counts the queue pair.
 pub(crate) struct Queues<H: Handler> {
     pub(crate) shared: Arc<QueuePair<H>>,
-    domain: Arc<Domain>,
+    domain: Arc<ProtectionDomain>,
     reliable: bool,
     polling: Polling,
     receive_depth: usize,

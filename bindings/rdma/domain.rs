@@ -13,7 +13,7 @@ use kernel::{
     },
 };
 
-/// In [`Domain::active`]: no queue pair is active, and none can be added.
+/// In [`ProtectionDomain::active`]: no queue pair is active, and none can be added.
 const SEALED: usize = usize::MAX;
 
 /// A number that nothing else has been given, to match handles with what they came from.
@@ -52,7 +52,7 @@ struct Device(*mut sys::ib_device);
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // SAFETY: This is the reference that `Domain::new` took.
+        // SAFETY: This is the reference that `ProtectionDomain::new` took.
         unsafe { sys::ib_device_put(self.0) };
     }
 }
@@ -61,8 +61,8 @@ struct Pd(*mut sys::ib_pd);
 
 impl Drop for Pd {
     fn drop(&mut self) {
-        // SAFETY: The domain is ours. `Domain` has freed its regions, and each queue pair holds
-        // a reference to the `Domain` until it is destroyed.
+        // SAFETY: The domain is ours. `ProtectionDomain` has freed its regions, and each queue pair holds
+        // a reference to the `ProtectionDomain` until it is destroyed.
         unsafe { sys::ib_dealloc_pd(self.0) };
     }
 }
@@ -86,7 +86,7 @@ struct Owned {
 /// What is mapped or allocated in it stays until it is dropped. That sleeps, so the last reference
 /// belongs with the owner of its connections.
 #[pin_data(PinnedDrop)]
-pub struct Domain {
+pub struct ProtectionDomain {
     // Dropped in this order.
     pd: Pd,
     device: Device,
@@ -106,14 +106,14 @@ pub struct Domain {
 }
 
 // SAFETY: Verbs objects may be used and freed by any task; the lists are behind a mutex.
-unsafe impl Send for Domain {}
+unsafe impl Send for ProtectionDomain {}
 // SAFETY: As above.
-unsafe impl Sync for Domain {}
+unsafe impl Sync for ProtectionDomain {}
 
 /// Proof that no queue pair of a domain touches memory, now or later.
-pub struct Quiet<'a>(pub(crate) &'a Domain);
+pub struct Quiet<'a>(pub(crate) &'a ProtectionDomain);
 
-impl Domain {
+impl ProtectionDomain {
     /// # Safety
     ///
     /// `id` must be live and bound to a device.
@@ -280,7 +280,7 @@ impl Domain {
 }
 
 #[pinned_drop]
-impl PinnedDrop for Domain {
+impl PinnedDrop for ProtectionDomain {
     fn drop(self: Pin<&mut Self>) {
         debug_assert_eq!(self.payloads.load(Relaxed), 0, "payloads stay mapped");
         let owned = core::mem::take(&mut *self.owned.lock());

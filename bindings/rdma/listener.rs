@@ -6,7 +6,7 @@ use crate::{
     address::Storage,
     cm::{self, Context, RawId},
     connection::Queues,
-    sys, Config, Connection, Domain, Handler, Id, SocketAddress, Watcher,
+    sys, Config, Connection, Handler, Id, ProtectionDomain, SocketAddress, Watcher,
 };
 use base::net::Namespace;
 use kernel::{error::to_result, prelude::*, sync::Arc};
@@ -114,9 +114,9 @@ impl ConnectRequest<'_> {
     }
 
     /// A new protection domain on the device that the request came in on.
-    pub fn new_domain(&self) -> Result<Arc<Domain>> {
+    pub fn new_domain(&self) -> Result<Arc<ProtectionDomain>> {
         // SAFETY: By the type invariant.
-        unsafe { Domain::new(self.id) }
+        unsafe { ProtectionDomain::new(self.id) }
     }
 
     /// Accepts. Dropping the connection before [`Acceptor::request`] returns would deadlock.

@@ -5,7 +5,7 @@
 use crate::{
     receive::Ring,
     send::{Chain, Ledger, Position},
-    sys, Domain, Received, SendQueue, Tag,
+    sys, ProtectionDomain, Received, SendQueue, Tag,
 };
 use core::ptr;
 use kernel::{
@@ -49,7 +49,7 @@ pub trait Handler: Send + Sync + Sized + 'static {
 /// What a handler may use while it handles a completion.
 pub struct Completion<'a, H: Handler> {
     queue_pair: ArcBorrow<'a, QueuePair<H>>,
-    domain: &'a Domain,
+    domain: &'a ProtectionDomain,
 }
 
 impl<'a, H: Handler> Completion<'a, H> {
@@ -67,7 +67,7 @@ impl<'a, H: Handler> Completion<'a, H> {
 
     /// Its domain.
     #[inline]
-    pub fn domain(&self) -> &'a Domain {
+    pub fn domain(&self) -> &'a ProtectionDomain {
         self.domain
     }
 
@@ -104,7 +104,7 @@ unsafe impl<S: Send> Send for Locked<S> {}
 pub struct QueuePair<H: Handler> {
     handler: H,
     /// Not a counted reference, because dropping the last one sleeps.
-    domain: *const Domain,
+    domain: *const ProtectionDomain,
     pub(crate) id: *mut sys::rdma_cm_id,
     ledger: Ledger,
     ring: SetOnce<Ring>,
@@ -128,7 +128,7 @@ impl<H: Handler> QueuePair<H> {
 
     pub(crate) fn new(
         id: *mut sys::rdma_cm_id,
-        domain: &Domain,
+        domain: &ProtectionDomain,
         send_depth: usize,
         handler: H,
         state: H::State,

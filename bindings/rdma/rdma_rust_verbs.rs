@@ -4,12 +4,12 @@
 //!
 //! Three rules make the API sound:
 //!
-//! - A [`Domain`] owns every DMA mapping and memory region made in it, and outlives its queue
-//!   pairs. Handles such as [`Window`] are plain data: they may be dropped in any context, and no
+//! - A [`ProtectionDomain`] owns every DMA mapping and memory region made in it, and outlives its queue
+//!   pairs. Handles such as [`DmaBuffer`] are plain data: they may be dropped in any context, and no
 //!   work request can name memory that is gone.
 //! - Memory that an adapter may write is reached only by copying. The one exception is a receive
 //!   buffer, which is lent to [`Handler::received`] between its completion and its reposting.
-//! - Pages that belong to someone else travel in a [`Carrier`], which gives them back only against
+//! - Pages that belong to someone else travel in a [`DmaPayload`], which gives them back only against
 //!   proof that the adapter has let go: a [`Completion`], a message that has invalidated their
 //!   key, or a [`Quiet`] domain.
 //!
@@ -23,11 +23,12 @@ mod sys;
 mod address;
 pub mod backoff;
 mod bounce;
-mod carrier;
 mod cause;
 mod cm;
 mod connection;
 pub mod datagram;
+mod dma_buffer;
+mod dma_payload;
 mod domain;
 mod health;
 mod listener;
@@ -35,21 +36,20 @@ mod queue_pair;
 mod receive;
 mod region;
 mod send;
-mod window;
 
 pub use address::SocketAddress;
-pub use carrier::Carrier;
 pub use cause::Cause;
 pub use cm::{Event, Id, Watcher};
 pub use connection::{Config, Connection, Polling};
-pub use domain::{Domain, Limits, Quiet};
+pub use dma_buffer::{Direction, DmaBuffer, Span};
+pub use dma_payload::DmaPayload;
+pub use domain::{Limits, ProtectionDomain, Quiet};
 pub use health::Health;
 pub use listener::{Acceptor, ConnectRequest, Listener};
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};
 pub use receive::Received;
-pub use region::{Exposure, Remote};
+pub use region::{MemoryRegion, Remote};
 pub use send::{SendQueue, Tag};
-pub use window::{Direction, Span, Window};
 
 use kernel::prelude::*;
 

@@ -2,7 +2,7 @@
 
 //! The receive queue: a ring of buffers that reposts itself in batches.
 
-use crate::{sys, Direction, Domain, Span, Window};
+use crate::{sys, Direction, DmaBuffer, ProtectionDomain, Span};
 use core::{ptr, slice};
 use kernel::{
     error::to_result,
@@ -33,7 +33,7 @@ unsafe impl Sync for Received<'_> {}
 
 impl Received<'_> {
     /// Whether the sender has had one of our keys invalidated: see
-    /// [`Carrier::unload_revoked`](crate::Carrier::unload_revoked).
+    /// [`DmaPayload::unload_revoked`](crate::DmaPayload::unload_revoked).
     #[inline]
     pub fn revokes(&self) -> bool {
         self.revoked.is_some()
@@ -47,10 +47,10 @@ impl Received<'_> {
 pub(crate) struct Ring {
     cqe: sys::ib_cqe,
     /// The buffer of the very first message, which is not posted again.
-    first: Option<Window>,
+    first: Option<DmaBuffer>,
     /// `count` buffers of `len` bytes, unless that is none. A block is a page or a single buffer,
     /// since a reconnect may find memory fragmented.
-    blocks: KVVec<Window>,
+    blocks: KVVec<DmaBuffer>,
     /// A block has two to the power of this many.
     block_order: u32,
     /// A multiple of [`BATCH`].
@@ -63,13 +63,13 @@ pub(crate) struct Ring {
 impl Ring {
     /// `done` must pass successful completions to `deliver`.
     pub(crate) fn new(
-        domain: &Domain,
+        domain: &ProtectionDomain,
         done: sys::ib_cqe,
         first_len: usize,
         count: usize,
         len: usize,
     ) -> Result<Self> {
-        let window = |len| Window::new(domain, len, Direction::Incoming);
+        let window = |len| DmaBuffer::new(domain, len, Direction::Incoming);
         let block_order = PAGE_SIZE.checked_div(len).unwrap_or(1).max(1).ilog2();
         let mut blocks = KVVec::new();
         while len != 0 && blocks.len() << block_order < count {
@@ -91,13 +91,13 @@ impl Ring {
     /// # Safety
     ///
     /// Nothing else may use the buffers' memory until the ring's queue pair has been drained.
-    pub(crate) unsafe fn over(done: sys::ib_cqe, buffers: KVVec<Window>) -> Self {
+    pub(crate) unsafe fn over(done: sys::ib_cqe, buffers: KVVec<DmaBuffer>) -> Self {
         Self {
             cqe: done,
             first: None,
             block_order: 0,
             count: buffers.len(),
-            len: buffers.iter().map(Window::size).min().unwrap_or(0),
+            len: buffers.iter().map(DmaBuffer::size).min().unwrap_or(0),
             blocks: buffers,
             received: Atomic::new(0),
         }
@@ -116,7 +116,7 @@ impl Ring {
     ///
     /// As for `post`. This must be the queue's first post, and a completion that comes before it
     /// has ended must not repost.
-    pub(crate) unsafe fn fill(&self, qp: *mut sys::ib_qp, domain: &Domain) -> Result {
+    pub(crate) unsafe fn fill(&self, qp: *mut sys::ib_qp, domain: &ProtectionDomain) -> Result {
         if let Some(first) = &self.first {
             // SAFETY: By the caller's promise.
             unsafe { self.post(qp, domain, 1, |_| Some(first.whole())) }?;
@@ -135,7 +135,7 @@ impl Ring {
     pub(crate) unsafe fn repost(
         &self,
         qp: *mut sys::ib_qp,
-        domain: &Domain,
+        domain: &ProtectionDomain,
         start: usize,
     ) -> Result {
         // SAFETY: By the caller's promise.
@@ -150,7 +150,7 @@ impl Ring {
     unsafe fn post<'a>(
         &'a self,
         qp: *mut sys::ib_qp,
-        domain: &Domain,
+        domain: &ProtectionDomain,
         count: usize,
         buffer: impl Fn(usize) -> Option<Span<'a>>,
     ) -> Result {
@@ -188,7 +188,7 @@ impl Ring {
     pub(crate) unsafe fn deliver(
         &self,
         completion: &sys::ib_wc,
-        domain: &Domain,
+        domain: &ProtectionDomain,
         handler: impl FnOnce(Received<'_>),
     ) -> Option<usize> {
         let number = self.received.load(Relaxed);
@@ -200,7 +200,7 @@ impl Ring {
         if completion.opcode == sys::ib_wc_opcode_IB_WC_RECV {
             let buffer = match index {
                 Some(index) => self.buffer(index),
-                None => self.first.as_ref().map(Window::whole),
+                None => self.first.as_ref().map(DmaBuffer::whole),
             };
             if let Some(span) = buffer.filter(|span| span.sync_for_cpu(domain).is_ok()) {
                 let len = span.len.min(completion.byte_len as usize);

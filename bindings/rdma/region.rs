@@ -2,7 +2,7 @@
 
 //! Fast-registration regions, which open memory to a peer.
 
-use crate::{sys, Direction, Domain, Window};
+use crate::{sys, Direction, DmaBuffer, ProtectionDomain};
 use core::ptr;
 use kernel::prelude::*;
 
@@ -22,7 +22,7 @@ pub struct Remote {
     pub key: u32,
 }
 
-/// The only handle on a region of a [`Domain`].
+/// The only handle on a region of a [`ProtectionDomain`].
 ///
 /// # Invariants
 ///
@@ -40,7 +40,7 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    pub(crate) fn new(domain: &Domain, pages: usize) -> Result<Self> {
+    pub(crate) fn new(domain: &ProtectionDomain, pages: usize) -> Result<Self> {
         let raw = domain.new_region(pages)?;
         // SAFETY: The region was just allocated.
         let key = unsafe { (*raw).rkey };
@@ -75,7 +75,7 @@ impl Region {
 
     /// Moves on to the next of the region's 256 keys.
     #[inline]
-    pub(crate) fn next_key(&mut self, domain: &Domain) -> Result {
+    pub(crate) fn next_key(&mut self, domain: &ProtectionDomain) -> Result {
         domain.check(self.domain)?;
         let variant = (self.remote.key as u8).wrapping_add(1);
         self.remote.key = self.remote.key & !0xff | u32::from(variant);
@@ -85,14 +85,14 @@ impl Region {
     }
 }
 
-/// A region over one [`Window`], through which a peer may write to it.
+/// A region over one [`DmaBuffer`], through which a peer may write to it.
 ///
 /// It opens with [`SendQueue::register`](crate::SendQueue::register).
-pub struct Exposure(pub(crate) Region);
+pub struct MemoryRegion(pub(crate) Region);
 
-impl Exposure {
+impl MemoryRegion {
     /// Allocates the region, still closed. Sleeps.
-    pub fn new(domain: &Domain, window: &Window) -> Result<Self> {
+    pub fn new(domain: &ProtectionDomain, window: &DmaBuffer) -> Result<Self> {
         domain.check(window.domain)?;
         if window.direction == Direction::Outgoing {
             return Err(EACCES);

@@ -2,7 +2,9 @@
 
 //! The send queue: chains of work requests, their accounting, and selective signalling.
 
-use crate::{domain::serial, region::Region, sys, Direction, Domain, Exposure, Remote, Span};
+use crate::{
+    domain::serial, region::Region, sys, Direction, MemoryRegion, ProtectionDomain, Remote, Span,
+};
 use core::{cell::UnsafeCell, ptr};
 use kernel::{
     error::to_result,
@@ -176,7 +178,7 @@ impl Chain {
 /// `qp` is live and not draining, and the other fields belong to it.
 pub struct SendQueue<'a> {
     pub(crate) qp: *mut sys::ib_qp,
-    pub(crate) domain: &'a Domain,
+    pub(crate) domain: &'a ProtectionDomain,
     pub(crate) ledger: &'a Ledger,
     pub(crate) chain: &'a mut Chain,
 }
@@ -184,7 +186,7 @@ pub struct SendQueue<'a> {
 impl<'a> SendQueue<'a> {
     /// The queue pair's domain.
     #[inline]
-    pub fn domain(&self) -> &'a Domain {
+    pub fn domain(&self) -> &'a ProtectionDomain {
         self.domain
     }
 
@@ -228,13 +230,13 @@ impl<'a> SendQueue<'a> {
     }
 
     /// Opens a closed exposure under a new key, with one work request.
-    pub fn register(&mut self, exposure: &mut Exposure) -> Result {
+    pub fn register(&mut self, exposure: &mut MemoryRegion) -> Result {
         // SAFETY: The region's pages are a window, which the domain keeps as long as the region.
         unsafe { self.register_region(&mut exposure.0, Direction::Incoming) }.map(drop)
     }
 
     /// Closes an exposure, with one work request. That has happened once `tag` is reported.
-    pub fn invalidate(&mut self, exposure: &Exposure, tag: Tag) -> Result {
+    pub fn invalidate(&mut self, exposure: &MemoryRegion, tag: Tag) -> Result {
         self.invalidate_region(&exposure.0, tag).map(drop)
     }
 

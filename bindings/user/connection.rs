@@ -2,7 +2,7 @@
 
 //! A reliable connection and its work requests.
 
-use crate::{check, cm::private_len, queue_pair::QueuePair, sys, Domain, Id};
+use crate::{check, cm::private_len, queue_pair::QueuePair, sys, Id, ProtectionDomain};
 use std::{io, ops::Range, rc::Rc};
 
 /// The retry count that stands for no limit.
@@ -17,12 +17,12 @@ pub struct Remote {
     pub key: u32,
 }
 
-/// An id with a queue pair. Ranges are in the memory of its [`Domain`].
+/// An id with a queue pair. Ranges are in the memory of its [`ProtectionDomain`].
 pub struct Connection(QueuePair);
 
 impl Connection {
     /// Gives a queue pair to `id`, which has a route or has come with a request.
-    pub fn new(id: Rc<Id>, domain: &Rc<Domain>) -> io::Result<Self> {
+    pub fn new(id: Rc<Id>, domain: &Rc<ProtectionDomain>) -> io::Result<Self> {
         QueuePair::new(id, domain, sys::IBV_QPT_RC).map(Self)
     }
 

@@ -2,7 +2,9 @@
 
 //! A queue pair for unreliable datagrams, over RoCE v2 and IPv4.
 
-use crate::{check, cm::c_address, created, queue_pair::QueuePair, sys, Channel, Domain, Id};
+use crate::{
+    check, cm::c_address, created, queue_pair::QueuePair, sys, Channel, Id, ProtectionDomain,
+};
 use std::{
     collections::HashMap,
     io,
@@ -18,7 +20,7 @@ pub const HEADER: usize = 40;
 /// An address handle, and the domain that must outlive it.
 struct Handle {
     raw: *mut sys::ibv_ah,
-    _domain: Rc<Domain>,
+    _domain: Rc<ProtectionDomain>,
 }
 
 impl Drop for Handle {
@@ -28,7 +30,7 @@ impl Drop for Handle {
     }
 }
 
-/// A datagram queue pair with a [`Domain`] of its own, which ranges are in.
+/// A datagram queue pair with a [`ProtectionDomain`] of its own, which ranges are in.
 pub struct Datagrams {
     // Declared first, since its sends use the handles.
     queue_pair: QueuePair,
@@ -43,7 +45,7 @@ impl Datagrams {
     pub fn open(channel: &Rc<Channel>, local: Ipv4Addr, size: usize) -> io::Result<Self> {
         let address = SocketAddrV4::new(local, 0);
         let id = Rc::new(Id::bind(channel, sys::RDMA_PS_UDP, address)?);
-        let domain = Domain::new(&id, size)?;
+        let domain = ProtectionDomain::new(&id, size)?;
         Ok(Self {
             queue_pair: QueuePair::new(id, &domain, sys::IBV_QPT_UD)?,
             handles: HashMap::new(),
@@ -53,7 +55,7 @@ impl Datagrams {
     }
 
     /// Its memory and completions.
-    pub fn domain(&self) -> &Domain {
+    pub fn domain(&self) -> &ProtectionDomain {
         &self.queue_pair.domain
     }
 

@@ -14,7 +14,7 @@ const COMPLETIONS: i32 = 1023;
 ///
 /// Outside `new`, the pointers are live and ours. `memory` is a mapping of `size` bytes, which
 /// `region` covers. `id` keeps their device open.
-pub struct Domain {
+pub struct ProtectionDomain {
     pub(crate) pd: *mut sys::ibv_pd,
     pub(crate) cq: *mut sys::ibv_cq,
     region: *mut sys::ibv_mr,
@@ -53,7 +53,7 @@ pub enum Outcome {
     Failed(u32),
 }
 
-impl Domain {
+impl ProtectionDomain {
     /// A domain on the device of `id`, with `size` bytes of zeros.
     pub fn new(id: &Rc<Id>, size: usize) -> io::Result<Rc<Self>> {
         let device = id.device()?;
@@ -168,7 +168,7 @@ impl Domain {
     }
 }
 
-impl Drop for Domain {
+impl Drop for ProtectionDomain {
     fn drop(&mut self) {
         // No queue pair is left, since each holds a reference.
         // SAFETY: The region is ours.

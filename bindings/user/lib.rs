@@ -20,7 +20,7 @@ mod sys {
 pub use cm::{Channel, Event, Id};
 pub use connection::{Connection, Remote};
 pub use datagram::{Datagrams, HEADER};
-pub use domain::{Completion, Domain, Outcome};
+pub use domain::{Completion, Outcome, ProtectionDomain};
 
 use std::{ffi::c_int, io};
 

@@ -2,7 +2,7 @@
 
 //! What connections and datagrams have in common: a queue pair, and posting to it.
 
-use crate::{check, sys, Domain, Id};
+use crate::{check, sys, Id, ProtectionDomain};
 use std::{io, ops::Range, ptr, rc::Rc};
 
 const QUEUE_DEPTH: u32 = 63;
@@ -13,13 +13,13 @@ const QUEUE_DEPTH: u32 = 63;
 pub(crate) struct QueuePair {
     qp: *mut sys::ibv_qp,
     pub(crate) id: Rc<Id>,
-    pub(crate) domain: Rc<Domain>,
+    pub(crate) domain: Rc<ProtectionDomain>,
 }
 
 impl QueuePair {
     pub(crate) fn new(
         id: Rc<Id>,
-        domain: &Rc<Domain>,
+        domain: &Rc<ProtectionDomain>,
         qp_type: sys::ibv_qp_type,
     ) -> io::Result<Self> {
         // SAFETY: The id is live.

@@ -14,7 +14,7 @@ use base::linux::{
     },
 };
 use base::time::now_ns;
-use rdma::{Completion, Failure, Handler, QueuePair, Received, SendQueue, Span, Tag, Window};
+use rdma::{Completion, DmaBuffer, Failure, Handler, QueuePair, Received, SendQueue, Span, Tag};
 use rtrs::{
     proto::{
         imm::Imm,
@@ -30,7 +30,7 @@ pub(crate) struct Conn {
     link: Arc<Link>,
     cid: usize,
     /// Extension: the ring that the server writes replies to.
-    pub(crate) inbox: SetOnce<Window>,
+    pub(crate) inbox: SetOnce<DmaBuffer>,
     /// Requests were queued with `more`, and nobody has sent them yet.
     held: Atomic<bool>,
 }
@@ -41,7 +41,7 @@ pub(crate) struct State {
     pub(crate) waiting: Fifo<u16>,
     pub(crate) signals: Signals,
     /// Extension: a fence that waits to be sent.
-    pub(crate) fence: Option<Window>,
+    pub(crate) fence: Option<DmaBuffer>,
     pub(crate) mailbox: Option<Mailbox>,
     /// Requests that went through the mailbox and have not been answered.
     mailed: usize,

@@ -14,7 +14,9 @@ use base::linux::{
     sync::{new_spinlock_irq, Arc},
 };
 use base::{reserve::Reserve, sync::Bell, time::now_ms};
-use rdma::{Carrier, Config, Connection, Direction, Domain, Id, Polling, SendQueue, Window};
+use rdma::{
+    Config, Connection, Direction, DmaBuffer, DmaPayload, Id, Polling, ProtectionDomain, SendQueue,
+};
 use rtrs::{
     proto::{
         connect::{Accept, Request},
@@ -54,7 +56,7 @@ pub(crate) struct Plan<'a> {
 pub(crate) struct Attempt {
     pub(crate) link: Arc<Link>,
     connections: KVec<Connection<Conn>>,
-    pub(crate) domain: Option<Arc<Domain>>,
+    pub(crate) domain: Option<Arc<ProtectionDomain>>,
     steps: usize,
     /// A link whose failure ends the attempt too. It rings the same bell.
     sponsor: Option<Arc<Link>>,
@@ -103,7 +105,7 @@ impl Attempt {
         for connection in &self.connections {
             queue_pairs.push(connection.queue_pair().clone(), GFP_KERNEL)?;
         }
-        let fence = || Window::new(&domain, Fence::LEN, Direction::Outgoing);
+        let fence = || DmaBuffer::new(&domain, Fence::LEN, Direction::Outgoing);
         let fence = terms.features.fence.then(fence).transpose()?;
         let ends = Ends::new(client, server, &domain);
         self.link.label.populate(Label::new(plan.name, ends)?);
@@ -157,7 +159,7 @@ impl Attempt {
     fn open(
         &mut self,
         plan: &Plan<'_>,
-        domain: &Arc<Domain>,
+        domain: &Arc<ProtectionDomain>,
         id: Id,
         cid: u16,
         receives: usize,
@@ -184,7 +186,7 @@ impl Attempt {
     }
 
     /// Returns the session's limits, provided that this server and adapter can keep them.
-    fn check_limits(&self, terms: &Accept, domain: &Domain) -> Result<Limits, Cause> {
+    fn check_limits(&self, terms: &Accept, domain: &ProtectionDomain) -> Result<Limits, Cause> {
         let adapter = domain.limits();
         // Data that starts inside a page ends in one more; a write must fit half the send queue.
         let gathered = (adapter.entries_per_queue() / 4).saturating_mul(adapter.send_segments);
@@ -223,7 +225,7 @@ impl Attempt {
     fn shake_hands(
         &mut self,
         plan: &Plan<'_>,
-        domain: &Domain,
+        domain: &ProtectionDomain,
         terms: Accept,
         limits: &Limits,
     ) -> Result<(), Cause> {
@@ -251,8 +253,10 @@ impl Attempt {
             }
         }
         let mut slots = KVVec::with_capacity(limits.queue_depth, GFP_KERNEL)?;
-        for trailer in Window::many(domain, limits.queue_depth, TRAILER_LEN, Direction::Outgoing)? {
-            let slot = Slot::new(trailer, Carrier::new(domain, limits.max_io_size)?);
+        for trailer in
+            DmaBuffer::many(domain, limits.queue_depth, TRAILER_LEN, Direction::Outgoing)?
+        {
+            let slot = Slot::new(trailer, DmaPayload::new(domain, limits.max_io_size)?);
             slots.push(
                 KBox::pin_init(new_spinlock_irq!(slot), GFP_KERNEL)?,
                 GFP_KERNEL,
@@ -281,11 +285,11 @@ impl Attempt {
     fn send_info_request(
         &self,
         plan: &Plan<'_>,
-        domain: &Domain,
+        domain: &ProtectionDomain,
         mailboxes: usize,
     ) -> Result<KVec<Inbox>, Cause> {
         let len = info::REQUEST_LEN + mailboxes * Descriptor::LEN;
-        let request = Window::new(domain, len, Direction::Outgoing)?;
+        let request = DmaBuffer::new(domain, len, Direction::Outgoing)?;
         request.whole().write(&info::Request::encode(plan.name)?)?;
         let mut inboxes = KVec::with_capacity(mailboxes, GFP_KERNEL)?;
         for at in (info::REQUEST_LEN..len).step_by(Descriptor::LEN) {

@@ -18,7 +18,7 @@ use base::linux::{
     },
 };
 use base::{payload::Payload, sync::Bell};
-use rdma::{Domain, Event, QueuePair, Watcher, Window};
+use rdma::{DmaBuffer, Event, ProtectionDomain, QueuePair, Watcher};
 use rtrs::{
     proto::{
         connect::{self, Accept},
@@ -193,7 +193,7 @@ fn rejection(error: Error) -> Cause {
 #[pin_data]
 pub(crate) struct Route {
     pub(crate) link: Arc<Link>,
-    pub(crate) domain: Arc<Domain>,
+    pub(crate) domain: Arc<ProtectionDomain>,
     pub(crate) queue_pairs: KVec<Arc<QueuePair<Conn>>>,
     /// Its path's place in the session.
     pub(crate) rank: u64,
@@ -202,17 +202,17 @@ pub(crate) struct Route {
     pub(crate) can_fence: bool,
     /// Where they are sent from. Whoever holds the lock may wait for the link's `fenced`.
     #[pin]
-    pub(crate) fence: Mutex<Option<Window>>,
+    pub(crate) fence: Mutex<Option<DmaBuffer>>,
 }
 
 impl Route {
     pub(crate) fn new(
         link: Arc<Link>,
-        domain: Arc<Domain>,
+        domain: Arc<ProtectionDomain>,
         queue_pairs: KVec<Arc<QueuePair<Conn>>>,
         rank: u64,
         address: PathAddress,
-        fence: Option<Window>,
+        fence: Option<DmaBuffer>,
     ) -> Result<Arc<Self>> {
         let route = pin_init!(Self {
             link,

@@ -5,7 +5,7 @@
 use crate::{transport::Order, Direction, Refusal};
 use base::linux::prelude::*;
 use base::payload::Payload;
-use rdma::{Carrier, Completion, Domain, Handler, Quiet, SendQueue, Window};
+use rdma::{Completion, DmaBuffer, DmaPayload, Handler, ProtectionDomain, Quiet, SendQueue};
 use rtrs::{
     proto::{
         imm::Geometry,
@@ -63,15 +63,15 @@ pub(crate) struct Slot {
     pub(crate) message: Message,
     pub(crate) chunk: Option<Descriptor>,
     /// Where the message and header are sent from.
-    trailer: Window,
+    trailer: DmaBuffer,
     /// Holds a payload that the adapter reads or writes itself.
-    carrier: Carrier,
+    carrier: DmaPayload,
     /// Holds one that is copied, or empty.
     unmapped: Option<Payload>,
 }
 
 impl Slot {
-    pub(crate) fn new(trailer: Window, carrier: Carrier) -> Self {
+    pub(crate) fn new(trailer: DmaBuffer, carrier: DmaPayload) -> Self {
         Self {
             phase: Phase::Free,
             cid: 0,
@@ -88,7 +88,7 @@ impl Slot {
     #[inline]
     pub(crate) fn fill(
         &mut self,
-        domain: &Domain,
+        domain: &ProtectionDomain,
         order: &Order<'_>,
         payload: Payload,
         by_mail: bool,

@@ -5,7 +5,7 @@
 use crate::proto::address::Address;
 use base::linux::{prelude::*, str::CString};
 use core::{fmt, net::IpAddr};
-use rdma::{Domain, SocketAddress};
+use rdma::{ProtectionDomain, SocketAddress};
 
 /// The addresses of a path, and the local port that it runs over.
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ pub struct Ends {
 
 impl Ends {
     /// Describes a path that runs in `domain`.
-    pub fn new(client: SocketAddress, server: SocketAddress, domain: &Domain) -> Self {
+    pub fn new(client: SocketAddress, server: SocketAddress, domain: &ProtectionDomain) -> Self {
         Self {
             client: Self::address(client),
             server: Self::address(server),

@@ -12,7 +12,7 @@ use crate::{
 };
 use base::linux::prelude::*;
 use core::ops::Range;
-use rdma::{Direction, Domain, Exposure, Remote, SendQueue, Span, Tag, Window};
+use rdma::{Direction, DmaBuffer, MemoryRegion, ProtectionDomain, Remote, SendQueue, Span, Tag};
 
 /// The tag of a batch whose completion belongs in [`Mailbox::completed`]. It is above every id.
 pub const MAIL_TAG: Tag = 1 << 16;
@@ -20,17 +20,17 @@ pub const MAIL_TAG: Tag = 1 << 16;
 /// The ring that the peer writes to, during the handshake.
 pub struct Inbox {
     /// The ring. The peer can change it at any time: copy, then check.
-    pub window: Window,
-    exposure: Exposure,
+    pub window: DmaBuffer,
+    exposure: MemoryRegion,
 }
 
 impl Inbox {
     /// Allocates a ring of `size` bytes, or of as many as the adapter's regions hold. Sleeps.
-    pub fn new(domain: &Domain, size: usize) -> Result<Self> {
+    pub fn new(domain: &ProtectionDomain, size: usize) -> Result<Self> {
         let most = domain.limits().region_pages.saturating_mul(4096);
         let size = size.min(most.max(MIN_SIZE));
-        let window = Window::new(domain, size, Direction::Incoming)?;
-        let exposure = Exposure::new(domain, &window)?;
+        let window = DmaBuffer::new(domain, size, Direction::Incoming)?;
+        let exposure = MemoryRegion::new(domain, &window)?;
         Ok(Self { window, exposure })
     }
 
@@ -48,18 +48,22 @@ pub struct Mailbox {
     rings: Rings,
     pacer: Pacer,
     /// Mirrors the peer's ring, so room that the peer has freed is free here too.
-    staging: Window,
+    staging: DmaBuffer,
     peer: Remote,
 }
 
 impl Mailbox {
     /// Pairs our ring with the peer's. Sleeps.
-    pub fn new(domain: &Domain, ours: &Inbox, theirs: &Descriptor) -> Result<Self, Cause> {
+    pub fn new(
+        domain: &ProtectionDomain,
+        ours: &Inbox,
+        theirs: &Descriptor,
+    ) -> Result<Self, Cause> {
         let size = theirs.len as usize;
         Ok(Self {
             rings: Rings::new(ours.window.size(), size)?,
             pacer: Pacer::default(),
-            staging: Window::new(domain, size, Direction::Outgoing)?,
+            staging: DmaBuffer::new(domain, size, Direction::Outgoing)?,
             peer: crate::target(theirs),
         })
     }

@@ -20,7 +20,7 @@ use base::linux::{
     },
 };
 use core::ops::Range;
-use rdma::{Completion, QueuePair, Remote, Span, Window};
+use rdma::{Completion, DmaBuffer, QueuePair, Remote, Span};
 use rtrs::{
     proto::{
         gate::Entry,
@@ -85,7 +85,7 @@ pub(crate) fn from_chunk(completion: &Completion<'_, Conn>, place: u32) -> Resul
 /// The requests in the part `rest` of the `inbox`.
 pub(crate) fn from_mail(
     completion: &Completion<'_, Conn>,
-    inbox: &Window,
+    inbox: &DmaBuffer,
     mut rest: Range<usize>,
 ) -> Result<(), Cause> {
     let conn = completion.handler();

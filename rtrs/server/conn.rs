@@ -14,7 +14,7 @@ use base::linux::{
         Arc, SetOnce,
     },
 };
-use rdma::{Completion, Failure, Handler, QueuePair, Received, SendQueue, Tag, Window};
+use rdma::{Completion, DmaBuffer, Failure, Handler, QueuePair, Received, SendQueue, Tag};
 use rtrs::{
     proto::{imm::Imm, io::Fence, mailbox::Notice, Violation},
     Cause, Fifo, Mailbox, Signals, MAIL_TAG,
@@ -32,7 +32,7 @@ pub(crate) struct Conn {
     pub(crate) link: Arc<Link>,
     pub(crate) cid: u16,
     /// Extension: the ring that the client writes requests to.
-    pub(crate) inbox: SetOnce<Window>,
+    pub(crate) inbox: SetOnce<DmaBuffer>,
     /// Requests that the session's handler has and has not answered.
     pub(crate) serving: Atomic<usize>,
     /// Several requests are being delivered. Replies that are ready by the end leave together.

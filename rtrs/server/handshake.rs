@@ -15,7 +15,7 @@ use crate::{
 };
 use base::linux::{prelude::*, sync::Arc};
 use base::{text::Escaped, time::now_ms};
-use rdma::{Direction, Domain, Exposure, QueuePair, SendQueue, Window};
+use rdma::{Direction, DmaBuffer, MemoryRegion, ProtectionDomain, QueuePair, SendQueue};
 use rtrs::{
     proto::{
         info::{self, Descriptor},
@@ -35,12 +35,12 @@ pub(crate) fn timeout() -> Millis {
 /// A link's memory and the means to open it to the client.
 pub(crate) struct Stock<'a> {
     link: &'a Arc<Link>,
-    domain: &'a Domain,
+    domain: &'a ProtectionDomain,
     queue_pairs: &'a [Arc<QueuePair<Conn>>],
     /// How many chunks the client has.
     pub(crate) chunks: usize,
     /// Memory for the next chunk. The domain would keep it even if it were dropped.
-    spare: Option<Window>,
+    spare: Option<DmaBuffer>,
     /// Since when there has been no memory for the next chunk.
     starved_at: Option<Millis>,
     /// When to try again. The client can ring the bell, and must not set the pace of reclaim.
@@ -50,7 +50,7 @@ pub(crate) struct Stock<'a> {
 impl<'a> Stock<'a> {
     pub(crate) fn new(
         link: &'a Arc<Link>,
-        domain: &'a Domain,
+        domain: &'a ProtectionDomain,
         queue_pairs: &'a [Arc<QueuePair<Conn>>],
     ) -> Self {
         Self {
@@ -90,7 +90,7 @@ impl<'a> Stock<'a> {
 
         let chunks = limits::first_chunks(&link.terms);
         let len = info::REPLY_LEN + (chunks + link.mailboxes()) * Descriptor::LEN;
-        let reply = Window::new(self.domain, len, Direction::Outgoing)?;
+        let reply = DmaBuffer::new(self.domain, len, Direction::Outgoing)?;
         reply.whole().write(&info::Reply::encode(chunks as u16))?;
         let mut places = (info::REPLY_LEN..len).step_by(Descriptor::LEN);
         let mut append = |descriptor: Descriptor| {
@@ -124,10 +124,11 @@ impl<'a> Stock<'a> {
         } else {
             0
         };
-        let buffers = Window::many(self.domain, buffers, mailbox::MAX_DATA, Direction::Outgoing)?;
+        let buffers =
+            DmaBuffer::many(self.domain, buffers, mailbox::MAX_DATA, Direction::Outgoing)?;
         let mut buffers = buffers.into_iter();
         let mut slots = KVVec::with_capacity(depth, GFP_KERNEL)?;
-        for note in Window::many(self.domain, depth, Descriptor::LEN, Direction::Outgoing)? {
+        for note in DmaBuffer::many(self.domain, depth, Descriptor::LEN, Direction::Outgoing)? {
             slots.push(Slot::new(buffers.next(), note)?, GFP_KERNEL)?;
         }
         self.link.ready.populate(Ready::new(session, slots)?);
@@ -166,13 +167,13 @@ impl<'a> Stock<'a> {
     }
 
     /// Allocates the next chunk, still closed.
-    fn allocate_chunk(&mut self) -> Result<(Window, Exposure)> {
+    fn allocate_chunk(&mut self) -> Result<(DmaBuffer, MemoryRegion)> {
         let size = self.link.terms.geometry.chunk_size() as usize;
         let window = match self.spare.take() {
             Some(window) => window,
-            None => Window::new(self.domain, size, Direction::Both)?,
+            None => DmaBuffer::new(self.domain, size, Direction::Both)?,
         };
-        match Exposure::new(self.domain, &window) {
+        match MemoryRegion::new(self.domain, &window) {
             Ok(exposure) => Ok((window, exposure)),
             Err(error) => {
                 self.spare = Some(window);
@@ -182,7 +183,11 @@ impl<'a> Stock<'a> {
     }
 
     /// Opens `chunk` as the next one. With `grant`, tells the client so.
-    fn add_chunk(&mut self, chunk: (Window, Exposure), grant: bool) -> Result<Descriptor, Cause> {
+    fn add_chunk(
+        &mut self,
+        chunk: (DmaBuffer, MemoryRegion),
+        grant: bool,
+    ) -> Result<Descriptor, Cause> {
         let id = self.chunks as u16;
         let slot = self.link.ready()?.slot(id)?;
         let mut chunk = Some(chunk);

@@ -11,7 +11,7 @@ use base::linux::{
     },
 };
 use base::sync::Bell;
-use rdma::{Connection, Domain, Event, Watcher};
+use rdma::{Connection, Event, ProtectionDomain, Watcher};
 use rtrs::{
     proto::{
         connect::{Accept, Request},
@@ -26,7 +26,7 @@ use rtrs::{
 pub(crate) struct Parts {
     /// By connection number.
     pub(crate) connections: KVec<Option<Connection<Conn>>>,
-    pub(crate) domain: Arc<Domain>,
+    pub(crate) domain: Arc<ProtectionDomain>,
 }
 
 /// What the client has asked the owner for.
@@ -77,7 +77,7 @@ impl Link {
         request: Request,
         terms: Accept,
         ends: Ends,
-        domain: Arc<Domain>,
+        domain: Arc<ProtectionDomain>,
     ) -> Result<Arc<Self>> {
         static NEXT_ID: Atomic<u64> = Atomic::new(0);
 

@@ -7,7 +7,7 @@ use base::linux::{
     prelude::*,
     sync::{new_spinlock_irq, SetOnce, SpinLockIrq},
 };
-use rdma::{Exposure, Remote, SendQueue, Span, Window};
+use rdma::{DmaBuffer, MemoryRegion, Remote, SendQueue, Span};
 use rtrs::{
     proto::{
         connect::Accept,
@@ -73,24 +73,24 @@ pub(crate) struct State {
     pub(crate) request: Option<(Phase, Arrival)>,
     /// The message of a request that could not be served at once.
     pub(crate) message: Message,
-    exposure: Option<Exposure>,
+    exposure: Option<MemoryRegion>,
 }
 
 #[pin_data]
 pub(crate) struct Slot {
     /// Memory that the client writes to. Each link has its own, so that no late packet of a lost
     /// path can land in a request that came over another.
-    chunk: SetOnce<Window>,
+    chunk: SetOnce<DmaBuffer>,
     /// Small requests are served from here, out of the client's reach.
-    private: Option<Window>,
+    private: Option<DmaBuffer>,
     /// Where a new key or a grant is sent from.
-    note: Window,
+    note: DmaBuffer,
     #[pin]
     pub(crate) state: SpinLockIrq<State>,
 }
 
 impl Slot {
-    pub(crate) fn new(private: Option<Window>, note: Window) -> Result<Pin<KBox<Self>>> {
+    pub(crate) fn new(private: Option<DmaBuffer>, note: DmaBuffer) -> Result<Pin<KBox<Self>>> {
         let state = State {
             request: None,
             message: Message::default(),
@@ -107,7 +107,7 @@ impl Slot {
 
     /// The private buffer or the chunk.
     #[inline]
-    pub(crate) fn buffer(&self, private: bool) -> Result<&Window, Violation> {
+    pub(crate) fn buffer(&self, private: bool) -> Result<&DmaBuffer, Violation> {
         let buffer = match private {
             true => self.private.as_ref(),
             false => self.chunk.as_ref(),
@@ -119,7 +119,7 @@ impl Slot {
     pub(crate) fn open_chunk(
         &self,
         queue: &mut SendQueue<'_>,
-        (chunk, mut exposure): (Window, Exposure),
+        (chunk, mut exposure): (DmaBuffer, MemoryRegion),
     ) -> Result<Descriptor> {
         queue.register(&mut exposure)?;
         let descriptor = rtrs::describe(exposure.remote(), chunk.size());

@@ -8,7 +8,7 @@
 #![forbid(unsafe_code)]
 
 use std::{env, error::Error, fs, rc::Rc};
-use user_verbs::{Channel, Connection, Domain, Event, Id, Outcome};
+use user_verbs::{Channel, Connection, Event, Id, Outcome, ProtectionDomain};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
@@ -18,13 +18,13 @@ const BUFFERS: usize = 8;
 
 struct Client {
     connection: Connection,
-    domain: Rc<Domain>,
+    domain: Rc<ProtectionDomain>,
 }
 
 impl Client {
     fn accept(id: Id) -> Result<Self> {
         let id = Rc::new(id);
-        let domain = Domain::new(&id, BUFFERS * BUFFER)?;
+        let domain = ProtectionDomain::new(&id, BUFFERS * BUFFER)?;
         let connection = Connection::new(id, &domain)?;
         connection.receive(0, 0..BUFFER)?;
         connection.accept(&[])?;

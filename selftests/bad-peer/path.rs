@@ -4,7 +4,7 @@
 
 use crate::{wire::imm, Result, PATIENCE};
 use std::{collections::VecDeque, net::Ipv4Addr, ops::Range, rc::Rc, time::Instant};
-use user_verbs::{Channel, Connection, Domain, Event, Id, Outcome, Remote};
+use user_verbs::{Channel, Connection, Event, Id, Outcome, ProtectionDomain, Remote};
 
 /// The ends of the lab's first link.
 pub const CLIENT: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
@@ -47,7 +47,7 @@ pub struct Message {
 
 pub struct Path {
     connections: Vec<Connection>,
-    domain: Option<Rc<Domain>>,
+    domain: Option<Rc<ProtectionDomain>>,
     pub channel: Rc<Channel>,
     pub events: VecDeque<Event>,
     pub messages: VecDeque<Message>,
@@ -71,7 +71,7 @@ impl Path {
         })
     }
 
-    pub fn memory(&self) -> &Domain {
+    pub fn memory(&self) -> &ProtectionDomain {
         self.domain.as_ref().expect("the path has a connection")
     }
 
@@ -80,7 +80,7 @@ impl Path {
         let (id, cid) = (Rc::new(id), self.connections.len());
         let domain = match &self.domain {
             Some(domain) => domain,
-            None => self.domain.insert(Domain::new(&id, SIZE)?),
+            None => self.domain.insert(ProtectionDomain::new(&id, SIZE)?),
         };
         let connection = Connection::new(id, domain)?;
         for number in cid * RECEIVES..(cid + 1) * RECEIVES {

@@ -17,8 +17,8 @@ use kernel::{
     },
 };
 use rdma::{
-    Completion, Config, Connection, Direction::Outgoing, Domain, Event, Failure, Handler, Id,
-    Polling, Received, Remote, SocketAddress, Tag, Watcher, Window,
+    Completion, Config, Connection, Direction::Outgoing, DmaBuffer, Event, Failure, Handler, Id,
+    Polling, ProtectionDomain, Received, Remote, SocketAddress, Tag, Watcher,
 };
 use rtrs::{
     proto::{
@@ -111,7 +111,7 @@ impl Handler for Conn {
 struct Tamper {
     peer: Arc<Peer>,
     connections: KVec<Connection<Conn>>,
-    domain: Option<Arc<Domain>>,
+    domain: Option<Arc<ProtectionDomain>>,
     /// Where the write's data is in the server's memory.
     data: Remote,
 }
@@ -125,7 +125,7 @@ fn filled(byte: u8) -> Result<KVec<u8>> {
 }
 
 impl Tamper {
-    fn domain(&self) -> Result<&Arc<Domain>> {
+    fn domain(&self) -> Result<&Arc<ProtectionDomain>> {
         self.domain.as_ref().ok_or(ENOTCONN)
     }
 
@@ -154,12 +154,12 @@ impl Tamper {
     }
 
     /// Joins `parts` in a new window.
-    fn stage(&self, parts: &[&[u8]]) -> Result<Window> {
+    fn stage(&self, parts: &[&[u8]]) -> Result<DmaBuffer> {
         let mut bytes = KVec::new();
         for part in parts {
             bytes.extend_from_slice(part, GFP_KERNEL)?;
         }
-        let window = Window::new(self.domain()?, bytes.len(), Outgoing)?;
+        let window = DmaBuffer::new(self.domain()?, bytes.len(), Outgoing)?;
         window.whole().write(&bytes)?;
         Ok(window)
     }

@@ -13,14 +13,16 @@ mod address;
 pub mod backoff;
 #[path = "../../rdma/bounce.rs"]
 mod bounce;
-#[path = "../../rdma/carrier.rs"]
-mod carrier;
 #[path = "../../rdma/cause.rs"]
 mod cause;
 #[path = "../../rdma/cm.rs"]
 mod cm;
 #[path = "../../rdma/connection.rs"]
 mod connection;
+#[path = "../../rdma/dma_buffer.rs"]
+mod dma_buffer;
+#[path = "../../rdma/dma_payload.rs"]
+mod dma_payload;
 #[path = "../../rdma/domain.rs"]
 mod domain;
 #[path = "../../rdma/health.rs"]
@@ -35,22 +37,20 @@ mod receive;
 mod region;
 #[path = "../../rdma/send.rs"]
 mod send;
-#[path = "../../rdma/window.rs"]
-mod window;
 
 pub use address::SocketAddress;
-pub use carrier::Carrier;
 pub use cause::Cause;
 pub use cm::{Event, Id, Watcher};
 pub use connection::{Config, Connection, Polling};
-pub use domain::{Domain, Limits, Quiet};
+pub use dma_buffer::{Direction, DmaBuffer, Span};
+pub use dma_payload::DmaPayload;
+pub use domain::{Limits, ProtectionDomain, Quiet};
 pub use health::Health;
 pub use listener::{Acceptor, ConnectRequest, Listener};
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};
 pub use receive::Received;
-pub use region::{Exposure, Remote};
+pub use region::{MemoryRegion, Remote};
 pub use send::{SendQueue, Tag};
-pub use window::{Direction, Span, Window};
 
 /// The parameters of `rdma_rust_verbs`, which all hosts share.
 #[allow(non_upper_case_globals)]

@@ -3,7 +3,7 @@
 //! Memory for one datagram, with one owner at a time.
 
 use super::{source::Header, Port};
-use crate::{Direction, Window};
+use crate::{Direction, DmaBuffer};
 use kernel::prelude::*;
 
 /// Room for one datagram, to send or to receive. It may be dropped in any context.
@@ -13,7 +13,7 @@ use kernel::prelude::*;
 /// Only the queue pair that holds the buffer uses another handle to the memory of `window`. That
 /// has room for a header besides the capacity.
 pub struct Buffer {
-    pub(super) window: Window,
+    pub(super) window: DmaBuffer,
     pub(super) len: usize,
     /// For its owner to know it by. It starts as the buffer's index in [`Buffer::many`].
     pub tag: usize,
@@ -25,7 +25,7 @@ impl Buffer {
     /// Their memory stays mapped until the port is dropped, so reuse them.
     pub fn many(port: &Port, count: usize, capacity: usize) -> Result<KVVec<Self>> {
         let size = capacity.checked_add(Header::LEN).ok_or(EINVAL)?;
-        let windows = Window::many(&port.domain, count, size, Direction::Both)?;
+        let windows = DmaBuffer::many(&port.domain, count, size, Direction::Both)?;
         let mut buffers = KVVec::with_capacity(count, GFP_KERNEL)?;
         for (tag, window) in windows.into_iter().enumerate() {
             // INVARIANT: The windows are new, and do not overlap.

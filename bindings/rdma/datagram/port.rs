@@ -2,7 +2,7 @@
 
 //! One port of a device: its state, its rate and its events.
 
-use crate::{cm::RawId, sys, Domain, SocketAddress};
+use crate::{cm::RawId, sys, ProtectionDomain, SocketAddress};
 use base::net::Namespace;
 use kernel::{
     error::to_result,
@@ -66,7 +66,7 @@ struct Subscriber {
 /// `id` is bound to the domain's port, and the subscriber is registered with its device. While the
 /// id lives, ib_core keeps its own queue pairs and protection domain on that port.
 pub struct Port {
-    pub(super) domain: Arc<Domain>,
+    pub(super) domain: Arc<ProtectionDomain>,
     // Declared before the subscriber, so that the handler has ended before its context goes.
     id: RawId,
     subscriber: Arc<Subscriber>,
@@ -102,7 +102,7 @@ impl Port {
         // `Port`.
         let id = unsafe { RawId::for_datagrams(namespace, address, Some(id_event), context) }?;
         // SAFETY: The id is live and has a device.
-        let domain = unsafe { Domain::new(id.0) }?;
+        let domain = unsafe { ProtectionDomain::new(id.0) }?;
         let (device, number) = (domain.device(), domain.port());
         // SAFETY: The device is registered and has that port.
         let kind = unsafe { sys::rdma_ah_find_type(device, number) };

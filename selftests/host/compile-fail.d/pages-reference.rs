@@ -2,9 +2,9 @@
 
 //! E0133: the pages behind that window give no reference either
 
-use rdma::Window;
+use rdma::DmaBuffer;
 
-pub fn case(window: &Window) -> u8 {
+pub fn case(window: &DmaBuffer) -> u8 {
     let (pages, offset) = window.whole().pages();
     let mut copy = [0];
     pages.read(offset, &mut copy).unwrap();

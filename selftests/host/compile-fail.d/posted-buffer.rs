@@ -4,9 +4,14 @@
 
 use base::{pages::Pages, payload::Payload};
 use kernel::prelude::*;
-use rdma::{Carrier, Direction, Domain};
+use rdma::{Direction, DmaPayload, ProtectionDomain};
 
-pub fn case(carrier: &mut Carrier, domain: &Domain, mut payload: Payload, new: &Pages) -> Result {
+pub fn case(
+    carrier: &mut DmaPayload,
+    domain: &ProtectionDomain,
+    mut payload: Payload,
+    new: &Pages,
+) -> Result {
     #[cfg(not(broken))]
     payload.copy_from(new, 0)?;
     let loaded = carrier.load(domain, payload, Direction::Outgoing);

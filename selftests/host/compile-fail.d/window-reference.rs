@@ -2,9 +2,9 @@
 
 //! E0608: a window that a peer can write gives no slice
 
-use rdma::Window;
+use rdma::DmaBuffer;
 
-pub fn case(window: &Window, header: &mut [u8; 8]) {
+pub fn case(window: &DmaBuffer, header: &mut [u8; 8]) {
     #[cfg(not(broken))]
     window.whole().read(header).unwrap();
     #[cfg(broken)]

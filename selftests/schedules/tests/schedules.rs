@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The short form of the simulation.
+//! The short form of the schedules.
 
 use std::process::Command;
 

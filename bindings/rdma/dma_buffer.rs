@@ -2,7 +2,7 @@
 
 //! Memory that stays mapped for an adapter.
 
-use crate::{bounce::Bounce, params, sys, Domain};
+use crate::{bounce::Bounce, params, sys, ProtectionDomain};
 use base::pages::Pages;
 use core::ops::Range;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
@@ -32,7 +32,7 @@ impl Direction {
     }
 }
 
-/// Zeroed, contiguous memory that is mapped for as long as its [`Domain`] lives.
+/// Zeroed, contiguous memory that is mapped for as long as its [`ProtectionDomain`] lives.
 ///
 /// The adapter may be using it at any time, so it is read and written only by copying.
 ///
@@ -41,7 +41,7 @@ impl Direction {
 /// `offset + len` is within `pages`, and the domain maps the byte at `offset` to `address`: that
 /// of the copy in `bounce`, which is as long, if there is one.
 #[derive(Clone)]
-pub struct Window {
+pub struct DmaBuffer {
     pub(crate) domain: u64,
     pages: Arc<Pages>,
     /// What the adapter gets in place of `pages`.
@@ -52,21 +52,21 @@ pub struct Window {
     pub(crate) direction: Direction,
 }
 
-/// A part of a [`Window`].
+/// A part of a [`DmaBuffer`].
 ///
 /// # Invariants
 ///
 /// `start + len` is within the window.
 #[derive(Clone, Copy)]
 pub struct Span<'a> {
-    pub(crate) window: &'a Window,
+    pub(crate) window: &'a DmaBuffer,
     start: usize,
     pub(crate) len: usize,
 }
 
-impl Window {
+impl DmaBuffer {
     /// A window that has its pages to itself. Sleeps.
-    pub fn new(domain: &Domain, len: usize, direction: Direction) -> Result<Self> {
+    pub fn new(domain: &ProtectionDomain, len: usize, direction: Direction) -> Result<Self> {
         if len == 0 || u32::try_from(len).is_err() {
             return Err(EINVAL);
         }
@@ -86,7 +86,7 @@ impl Window {
 
     /// `count` windows of `len` bytes each; small ones share pages. Sleeps.
     pub fn many(
-        domain: &Domain,
+        domain: &ProtectionDomain,
         count: usize,
         len: usize,
         direction: Direction,
@@ -192,7 +192,7 @@ impl<'a> Span<'a> {
     ///
     /// The adapter must not write here again before [`Span::sync_for_device`].
     #[inline(always)]
-    pub fn sync_for_cpu(&self, domain: &Domain) -> Result {
+    pub fn sync_for_cpu(&self, domain: &ProtectionDomain) -> Result {
         domain.check(self.window.domain)?;
         let direction = self.window.direction.raw();
         // SAFETY: By the invariants the range is within a mapping of `domain`, made that way.
@@ -208,7 +208,7 @@ impl<'a> Span<'a> {
 
     /// Hands it back to the adapter after the CPU has used it. Any context.
     #[inline(always)]
-    pub fn sync_for_device(&self, domain: &Domain) -> Result {
+    pub fn sync_for_device(&self, domain: &ProtectionDomain) -> Result {
         domain.check(self.window.domain)?;
         if let Some(bounce) = &self.window.bounce {
             let (pages, at) = self.pages();

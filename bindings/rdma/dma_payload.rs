@@ -5,7 +5,8 @@
 use crate::{
     region::{Region, REGION_PAGE},
     send::Position,
-    sys, Completion, Direction, Domain, Handler, Quiet, Received, Remote, SendQueue, Span, Tag,
+    sys, Completion, Direction, Handler, ProtectionDomain, Quiet, Received, Remote, SendQueue,
+    Span, Tag,
 };
 use base::payload::{PageList, Payload};
 use core::mem;
@@ -41,7 +42,7 @@ struct Mapping {
 ///
 /// With a `mapping`, there is a payload, and `list` describes it and is mapped that way for the
 /// region's domain. Unless its hold says otherwise, the region is invalid and in no queue.
-pub struct Carrier {
+pub struct DmaPayload {
     region: Region,
     list: KVec<sys::scatterlist>,
     payload: Option<Payload>,
@@ -49,11 +50,11 @@ pub struct Carrier {
 }
 
 // SAFETY: The list holds only addresses of the payload's pages, and the payload is `Send`.
-unsafe impl Send for Carrier {}
+unsafe impl Send for DmaPayload {}
 
-impl Carrier {
+impl DmaPayload {
     /// A carrier for payloads of up to `max_len` bytes with no gap between 4 KiB pages. Sleeps.
-    pub fn new(domain: &Domain, max_len: usize) -> Result<Self> {
+    pub fn new(domain: &ProtectionDomain, max_len: usize) -> Result<Self> {
         let pages = max_len.div_ceil(REGION_PAGE) + 1;
         let region = Region::new(domain, pages)?;
         let list = KVec::from_elem(sys::scatterlist::default(), pages, GFP_KERNEL)?;
@@ -71,7 +72,7 @@ impl Carrier {
     #[inline]
     pub fn load(
         &mut self,
-        domain: &Domain,
+        domain: &ProtectionDomain,
         payload: Payload,
         direction: Direction,
     ) -> Result<(), (Error, Payload)> {
@@ -84,7 +85,12 @@ impl Carrier {
         }
     }
 
-    fn map(&mut self, domain: &Domain, payload: &Payload, direction: Direction) -> Result {
+    fn map(
+        &mut self,
+        domain: &ProtectionDomain,
+        payload: &Payload,
+        direction: Direction,
+    ) -> Result {
         domain.check(self.region.domain)?;
         if self.mapping.is_some() {
             return Err(EBUSY);
@@ -186,7 +192,7 @@ impl Carrier {
         self.payload.as_ref().map(Payload::len)
     }
 
-    /// The most work requests that [`Carrier::write`] takes on `queue`.
+    /// The most work requests that [`DmaPayload::write`] takes on `queue`.
     #[inline]
     pub fn write_cost(&self, queue: &SendQueue<'_>) -> usize {
         let pieces = self.mapping.as_ref().map_or(0, |mapping| mapping.mapped);
@@ -291,7 +297,7 @@ impl Carrier {
     }
 
     /// Gives back a payload that no work request has named.
-    pub fn unload_unused(&mut self, domain: &Domain) -> Option<Payload> {
+    pub fn unload_unused(&mut self, domain: &ProtectionDomain) -> Option<Payload> {
         let unused = matches!(self.mapping.as_ref()?.hold, Hold::None);
         if !unused || domain.check(self.region.domain).is_err() {
             return None;
@@ -303,7 +309,11 @@ impl Carrier {
 
     /// Gives an open payload back, if `message` has invalidated its key.
     #[inline]
-    pub fn unload_revoked(&mut self, domain: &Domain, message: &Received<'_>) -> Option<Payload> {
+    pub fn unload_revoked(
+        &mut self,
+        domain: &ProtectionDomain,
+        message: &Received<'_>,
+    ) -> Option<Payload> {
         let key = (self.region.domain, self.region.remote.key);
         if !self.is_open() || message.revoked != Some(key) || domain.check(key.0).is_err() {
             return None;
@@ -329,7 +339,7 @@ impl Carrier {
     ///
     /// `domain` must be the region's, and the adapter must have let go of the payload.
     #[inline]
-    unsafe fn unmap(&mut self, domain: &Domain) {
+    unsafe fn unmap(&mut self, domain: &ProtectionDomain) {
         if let Some(mapping) = self.mapping.take() {
             let (list, count) = (self.list.as_mut_ptr(), mapping.entries as c_int);
             // SAFETY: By the invariant, these entries were mapped for this device in this way.
@@ -339,7 +349,7 @@ impl Carrier {
     }
 }
 
-impl Drop for Carrier {
+impl Drop for DmaPayload {
     fn drop(&mut self) {
         if self.mapping.is_some() {
             pr_crit!("BUG: a payload is leaked because an adapter may still use it\n");
