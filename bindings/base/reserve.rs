@@ -53,7 +53,7 @@ impl<const ORDER: u32> Drop for Block<ORDER> {
     }
 }
 
-struct Stock {
+struct Blocks {
     /// How many pages it should have; a multiple of a large block.
     target: usize,
     large: KVVec<Block<LARGE>>,
@@ -61,7 +61,7 @@ struct Stock {
     small: KVVec<Block<0>>,
 }
 
-impl Stock {
+impl Blocks {
     fn pages(&self) -> usize {
         (self.large.len() << LARGE) + self.small.len()
     }
@@ -92,30 +92,30 @@ impl Stock {
 ///
 /// # Invariants
 ///
-/// `shrinker` is registered, and its private data is `stock`.
+/// `shrinker` is registered, and its private data is `blocks`.
 pub struct Reserve {
     shrinker: NonNull<sys::shrinker>,
     /// Nothing that can enter reclaim is done under this lock.
-    stock: Pin<KBox<Mutex<Stock>>>,
+    blocks: Pin<KBox<Mutex<Blocks>>>,
 }
 
 // SAFETY: Any task may free a shrinker.
 unsafe impl Send for Reserve {}
-// SAFETY: A shared reference reaches only the stock, which has a lock.
+// SAFETY: A shared reference reaches only the blocks, which have a lock.
 unsafe impl Sync for Reserve {}
 
 impl Reserve {
     /// Sets about `bytes` aside, or as much of that as there is for now.
     pub fn new(bytes: usize) -> Result<Arc<Self>> {
         let target = (bytes / PAGE_SIZE) >> LARGE << LARGE;
-        let mut stock = Stock {
+        let mut blocks = Blocks {
             target,
             large: KVVec::with_capacity((target + PORTION) >> LARGE, GFP_KERNEL)?,
             small: KVVec::with_capacity(target + PORTION, GFP_KERNEL)?,
         };
-        stock.fill(target, true);
-        let stock = KBox::pin_init(new_mutex!(stock), GFP_KERNEL)?;
-        let data = ptr::from_ref::<Mutex<Stock>>(&stock).cast_mut().cast();
+        blocks.fill(target, true);
+        let blocks = KBox::pin_init(new_mutex!(blocks), GFP_KERNEL)?;
+        let data = ptr::from_ref::<Mutex<Blocks>>(&blocks).cast_mut().cast();
         // SAFETY: The format takes no argument.
         let raw = unsafe { sys::shrinker_alloc(0, c"rdma-rust-reserve".as_char_ptr()) };
         let shrinker = NonNull::new(raw).ok_or(ENOMEM)?;
@@ -130,26 +130,26 @@ impl Reserve {
             sys::shrinker_register(raw);
         }
         // INVARIANT: It was just registered.
-        Ok(Arc::new(Self { shrinker, stock }, GFP_KERNEL)?)
+        Ok(Arc::new(Self { shrinker, blocks }, GFP_KERNEL)?)
     }
 
     /// Takes back what is missing, as far as that is free. It leaves a portion of what it finds.
     pub fn refill(&self) {
-        let mut stock = self.stock.lock();
-        let (before, target) = (stock.pages(), stock.target);
-        if stock.large.len() << LARGE < target {
-            stock.fill(target + PORTION, false);
-            let gained = stock.pages().saturating_sub(before);
-            stock.release(gained.min(PORTION));
+        let mut blocks = self.blocks.lock();
+        let (before, target) = (blocks.pages(), blocks.target);
+        if blocks.large.len() << LARGE < target {
+            blocks.fill(target + PORTION, false);
+            let gained = blocks.pages().saturating_sub(before);
+            blocks.release(gained.min(PORTION));
         }
     }
 
     /// Sees to it that a portion is free, for work that others do on the caller's behalf.
     pub fn make_room(&self) {
-        let mut stock = self.stock.lock();
-        let pages = stock.pages().min(stock.target) + PORTION;
-        stock.fill(pages, false);
-        stock.release(PORTION);
+        let mut blocks = self.blocks.lock();
+        let pages = blocks.pages().min(blocks.target) + PORTION;
+        blocks.fill(pages, false);
+        blocks.release(PORTION);
     }
 }
 
@@ -175,12 +175,12 @@ unsafe extern "C" fn count(_: *mut sys::shrinker, control: *mut sys::shrink_cont
 /// Only reclaim may call this, for the shrinker of a [`Reserve`].
 unsafe extern "C" fn scan(shrinker: *mut sys::shrinker, _: *mut sys::shrink_control) -> c_ulong {
     // SAFETY: By the invariant of `Reserve`, which outlives the call.
-    let mut stock = unsafe { &*(*shrinker).private_data.cast::<Mutex<Stock>>() }.lock();
-    let before = stock.pages();
+    let mut blocks = unsafe { &*(*shrinker).private_data.cast::<Mutex<Blocks>>() }.lock();
+    let before = blocks.pages();
     // There is no telling whether the caller needs a large block.
-    stock.large.pop();
-    stock.release(PORTION);
-    let freed = before - stock.pages();
+    blocks.large.pop();
+    blocks.release(PORTION);
+    let freed = before - blocks.pages();
     // SAFETY: It only adds to a counter of the current task.
     unsafe { sys::mm_account_reclaimed_pages(freed) };
     c_ulong::from(freed != 0)

@@ -7,7 +7,7 @@ use base::pages::Pages;
 use core::ops::Range;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 
-/// Windows begin this far apart, so that no two share a cache line.
+/// Buffers begin this far apart, so that no two share a cache line.
 const ALIGNMENT: usize = 128;
 
 /// Which way an adapter moves data.
@@ -56,16 +56,16 @@ pub struct DmaBuffer {
 ///
 /// # Invariants
 ///
-/// `start + len` is within the window.
+/// `start + len` is within the buffer.
 #[derive(Clone, Copy)]
 pub struct Span<'a> {
-    pub(crate) window: &'a DmaBuffer,
+    pub(crate) buffer: &'a DmaBuffer,
     start: usize,
     pub(crate) len: usize,
 }
 
 impl DmaBuffer {
-    /// A window that has its pages to itself. Sleeps.
+    /// A buffer that has its pages to itself. Sleeps.
     pub fn new(domain: &ProtectionDomain, len: usize, direction: Direction) -> Result<Self> {
         if len == 0 || u32::try_from(len).is_err() {
             return Err(EINVAL);
@@ -84,7 +84,7 @@ impl DmaBuffer {
         })
     }
 
-    /// `count` windows of `len` bytes each; small ones share pages. Sleeps.
+    /// `count` buffers of `len` bytes each; small ones share pages. Sleeps.
     pub fn many(
         domain: &ProtectionDomain,
         count: usize,
@@ -93,20 +93,20 @@ impl DmaBuffer {
     ) -> Result<KVVec<Self>> {
         let stride = len.checked_next_multiple_of(ALIGNMENT).ok_or(EINVAL)?;
         let per_block = PAGE_SIZE.checked_div(stride).ok_or(EINVAL)?.max(1);
-        let mut windows = KVVec::with_capacity(count, GFP_KERNEL)?;
-        while windows.len() < count {
+        let mut buffers = KVVec::with_capacity(count, GFP_KERNEL)?;
+        while buffers.len() < count {
             let block = Self::new(domain, per_block * stride, direction)?;
-            for offset in (0..per_block.min(count - windows.len())).map(|n| n * stride) {
-                let window = Self {
+            for offset in (0..per_block.min(count - buffers.len())).map(|n| n * stride) {
+                let buffer = Self {
                     offset,
                     len,
                     address: block.address + offset as u64,
                     ..block.clone()
                 };
-                windows.push(window, GFP_KERNEL)?;
+                buffers.push(buffer, GFP_KERNEL)?;
             }
         }
-        Ok(windows)
+        Ok(buffers)
     }
 
     /// Its size in bytes.
@@ -119,7 +119,7 @@ impl DmaBuffer {
     #[inline]
     pub fn whole(&self) -> Span<'_> {
         Span {
-            window: self,
+            buffer: self,
             start: 0,
             len: self.len,
         }
@@ -132,7 +132,7 @@ impl DmaBuffer {
             return Err(ERANGE);
         }
         Ok(Span {
-            window: self,
+            buffer: self,
             start: range.start,
             len: range.end - range.start,
         })
@@ -155,7 +155,7 @@ impl<'a> Span<'a> {
     /// The pages that it lies in, and its offset there.
     #[inline]
     pub fn pages(&self) -> (&'a Arc<Pages>, usize) {
-        (&self.window.pages, self.window.offset + self.start)
+        (&self.buffer.pages, self.buffer.offset + self.start)
     }
 
     /// Copies from its start. What an adapter wrote shows only after [`Span::sync_for_cpu`].
@@ -193,15 +193,15 @@ impl<'a> Span<'a> {
     /// The adapter must not write here again before [`Span::sync_for_device`].
     #[inline(always)]
     pub fn sync_for_cpu(&self, domain: &ProtectionDomain) -> Result {
-        domain.check(self.window.domain)?;
-        let direction = self.window.direction.raw();
+        domain.check(self.buffer.domain)?;
+        let direction = self.buffer.direction.raw();
         // SAFETY: By the invariants the range is within a mapping of `domain`, made that way.
         unsafe {
             sys::ib_dma_sync_single_for_cpu(domain.device(), self.address(), self.len, direction)
         };
-        if let Some(bounce) = &self.window.bounce {
+        if let Some(bounce) = &self.buffer.bounce {
             let (pages, at) = self.pages();
-            bounce.to_cpu(pages, at..at + self.len, self.window.direction)?;
+            bounce.to_cpu(pages, at..at + self.len, self.buffer.direction)?;
         }
         Ok(())
     }
@@ -209,12 +209,12 @@ impl<'a> Span<'a> {
     /// Hands it back to the adapter after the CPU has used it. Any context.
     #[inline(always)]
     pub fn sync_for_device(&self, domain: &ProtectionDomain) -> Result {
-        domain.check(self.window.domain)?;
-        if let Some(bounce) = &self.window.bounce {
+        domain.check(self.buffer.domain)?;
+        if let Some(bounce) = &self.buffer.bounce {
             let (pages, at) = self.pages();
-            bounce.to_adapter(pages, at..at + self.len, self.window.direction)?;
+            bounce.to_adapter(pages, at..at + self.len, self.buffer.direction)?;
         }
-        let direction = self.window.direction.raw();
+        let direction = self.buffer.direction.raw();
         // SAFETY: By the invariants the range is within a mapping of `domain`, made that way.
         unsafe {
             sys::ib_dma_sync_single_for_device(domain.device(), self.address(), self.len, direction)
@@ -225,7 +225,7 @@ impl<'a> Span<'a> {
     /// Where the adapter finds it.
     #[inline]
     pub(crate) fn address(&self) -> u64 {
-        self.window.address + self.start as u64
+        self.buffer.address + self.start as u64
     }
 
     /// Where the CPU finds it.

@@ -36,7 +36,7 @@ struct Mapping {
 
 /// Holds one [`Payload`] at a time while an adapter reads or writes it.
 ///
-/// Dropping a carrier whose payload is mapped leaks the payload, since it may still be in use.
+/// Dropping one whose payload is mapped leaks the payload, since it may still be in use.
 ///
 /// # Invariants
 ///
@@ -53,7 +53,7 @@ pub struct DmaPayload {
 unsafe impl Send for DmaPayload {}
 
 impl DmaPayload {
-    /// A carrier for payloads of up to `max_len` bytes with no gap between 4 KiB pages. Sleeps.
+    /// Makes room for payloads of up to `max_len` bytes with no gap between 4 KiB pages. Sleeps.
     pub fn new(domain: &ProtectionDomain, max_len: usize) -> Result<Self> {
         let pages = max_len.div_ceil(REGION_PAGE) + 1;
         let region = Region::new(domain, pages)?;

@@ -69,15 +69,15 @@ impl Ring {
         count: usize,
         len: usize,
     ) -> Result<Self> {
-        let window = |len| DmaBuffer::new(domain, len, Direction::Incoming);
+        let buffer = |len| DmaBuffer::new(domain, len, Direction::Incoming);
         let block_order = PAGE_SIZE.checked_div(len).unwrap_or(1).max(1).ilog2();
         let mut blocks = KVVec::new();
         while len != 0 && blocks.len() << block_order < count {
-            blocks.push(window(len << block_order)?, GFP_KERNEL)?;
+            blocks.push(buffer(len << block_order)?, GFP_KERNEL)?;
         }
         Ok(Self {
             cqe: done,
-            first: (first_len != 0).then(|| window(first_len)).transpose()?,
+            first: (first_len != 0).then(|| buffer(first_len)).transpose()?,
             blocks,
             block_order,
             count,

@@ -92,25 +92,25 @@ pub struct MemoryRegion(pub(crate) Region);
 
 impl MemoryRegion {
     /// Allocates the region, still closed. Sleeps.
-    pub fn new(domain: &ProtectionDomain, window: &DmaBuffer) -> Result<Self> {
-        domain.check(window.domain)?;
-        if window.direction == Direction::Outgoing {
+    pub fn new(domain: &ProtectionDomain, buffer: &DmaBuffer) -> Result<Self> {
+        domain.check(buffer.domain)?;
+        if buffer.direction == Direction::Outgoing {
             return Err(EACCES);
         }
-        let span = window.whole();
+        let span = buffer.whole();
         let pages = (span.address() as usize % REGION_PAGE + span.len).div_ceil(REGION_PAGE);
         let mut region = Region::new(domain, pages)?;
 
         let mut list = [sys::scatterlist::default()];
-        // SAFETY: There is one entry, and the window is in the linear map.
+        // SAFETY: There is one entry, and the buffer is in the linear map.
         unsafe { sys::sg_init_one(list.as_mut_ptr(), span.as_ptr().cast(), span.len as c_uint) };
         sys::set_dma_range(&mut list[0], span.address(), span.len as u32);
-        // SAFETY: The domain is live and has the window mapped; the region is new.
+        // SAFETY: The domain is live and has the buffer mapped; the region is new.
         unsafe { region.set_pages(&mut list) }?;
         Ok(Self(region))
     }
 
-    /// How a peer reaches the window since the latest registration.
+    /// How a peer reaches the buffer since the latest registration.
     #[inline]
     pub fn remote(&self) -> Remote {
         self.0.remote

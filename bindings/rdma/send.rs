@@ -229,15 +229,15 @@ impl<'a> SendQueue<'a> {
         self.transmit(write_opcode(immediate), source, target, immediate, tag)
     }
 
-    /// Opens a closed exposure under a new key, with one work request.
-    pub fn register(&mut self, exposure: &mut MemoryRegion) -> Result {
-        // SAFETY: The region's pages are a window, which the domain keeps as long as the region.
-        unsafe { self.register_region(&mut exposure.0, Direction::Incoming) }.map(drop)
+    /// Opens a closed region under a new key, with one work request.
+    pub fn register(&mut self, region: &mut MemoryRegion) -> Result {
+        // SAFETY: The region's pages are a buffer, which the domain keeps as long as the region.
+        unsafe { self.register_region(&mut region.0, Direction::Incoming) }.map(drop)
     }
 
-    /// Closes an exposure, with one work request. That has happened once `tag` is reported.
-    pub fn invalidate(&mut self, exposure: &MemoryRegion, tag: Tag) -> Result {
-        self.invalidate_region(&exposure.0, tag).map(drop)
+    /// Closes a region, with one work request. That has happened once `tag` is reported.
+    pub fn invalidate(&mut self, region: &MemoryRegion, tag: Tag) -> Result {
+        self.invalidate_region(&region.0, tag).map(drop)
     }
 
     #[inline]
@@ -254,7 +254,7 @@ impl<'a> SendQueue<'a> {
     /// Hands `span` to the adapter, and returns its address and length.
     #[inline(always)]
     pub(crate) fn source(&self, span: Span<'_>) -> Result<(u64, u32)> {
-        if span.window.direction == Direction::Incoming {
+        if span.buffer.direction == Direction::Incoming {
             return Err(EACCES);
         }
         span.sync_for_device(self.domain)?;
@@ -390,7 +390,7 @@ impl<'a> SendQueue<'a> {
         match source {
             // The driver copies these bytes during the post. The domain keeps them until then.
             Some(span) if (1..=self.chain.max_inline).contains(&span.len) => {
-                self.domain.check(span.window.domain)?;
+                self.domain.check(span.buffer.domain)?;
                 request.send_flags = sys::ib_send_flags_IB_SEND_INLINE as c_int;
                 self.attach(&mut request, [(span.as_ptr() as u64, span.len as u32)]);
             }

@@ -10,10 +10,10 @@ use kernel::prelude::*;
 ///
 /// # Invariants
 ///
-/// Only the queue pair that holds the buffer uses another handle to the memory of `window`. That
+/// Only the queue pair that holds the buffer uses another handle to `memory`. That
 /// has room for a header besides the capacity.
 pub struct Buffer {
-    pub(super) window: DmaBuffer,
+    pub(super) memory: DmaBuffer,
     pub(super) len: usize,
     /// For its owner to know it by. It starts as the buffer's index in [`Buffer::many`].
     pub tag: usize,
@@ -25,13 +25,13 @@ impl Buffer {
     /// Their memory stays mapped until the port is dropped, so reuse them.
     pub fn many(port: &Port, count: usize, capacity: usize) -> Result<KVVec<Self>> {
         let size = capacity.checked_add(Header::LEN).ok_or(EINVAL)?;
-        let windows = DmaBuffer::many(&port.domain, count, size, Direction::Both)?;
+        let memory = DmaBuffer::many(&port.domain, count, size, Direction::Both)?;
         let mut buffers = KVVec::with_capacity(count, GFP_KERNEL)?;
-        for (tag, window) in windows.into_iter().enumerate() {
-            // INVARIANT: The windows are new, and do not overlap.
+        for (tag, memory) in memory.into_iter().enumerate() {
+            // INVARIANT: The DMA buffers are new, and do not overlap.
             buffers.push(
                 Self {
-                    window,
+                    memory,
                     len: 0,
                     tag,
                 },
@@ -43,7 +43,7 @@ impl Buffer {
 
     /// The bytes in the largest datagram that it holds.
     pub fn capacity(&self) -> usize {
-        self.window.size() - Header::LEN
+        self.memory.size() - Header::LEN
     }
 
     /// Makes `parts`, one after the other, the datagram to send. More than fits gives `EMSGSIZE`,
@@ -55,7 +55,7 @@ impl Buffer {
             if part.len() > self.capacity() - len {
                 return Err(EMSGSIZE);
             }
-            self.window.at(len, part.len())?.write(part)?;
+            self.memory.at(len, part.len())?.write(part)?;
             len += part.len();
         }
         self.len = len;

@@ -211,7 +211,7 @@ impl Batch<'_, '_> {
             return Err(Refused(EDESTADDRREQ, buffer));
         };
         let mut post = || {
-            queue.domain().check(buffer.window.domain)?;
+            queue.domain().check(buffer.memory.domain)?;
             queue.domain().check(to.handle.port.domain.serial)?;
             if buffer.len > *mtu {
                 return Err(EMSGSIZE);
@@ -219,7 +219,7 @@ impl Batch<'_, '_> {
             if to.queue_pair > ALL_ATTACHED {
                 return Err(EINVAL);
             }
-            let (message, handle) = (buffer.window.at(0, buffer.len)?, to.handle.as_raw());
+            let (message, handle) = (buffer.memory.at(0, buffer.len)?, to.handle.as_raw());
             let target = (to.queue_pair, to.key);
             // SAFETY: An `Outgoing` belongs to a datagram queue pair. The handle is in its domain,
             // and the loan keeps it until the tag is reported or the queue pair has been closed.

@@ -174,9 +174,9 @@ impl<H: Handler> Socket<H> {
     /// Each must be of this port (`EXDEV`) and hold [`MAX_MTU`](super::MAX_MTU) bytes (`EMSGSIZE`), since a
     /// longer datagram fails an adapter's queue pair, whoever sent it.
     pub fn receive(&mut self, buffers: KVVec<Buffer>) -> Result<(), Refused<KVVec<Buffer>>> {
-        let mut windows = KVVec::new();
+        let mut memory = KVVec::new();
         let taken = self.admit(&buffers).and_then(|()| {
-            let mut lend = |buffer: &Buffer| windows.push(buffer.window.clone(), GFP_KERNEL);
+            let mut lend = |buffer: &Buffer| memory.push(buffer.memory.clone(), GFP_KERNEL);
             Ok(buffers.iter().try_for_each(&mut lend)?)
         });
         if let Err(error) = taken {
@@ -184,7 +184,7 @@ impl<H: Handler> Socket<H> {
         }
         self.receiving = buffers;
         // SAFETY: Only the buffers led to this memory, and they stay here until after the drain.
-        let ring = unsafe { Ring::over(QueuePair::<Adapter<H>>::RECEIVE_DONE, windows) };
+        let ring = unsafe { Ring::over(QueuePair::<Adapter<H>>::RECEIVE_DONE, memory) };
         if let Err(error) = self.sender.0.receive(ring) {
             // Some may be posted, so none can be handed back yet.
             self.sender.handler().failed(Failure::Post(error));
@@ -203,7 +203,7 @@ impl<H: Handler> Socket<H> {
             return Err(ENOSPC);
         }
         for buffer in buffers {
-            self.port.domain.check(buffer.window.domain)?;
+            self.port.domain.check(buffer.memory.domain)?;
             if buffer.capacity() < super::MAX_MTU {
                 return Err(EMSGSIZE);
             }
