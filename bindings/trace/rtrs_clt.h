@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The events of rtrs_client. Documentation/tracing.md describes them. */
+/* The events of rtrs_client. Documentation/reference/tracing.md describes them. */
 
 #undef TRACE_SYSTEM
 #define TRACE_SYSTEM rtrs_clt

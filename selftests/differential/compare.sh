@@ -52,7 +52,7 @@ differences_are_as_listed() {
 
 differences_are_explained() {
 	local COMPLAINTS=0 rows row line quote=''
-	mapfile -t rows <Documentation/differences.md
+	mapfile -t rows <Documentation/reference/differences.md
 	while IFS= read -r line; do
 		case $line in
 		'#'*) ;;
@@ -86,7 +86,7 @@ files_are_described() {
 	local COMPLAINTS=0 count=0 page name text row
 	own_files rust >"$SCRATCH/files"
 	while read -r page name _; do
-		IFS= read -rd '' text <"Documentation/ABI/$page.md" || true
+		IFS= read -rd '' text <"Documentation/reference/ABI/$page.md" || true
 		row=$'\n'"\\| [^|]*[\`/]$name\`[^|]* \\|"
 		[[ $text =~ $row ]] || complain "ABI/$page.md has no row for $name"
 		((++count))

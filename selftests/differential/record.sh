@@ -74,7 +74,7 @@ await_uevent() {
 	wait_for 30 uevent_seen "$UEVENT_NUMBER" "$1"
 }
 
-# page_of PATH: sets PAGE to the page of Documentation/ABI that is about it.
+# page_of PATH: sets PAGE to the page of Documentation/reference/ABI that is about it.
 page_of() {
 	case $1 in
 	*/rnbd/*) PAGE=rnbd-disk ;;

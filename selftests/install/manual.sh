@@ -2,7 +2,7 @@
 # shellcheck shell=bash
 #
 #   manual PAGE HEADING [N]   prints the Nth sh block under that heading of
-#                             Documentation/PAGE.md, or a command that fails
+#                             Documentation/operators/PAGE.md, or a command that fails
 #   readme server|client      prints that host's part of the README's commands
 
 manual() {
@@ -11,11 +11,11 @@ manual() {
 		!fenced && sub(/^#+ /, "") { here = $0 == heading }
 		taken { print; found = 1 }
 		END { if (!found) print "echo \"the manual has no block " wanted " under " heading "\"; false" }
-	' "$LAB_TOP/Documentation/$1.md"
+	' "$LAB_TOP/Documentation/operators/$1.md"
 }
 
 readme() {
-	manual ../README "On your own hosts" | awk -v RS= -v start="# On the $1" '
+	manual ../../README "On your own hosts" | awk -v RS= -v start="# On the $1" '
 		index($0, start) == 1 { print; found = 1 }
 		END { if (!found) print "echo \"the README has nothing under " start "\"; false" }'
 }

@@ -20,7 +20,7 @@
 #   add_unload_case                  a last case: both ends unload, and leave no RDMA
 #                                    resource. Only then can kmemleak see all leaks.
 #   c_client_may_slip                false on the debug kernel, which reports two faults
-#                                    of the C client: see Documentation/lab.md
+#                                    of the C client: see Documentation/developers/lab.md
 #   map_disk DEVICE [OPTION...]      maps over all PATHS (or the path= options) in
 #                                    session $SESSION (or sessname=); sets DISK to
 #                                    /dev/rnbdN, and unmaps it when the case ends
