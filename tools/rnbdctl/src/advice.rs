@@ -5,12 +5,9 @@
 //! Whoever follows these to the letter must not lose data. So none suggests `--force`, and none
 //! lets a disk go on beneath something that has cached its content.
 
-use crate::state::Disk;
-
 const LET_GO: &str = "unmount it and stop whatever else uses it";
 
-pub fn next_step(disk: &Disk) -> Option<String> {
-    let node = &disk.node;
+pub fn next_step(node: &str, cause: Option<&str>, is_open: bool) -> Option<String> {
     let unmap = format!("{LET_GO}, and run `rnbdctl unmap {node}`");
     let unless_written = |command: &str| {
         format!(
@@ -18,8 +15,8 @@ pub fn next_step(disk: &Disk) -> Option<String> {
              otherwise {unmap}"
         )
     };
-    Some(match disk.cause.as_deref() {
-        None if disk.is_open() => return None,
+    Some(match cause {
+        None if is_open => return None,
         None => unless_written("recover"),
         Some("no-path") => format!(
             "bring the server or a link back; `rnbdctl recover {node}` tries each path at once"
@@ -52,8 +49,8 @@ pub fn next_step(disk: &Disk) -> Option<String> {
 }
 
 /// What may go wrong if the disk is reopened by force.
-pub fn at_stake(disk: &Disk) -> String {
-    let own = match disk.cause.as_deref() {
+pub fn at_stake(node: &str, cause: Option<&str>) -> String {
+    let own = match cause {
         Some("lost-writes") => "writes that were acknowledged may be missing from it",
         Some("another-device" | "unknown-device") => {
             "its name may now lead to other data, which writes would destroy"
@@ -61,8 +58,7 @@ pub fn at_stake(disk: &Disk) -> String {
         _ => "somebody else may have written to it, or may still need it",
     };
     format!(
-        "forcing {}: {own}; a host that has a claim on it but no session loses it, and a program \
-         that still has it open may corrupt it; check its content before it is used",
-        disk.node
+        "forcing {node}: {own}; a host that has a claim on it but no session loses it, and a program \
+         that still has it open may corrupt it; check its content before it is used"
     )
 }

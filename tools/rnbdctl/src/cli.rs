@@ -11,8 +11,8 @@ use rnbd_proto::allow::Clients;
 use crate::{
     address::PathSpec,
     error::{bail, Result},
-    map::{DiskOptions, SessionOptions},
     name::Name,
+    options::{DiskOptions, SessionOptions},
     rules,
     values::{self, Access, DeviceName, SessionName, DEFAULT_PORT},
 };

@@ -14,8 +14,8 @@ use toml::Spanned;
 use crate::{
     address::PathSpec,
     error::{Error, Result},
-    map::{DiskOptions, SessionOptions},
     name::{plain, Name},
+    options::{DiskOptions, SessionOptions},
     rules,
     values::{
         components, Access, Attempts, DeviceName, HeartbeatTimeout, Mode, Policy, PollQueues,

@@ -22,6 +22,7 @@ mod manual;
 mod map;
 mod metrics;
 mod name;
+mod options;
 mod output;
 mod path;
 mod recover;

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The man page and the completion scripts, both made from the command line's definition.
+//!
+//! clap_mangen would make a page for each command, and `rnbdctl man` prints one for all.
 
 use clap::{Arg, Command, CommandFactory};
 use clap_complete::Shell;

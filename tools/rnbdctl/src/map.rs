@@ -10,127 +10,24 @@ use std::{
     time::{Duration, Instant},
 };
 
-use clap::Args;
+use rnbd_proto::options::MAX_PATHS;
 
 use crate::{
     address::{PathSpec, Route},
     causes, cli,
     error::{bail, Error, Result},
     name::Name,
+    options::{DiskOptions, SessionOptions, Setting, RUST_ONLY},
     output::{self, Format},
     path,
-    state::{Disk, Host, Implementation, Session},
-    sysfs::Dir,
-    values::{
-        components, Attempts, HeartbeatTimeout, Mode, Policy, PollQueues, RetryDelay, SessionName,
-        Timeout, Tos, DEFAULT_PORT, PROBE_PREFIX,
-    },
+    state::{Disk, Host, Session},
+    values::{components, Mode, SessionName, Timeout, DEFAULT_PORT, PROBE_PREFIX},
 };
-
-/// How many paths one line to `map_device` can have.
-const MAX_PATHS: usize = 6;
-
-/// What the C client has no equivalent of. `map_device` takes all of them.
-const RUST_ONLY: [&str; 4] = [
-    "no_path_timeout",
-    "heartbeat_timeout_ms",
-    "retry_delay_ms",
-    "tos",
-];
 
 /// The server frees a session's name only a moment after its last unmap.
 const NAME_RETRIES_MS: [u64; 3] = [100, 400, 1000];
 
 const NODE_TIMEOUT: Duration = Duration::from_secs(10);
-
-#[derive(Args, Clone, Default)]
-pub struct DiskOptions {
-    /// rw is the only writer; migration is one of at most two
-    #[arg(short, long, default_value_t, ignore_case = true)]
-    pub mode: Mode,
-    /// How long I/O waits when every path is lost, or 'forever'; 600 by default
-    #[arg(long, value_name = "SECONDS")]
-    pub no_path_timeout: Option<Timeout>,
-    /// Queues for polled I/O, or -1 for one per CPU; the disk needs a session to itself
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub poll_queues: Option<PollQueues>,
-}
-
-#[derive(Args, Clone, Default)]
-pub struct SessionOptions {
-    /// The server's port; 1234 by default
-    #[arg(long)]
-    pub port: Option<u16>,
-    /// How a request's path is chosen; min-inflight by default
-    #[arg(long, ignore_case = true)]
-    pub policy: Option<Policy>,
-    /// How long a path may be silent; by default 9000 between Rust ends, and else 35000
-    #[arg(long, value_name = "MS")]
-    pub heartbeat_timeout_ms: Option<HeartbeatTimeout>,
-    /// The longest pause between attempts to reconnect; 30000 by default
-    #[arg(long, value_name = "MS")]
-    pub retry_delay_ms: Option<RetryDelay>,
-    /// Failed attempts after which a path stays down; -1, no limit, by default
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub max_reconnect_attempts: Option<Attempts>,
-    /// The RoCE type of service
-    #[arg(long, value_name = "N")]
-    pub tos: Option<Tos>,
-}
-
-/// A sysfs file, and what it should read.
-pub struct Setting {
-    pub file: &'static str,
-    pub value: String,
-}
-
-impl Setting {
-    fn of(file: &'static str, value: Option<impl ToString>) -> Option<Self> {
-        let value = value?.to_string();
-        Some(Self { file, value })
-    }
-
-    pub fn check_support(&self, host: &Host) -> Result {
-        if RUST_ONLY.contains(&self.file) && host.implementation("rnbd_client") == Implementation::C
-        {
-            bail!("the C client has no {}", self.file);
-        }
-        Ok(())
-    }
-
-    pub fn write(&self, dir: &Dir) -> Result {
-        dir.write(self.file, &self.value, &[])
-    }
-}
-
-impl DiskOptions {
-    pub fn settings(&self) -> Vec<Setting> {
-        Vec::from_iter(Setting::of("no_path_timeout", self.no_path_timeout))
-    }
-
-    fn polls(&self) -> bool {
-        self.poll_queues.is_some_and(|queues| queues.0 != 0)
-    }
-}
-
-impl SessionOptions {
-    pub fn settings(&self) -> Vec<Setting> {
-        let settings = [
-            Setting::of("mpath_policy", self.policy),
-            Setting::of(
-                "heartbeat_timeout_ms",
-                self.heartbeat_timeout_ms.map(|n| n.0),
-            ),
-            Setting::of("retry_delay_ms", self.retry_delay_ms.map(|n| n.0)),
-            Setting::of(
-                "max_reconnect_attempts",
-                self.max_reconnect_attempts.map(|n| n.0),
-            ),
-            Setting::of("tos", self.tos.map(|n| n.0)),
-        ];
-        settings.into_iter().flatten().collect()
-    }
-}
 
 /// One write to `map_device`.
 pub struct Request<'a> {

@@ -39,7 +39,7 @@ fn force(host: &Host, disk: &Disk) -> Result {
     }
     disk::check_unused(disk)?;
     if disk.trouble().is_some() {
-        output::complain(advice::at_stake(disk));
+        output::complain(advice::at_stake(&disk.node, disk.cause.as_deref()));
     }
     reopen(host, disk, "force")
 }

@@ -351,7 +351,7 @@ impl Disk {
             }),
             dir,
         };
-        disk.next_step = advice::next_step(&disk);
+        disk.next_step = advice::next_step(&disk.node, disk.cause.as_deref(), disk.is_open());
         Some(disk)
     }
 

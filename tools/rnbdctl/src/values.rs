@@ -5,6 +5,8 @@
 use std::{fmt, str::FromStr};
 
 use clap::ValueEnum;
+use rnbd_proto::{name::MAX_LEN, outage::NoPathTimeout};
+use rtrs_proto::{heartbeat::TIMEOUTS, path::RETRY_DELAYS};
 use serde::{de, Deserialize, Deserializer};
 
 use crate::{
@@ -12,7 +14,7 @@ use crate::{
     name::Name,
 };
 
-pub const DEFAULT_PORT: u16 = 1234;
+pub use rnbd_proto::options::DEFAULT_PORT;
 
 /// Begins the names of the sessions that `doctor` and `resize` open for a moment.
 pub const PROBE_PREFIX: &str = "rnbdctl-probe-";
@@ -21,8 +23,8 @@ pub const PROBE_PREFIX: &str = "rnbdctl-probe-";
 fn word(what: &str, text: &str) -> Result<Name> {
     let name = Name::unescape(text);
     let bytes = name.as_bytes();
-    if bytes.is_empty() || bytes.len() > rnbd_proto::name::MAX_LEN {
-        bail!("a {what} name has 1 to 254 bytes");
+    if bytes.is_empty() || bytes.len() > MAX_LEN {
+        bail!("a {what} name has 1 to {MAX_LEN} bytes");
     }
     if bytes
         .iter()
@@ -163,12 +165,12 @@ impl<'de, const MIN: i64, const MAX: i64> Deserialize<'de> for Within<MIN, MAX> 
     }
 }
 
-pub type HeartbeatTimeout = Within<700, 3_600_000>;
-pub type RetryDelay = Within<100, 3_600_000>;
+pub type HeartbeatTimeout = Within<{ *TIMEOUTS.start() as i64 }, { *TIMEOUTS.end() as i64 }>;
+pub type RetryDelay = Within<{ *RETRY_DELAYS.start() as i64 }, { *RETRY_DELAYS.end() as i64 }>;
 pub type Tos = Within<0, 255>;
 pub type Attempts = Within<-1, 9999>;
 pub type PollQueues = Within<-1, 65535>;
-type Seconds = Within<0, 2_147_483>;
+type Seconds = Within<0, { NoPathTimeout::MAX_SECONDS as i64 }>;
 
 /// How long I/O waits for a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
