@@ -18,8 +18,7 @@ use rdma::{Completion, DmaBuffer, Failure, Handler, QueuePair, Received, SendQue
 use rtrs::{
     proto::{
         imm::Imm,
-        info::Descriptor,
-        io::NewKey,
+        io::{Descriptor, NewKey},
         mailbox::{Notice, ReplyRecord, HEADER_LEN, UNIT},
         Violation,
     },

@@ -21,8 +21,8 @@ use rtrs::{
     proto::{
         connect::{Accept, Request},
         failover::Answer,
-        info::{self, Descriptor},
-        io::{Fence, NewKey},
+        info,
+        io::{Descriptor, Fence, NewKey},
         mailbox, Millis, Violation,
     },
     Cause, Ends, Fifo, Inbox, Mailbox, SEND_DEPTH,
@@ -275,7 +275,7 @@ impl Attempt {
                 connection.queue_pair(),
                 Mailbox::new(domain, &ours, &theirs)?,
             );
-            queue_pair.handler().inbox.populate(ours.window);
+            queue_pair.handler().inbox.populate(ours.buffer);
             queue_pair.with(|_, state| state.mailbox = Some(mailbox));
         }
         self.link.set_ready(Ready { terms, slots });

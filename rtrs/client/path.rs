@@ -33,7 +33,7 @@ use rtrs::{
         connect::{Features, Request},
         imm::Imm,
         io::Fence,
-        path::{self, Order, State},
+        path::{self, AdminAction, State},
         Millis, Uuid,
     },
     Cause, Ends,
@@ -105,11 +105,11 @@ impl Path {
     }
 
     /// Gives an order. Returns the number of the first attempt that follows it.
-    pub(crate) fn order(&self, order: Order) -> Result<u64> {
+    pub(crate) fn order(&self, order: AdminAction) -> Result<u64> {
         let mut control = self.control.lock();
         let next = control.machine.attempt().wrapping_add(1);
         trace::order(self, &control, order);
-        control.machine.order(order).map_err(|_| EBUSY)?;
+        control.machine.apply(order).map_err(|_| EBUSY)?;
         if let Some(link) = &control.link {
             link.health.fail(Cause::new(ECANCELED, "closed by request"));
         }
@@ -164,7 +164,7 @@ impl Path {
             control.machine.drained(now, &self.session.settings.retry());
             control.machine.tick(now);
             let state = control.machine.state();
-            if (before, state) == (State::Closing(path::Then::Retry), State::Closed) {
+            if (before, state) == (State::Closing(path::AfterDrain::Retry), State::Closed) {
                 trace::close(self, &control);
                 self.record(&mut control, Event::GaveUp);
             }

@@ -16,7 +16,7 @@ use base::{
 use rtrs::proto::{
     connect::{MAX_CONNECTIONS, MAX_PATHS},
     info,
-    path::Order,
+    path::AdminAction,
     Uuid,
 };
 
@@ -155,7 +155,7 @@ impl Shared {
 
     /// Removes a path, and sleeps until its requests have left it.
     pub(crate) fn remove_path(&self, path: &Path) {
-        let _ = path.order(Order::Remove);
+        let _ = path.order(AdminAction::Remove);
         // Waiting for a fence under the lock would hold up a close, which ends that wait.
         path.await_dead();
         let mut members = self.members.lock();
@@ -236,7 +236,7 @@ impl Drop for Session {
         let mut members = self.shared.members.lock();
         // All at once, so that requests do not move to a path that is about to go.
         for member in &members.list {
-            let _ = member.path.order(Order::Remove);
+            let _ = member.path.order(AdminAction::Remove);
         }
         members.list.clear();
         members.dir = None;

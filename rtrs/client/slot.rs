@@ -9,8 +9,7 @@ use rdma::{Completion, DmaBuffer, DmaPayload, Handler, ProtectionDomain, Quiet, 
 use rtrs::{
     proto::{
         imm::Geometry,
-        info::Descriptor,
-        io::{Header, Message, MAX_HEADER, MAX_MESSAGE},
+        io::{Descriptor, Header, Message, MAX_HEADER, MAX_MESSAGE},
         mailbox::{ReplyRecord, RequestRecord, HEADER_LEN},
         Violation,
     },

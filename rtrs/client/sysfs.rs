@@ -21,7 +21,7 @@ use rtrs::{
     expect_one,
     proto::{
         connect::Features,
-        path::{Order, State},
+        path::{AdminAction, State},
         policy::Policy,
     },
     Ends,
@@ -219,13 +219,13 @@ fn add_path(session: &Arc<Shared>, input: &[u8]) -> Result {
 
 fn reconnect(path: &Path, input: &[u8]) -> Result {
     expect_one("reconnect", input)?;
-    let outcome = path.await_outcome(path.order(Order::Reconnect)?);
+    let outcome = path.await_outcome(path.order(AdminAction::Reconnect)?);
     outcome.map_err(|error| if error == EINTR { EINTR } else { ENOTCONN })
 }
 
 fn disconnect(path: &Path, input: &[u8]) -> Result {
     expect_one("disconnect", input)?;
-    path.order(Order::Disconnect)?;
+    path.order(AdminAction::Disconnect)?;
     path.await_closed();
     Ok(())
 }

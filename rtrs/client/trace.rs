@@ -15,7 +15,7 @@ use base::linux::{prelude::*, sync::atomic::Relaxed};
 use base::text::Escaped;
 use core::fmt::Display;
 use rtrs::{
-    proto::path::{Order, State, Then},
+    proto::path::{AdminAction, AfterDrain, State},
     Ends,
 };
 
@@ -79,8 +79,8 @@ pub(crate) fn failure(path: &Path, control: &Control, event: Event) {
 }
 
 /// An order is about to be given.
-pub(crate) fn order(path: &Path, control: &Control, order: Order) {
-    if order != Order::Reconnect {
+pub(crate) fn order(path: &Path, control: &Control, order: AdminAction) {
+    if order != AdminAction::Reconnect {
         close(path, control);
     }
 }
@@ -98,9 +98,9 @@ fn describe(path: &Path, control: &Control, emit: PathEvent) {
         State::Connecting if control.machine.attempt() == 1 => events::CONNECTING,
         State::Connecting
         | State::Waiting { .. }
-        | State::Closing(Then::Retry | Then::Reconnect) => events::RECONNECTING,
+        | State::Closing(AfterDrain::Retry | AfterDrain::Reconnect) => events::RECONNECTING,
         State::Connected => events::CONNECTED,
-        State::Closing(Then::Close | Then::Die) => events::CLOSING,
+        State::Closing(AfterDrain::Close | AfterDrain::Die) => events::CLOSING,
         State::Closed => events::CLOSED,
         State::Dead => events::DEAD,
     };

@@ -5,7 +5,7 @@
 use crate::{
     proto::{
         imm::Imm,
-        info::Descriptor,
+        io::Descriptor,
         mailbox::{Notice, Pacer, Rings, MIN_SIZE},
     },
     Cause,
@@ -20,8 +20,8 @@ pub const MAIL_TAG: Tag = 1 << 16;
 /// The ring that the peer writes to, during the handshake.
 pub struct Inbox {
     /// The ring. The peer can change it at any time: copy, then check.
-    pub window: DmaBuffer,
-    exposure: MemoryRegion,
+    pub buffer: DmaBuffer,
+    region: MemoryRegion,
 }
 
 impl Inbox {
@@ -29,15 +29,15 @@ impl Inbox {
     pub fn new(domain: &ProtectionDomain, size: usize) -> Result<Self> {
         let most = domain.limits().region_pages.saturating_mul(4096);
         let size = size.min(most.max(MIN_SIZE));
-        let window = DmaBuffer::new(domain, size, Direction::Incoming)?;
-        let exposure = MemoryRegion::new(domain, &window)?;
-        Ok(Self { window, exposure })
+        let buffer = DmaBuffer::new(domain, size, Direction::Incoming)?;
+        let region = MemoryRegion::new(domain, &buffer)?;
+        Ok(Self { buffer, region })
     }
 
     /// Opens the ring, with one work request, and describes it for the peer.
     pub fn open(&mut self, queue: &mut SendQueue<'_>) -> Result<Descriptor> {
-        queue.register(&mut self.exposure)?;
-        Ok(crate::describe(self.exposure.remote(), self.window.size()))
+        queue.register(&mut self.region)?;
+        Ok(crate::describe(self.region.remote(), self.buffer.size()))
     }
 }
 
@@ -61,7 +61,7 @@ impl Mailbox {
     ) -> Result<Self, Cause> {
         let size = theirs.len as usize;
         Ok(Self {
-            rings: Rings::new(ours.window.size(), size)?,
+            rings: Rings::new(ours.buffer.size(), size)?,
             pacer: Pacer::default(),
             staging: DmaBuffer::new(domain, size, Direction::Outgoing)?,
             peer: crate::target(theirs),

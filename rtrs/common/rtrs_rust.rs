@@ -25,7 +25,7 @@ pub use signals::Signals;
 pub use stats::{expect_one, Traffic};
 
 use base::linux::prelude::*;
-use proto::{address::Address, info::Descriptor};
+use proto::{address::Address, io::Descriptor};
 use rdma::Remote;
 
 base::module! {

@@ -177,11 +177,6 @@ impl Request {
     }
 }
 
-/// Whether attempt number `a` was made after `b`.
-pub const fn is_later(a: u16, b: u16) -> bool {
-    a.wrapping_sub(b) as i16 > 0
-}
-
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct RawResponse {

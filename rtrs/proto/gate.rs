@@ -12,7 +12,7 @@ pub type LinkId = u64;
 
 /// What to do with a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Entry {
+pub enum Admission {
     /// It holds the gate: start it.
     Go,
     /// Ask again with [`Gate::resume`] once the holder has left.
@@ -34,20 +34,20 @@ pub struct Gate {
 
 impl Gate {
     /// A request arrives over `link`, which has no other with this id.
-    pub fn enter(&mut self, link: LinkId) -> Entry {
+    pub fn enter(&mut self, link: LinkId) -> Admission {
         self.waiter = Some(link);
         self.resume(link)
     }
 
     /// Looks again at a request that was told to wait.
-    pub fn resume(&mut self, link: LinkId) -> Entry {
+    pub fn resume(&mut self, link: LinkId) -> Admission {
         if self.waiter != Some(link) {
-            Entry::Superseded
+            Admission::Superseded
         } else if let Some(abandoned) = self.holder {
-            Entry::Wait { abandoned }
+            Admission::Wait { abandoned }
         } else {
             self.holder = self.waiter.take();
-            Entry::Go
+            Admission::Go
         }
     }
 

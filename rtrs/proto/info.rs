@@ -2,12 +2,9 @@
 
 //! The handshake that names a session and hands out its keys.
 
-use super::{connect::Accept, ensure, mailbox, take, Violation};
+use super::{connect::Accept, ensure, io::Descriptor, mailbox, take, Violation};
 use core::num::NonZeroU32;
-use zerocopy::{
-    little_endian::{U16, U32, U64},
-    transmute, FromZeros,
-};
+use zerocopy::{little_endian::U16, transmute, FromZeros};
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
 
 /// The longest session name.
@@ -19,48 +16,6 @@ pub const REPLY_LEN: usize = 8;
 
 const REQUEST: u16 = 0;
 const REPLY: u16 = 1;
-
-/// Memory that the other end may write.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Descriptor {
-    /// Its first byte's address.
-    pub address: u64,
-    /// The key that opens it.
-    pub key: u32,
-    /// Its size.
-    pub len: u32,
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct RawDescriptor {
-    address: U64,
-    key: U32,
-    len: U32,
-}
-
-impl Descriptor {
-    /// Its size on the wire.
-    pub const LEN: usize = 16;
-
-    /// The descriptor's bytes.
-    pub fn encode(&self) -> [u8; Self::LEN] {
-        transmute!(RawDescriptor {
-            address: self.address.into(),
-            key: self.key.into(),
-            len: self.len.into(),
-        })
-    }
-
-    /// Checks the descriptor at the front of `bytes`.
-    pub fn decode(bytes: &[u8]) -> Result<Self, Violation> {
-        let (raw, _) = take::<RawDescriptor>(bytes, "short descriptor")?;
-        let (address, key, len) = (raw.address.get(), raw.key.get(), raw.len.get());
-        let end = address.checked_add(len.into());
-        ensure(end.is_some(), "descriptor wraps around")?;
-        Ok(Self { address, key, len })
-    }
-}
 
 /// A run of descriptors, all of which have been checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,15 +36,13 @@ impl<'a> Descriptors<'a> {
     }
 
     fn mailboxes(bytes: &'a [u8], count: usize) -> Result<Self, Violation> {
-        Ok(Self::take(bytes, count, |inbox| {
-            {
-                let size = inbox.len as usize;
-                // The other end mirrors the ring, so its size is not the owner's business alone.
-                ensure(size <= mailbox::size_for(count), "mailbox is too large")?;
-                mailbox::check_size(size)
-            }
-        })?
-        .0)
+        let (run, _) = Self::take(bytes, count, |inbox| {
+            let size = inbox.len as usize;
+            // The other end mirrors the ring, so its size is not the owner's business alone.
+            ensure(size <= mailbox::size_for(count), "mailbox is too large")?;
+            mailbox::check_size(size)
+        })?;
+        Ok(run)
     }
 
     /// The descriptors, in order.

@@ -2,9 +2,9 @@
 
 //! The header of a request in a chunk, and the small messages that travel by SEND.
 
-use super::{ensure, info::Descriptor, take, Uuid, Violation};
+use super::{ensure, is_later, take, Uuid, Violation};
 use zerocopy::{
-    little_endian::{U16, U32},
+    little_endian::{U16, U32, U64},
     transmute,
 };
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
@@ -25,6 +25,48 @@ pub enum Direction {
     Read,
     /// From the client to the server.
     Write,
+}
+
+/// Memory that the other end may write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Descriptor {
+    /// Its first byte's address.
+    pub address: u64,
+    /// The key that opens it.
+    pub key: u32,
+    /// Its size.
+    pub len: u32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RawDescriptor {
+    address: U64,
+    key: U32,
+    len: U32,
+}
+
+impl Descriptor {
+    /// Its size on the wire.
+    pub const LEN: usize = 16;
+
+    /// The descriptor's bytes.
+    pub fn encode(&self) -> [u8; Self::LEN] {
+        transmute!(RawDescriptor {
+            address: self.address.into(),
+            key: self.key.into(),
+            len: self.len.into(),
+        })
+    }
+
+    /// Checks the descriptor at the front of `bytes`.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Violation> {
+        let (raw, _) = take::<RawDescriptor>(bytes, "short descriptor")?;
+        let (address, key, len) = (raw.address.get(), raw.key.get(), raw.len.get());
+        let end = address.checked_add(len.into());
+        ensure(end.is_some(), "descriptor wraps around")?;
+        Ok(Self { address, key, len })
+    }
 }
 
 /// A private copy of a user message.
@@ -240,6 +282,6 @@ impl Fence {
 
     /// Whether it covers that attempt of that path.
     pub fn covers(&self, path: &Uuid, attempt: u16) -> bool {
-        self.path == *path && !super::connect::is_later(attempt, self.attempt)
+        self.path == *path && !is_later(attempt, self.attempt)
     }
 }

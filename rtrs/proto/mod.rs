@@ -27,6 +27,11 @@ pub type Uuid = [u8; 16];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Violation(pub &'static str);
 
+/// Whether attempt number `a` was made after `b`.
+pub const fn is_later(a: u16, b: u16) -> bool {
+    a.wrapping_sub(b) as i16 > 0
+}
+
 fn ensure(holds: bool, otherwise: &'static str) -> Result<(), Violation> {
     holds.then_some(()).ok_or(Violation(otherwise))
 }

@@ -19,7 +19,7 @@ const STEADY: Millis = 10_000;
 
 /// What follows once a path's connections are gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Then {
+pub enum AfterDrain {
     /// Another attempt, if and when [`Retry`] allows.
     Retry,
     /// Another attempt, at once.
@@ -38,7 +38,7 @@ pub enum State {
     /// It carries requests.
     Connected,
     /// Its connections are being torn down and its requests moved.
-    Closing(Then),
+    Closing(AfterDrain),
     /// Down until the next attempt is due.
     Waiting {
         /// When that is.
@@ -52,7 +52,7 @@ pub enum State {
 
 /// What an admin can ask of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
+pub enum AdminAction {
     /// Drop the connection, if any, and make an attempt now.
     Reconnect,
     /// Go down and stay down.
@@ -61,7 +61,7 @@ pub enum Order {
     Remove,
 }
 
-/// A path that is on its way down for another order cannot be reconnected.
+/// A path that is on its way down for another action cannot be reconnected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Busy;
 
@@ -85,7 +85,7 @@ pub struct Path {
     /// The number of the latest attempt to have succeeded.
     succeeded: u64,
     connected_at: Millis,
-    /// Failed attempts since the last success or order.
+    /// Failed attempts since the last success or admin action.
     failures: u32,
     /// Connections in a row that did not last.
     flaps: u32,
@@ -116,7 +116,7 @@ impl Path {
         self.attempt
     }
 
-    /// How many attempts have failed since the last success or order.
+    /// How many attempts have failed since the last success or admin action.
     pub const fn failures(&self) -> u32 {
         self.failures
     }
@@ -135,7 +135,7 @@ impl Path {
         }
     }
 
-    /// The attempt has succeeded. Returns false if an order has overtaken it.
+    /// The attempt has succeeded. Returns false if an admin has overtaken it.
     pub fn established(&mut self, now: Millis) -> bool {
         if self.state != State::Connecting {
             return false;
@@ -153,32 +153,32 @@ impl Path {
                 self.flaps = self.flaps.saturating_add(1);
             }
             State::Connected => self.flaps = 0,
-            // An order came first, and has decided what follows.
+            // An admin came first, and has decided what follows.
             State::Closing(_) | State::Waiting { .. } | State::Closed | State::Dead => return,
         }
-        self.state = State::Closing(Then::Retry);
+        self.state = State::Closing(AfterDrain::Retry);
     }
 
     /// The connections are gone, and no request is left on the path.
     pub fn drained(&mut self, now: Millis, retry: &Retry) {
-        let State::Closing(then) = self.state else {
+        let State::Closing(next) = self.state else {
             return;
         };
-        self.state = match then {
-            Then::Die => State::Dead,
-            Then::Retry if self.succeeded == 0 => State::Dead,
-            Then::Close => State::Closed,
-            Then::Retry if retry.max_attempts.is_some_and(|max| self.failures >= max) => {
+        self.state = match next {
+            AfterDrain::Die => State::Dead,
+            AfterDrain::Retry if self.succeeded == 0 => State::Dead,
+            AfterDrain::Close => State::Closed,
+            AfterDrain::Retry if retry.max_attempts.is_some_and(|max| self.failures >= max) => {
                 State::Closed
             }
-            Then::Retry => {
+            AfterDrain::Retry => {
                 // One early loss is forgiven.
                 let strikes = self.failures.saturating_add(self.flaps.saturating_sub(1));
                 let pause = backoff::pause(strikes, retry.max_delay, retry.random);
                 let until = now.saturating_add(pause);
                 State::Waiting { until }
             }
-            Then::Reconnect => self.begin(),
+            AfterDrain::Reconnect => self.begin(),
         };
     }
 
@@ -189,16 +189,16 @@ impl Path {
         }
     }
 
-    /// Takes an order. If that leaves the path [`State::Closing`], its connections must go.
-    pub fn order(&mut self, order: Order) -> Result<(), Busy> {
-        use {Order::*, State::*};
+    /// Takes an action. If that leaves the path [`State::Closing`], its connections must go.
+    pub fn apply(&mut self, action: AdminAction) -> Result<(), Busy> {
+        use {AdminAction::*, State::*};
 
-        self.state = match (self.state, order) {
-            (Dead | Closing(Then::Die | Then::Close), Reconnect) => return Err(Busy),
-            (gone @ (Dead | Closing(Then::Die)), Disconnect | Remove) => gone,
-            (Connecting | Connected | Closing(_), Reconnect) => Closing(Then::Reconnect),
-            (Connecting | Connected | Closing(_), Disconnect) => Closing(Then::Close),
-            (Connecting | Connected | Closing(_), Remove) => Closing(Then::Die),
+        self.state = match (self.state, action) {
+            (Dead | Closing(AfterDrain::Die | AfterDrain::Close), Reconnect) => return Err(Busy),
+            (gone @ (Dead | Closing(AfterDrain::Die)), Disconnect | Remove) => gone,
+            (Connecting | Connected | Closing(_), Reconnect) => Closing(AfterDrain::Reconnect),
+            (Connecting | Connected | Closing(_), Disconnect) => Closing(AfterDrain::Close),
+            (Connecting | Connected | Closing(_), Remove) => Closing(AfterDrain::Die),
             (Waiting { .. } | Closed, Reconnect) => self.begin(),
             (Waiting { .. } | Closed, Disconnect) => Closed,
             (Waiting { .. } | Closed, Remove) => Dead,

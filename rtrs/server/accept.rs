@@ -10,8 +10,8 @@ use rdma::{Acceptor, Config, ConnectRequest, Listener, Polling, SocketAddress};
 use rtrs::{
     proto::{
         connect::{self, Accept, Features, Request},
-        info::{self, Descriptor},
-        io::Fence,
+        info,
+        io::{Descriptor, Fence},
         Violation,
     },
     Cause, Ends, SEND_DEPTH,

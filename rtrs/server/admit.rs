@@ -23,7 +23,7 @@ use core::ops::Range;
 use rdma::{Completion, DmaBuffer, QueuePair, Remote, Span};
 use rtrs::{
     proto::{
-        gate::Entry,
+        gate::Admission,
         io::{Header, MAX_HEADER, MAX_MESSAGE},
         mailbox::{RequestRecord, HEADER_LEN},
         Violation,
@@ -165,8 +165,8 @@ fn admit(
 
     let phase = match (ready.session).knock(arrival.id, link.id, &link.health, &link.work, false) {
         None => return Ok(()),
-        Some(Entry::Go) => past_the_gate(&completion.queue_pair(), arrival),
-        Some(Entry::Wait { .. } | Entry::Superseded) => Phase::Held,
+        Some(Admission::Go) => past_the_gate(&completion.queue_pair(), arrival),
+        Some(Admission::Wait { .. } | Admission::Superseded) => Phase::Held,
     };
     if phase != Phase::Served {
         state.message.set(message)?;

@@ -17,9 +17,9 @@ use base::linux::{
 use base::thread::Thread;
 use rtrs::{
     proto::{
-        connect::{is_later, Accept, Request, MAX_PATHS},
+        connect::{Accept, Request, MAX_PATHS},
         gate::LinkId,
-        Uuid,
+        is_later, Uuid,
     },
     Cause, Ends,
 };

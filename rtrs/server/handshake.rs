@@ -17,10 +17,7 @@ use base::linux::{prelude::*, sync::Arc};
 use base::{text::Escaped, time::now_ms};
 use rdma::{Direction, DmaBuffer, MemoryRegion, ProtectionDomain, QueuePair, SendQueue};
 use rtrs::{
-    proto::{
-        info::{self, Descriptor},
-        mailbox, Millis,
-    },
+    proto::{info, io::Descriptor, mailbox, Millis},
     Cause, Inbox, Mailbox,
 };
 
@@ -111,7 +108,7 @@ impl<'a> Stock<'a> {
             let mailbox = Mailbox::new(self.domain, &inbox, &theirs)?;
             append(self.post(1, |queue| inbox.open(queue))?)?;
             queue_pair.with(|_, state| state.mailbox = Some(mailbox));
-            queue_pair.handler().inbox.populate(inbox.window);
+            queue_pair.handler().inbox.populate(inbox.buffer);
         }
         // It follows the registrations on the same queue, so the keys work when it arrives.
         self.post(1, |queue| queue.send(reply.whole(), None))

@@ -9,7 +9,7 @@ use base::linux::{
 };
 use base::sync::Bell;
 use rtrs::{
-    proto::gate::{Entry, Gate, LinkId},
+    proto::gate::{Admission, Gate, LinkId},
     Health,
 };
 
@@ -100,7 +100,7 @@ impl Session {
         health: &Health,
         bell: &Arc<Bell>,
         again: bool,
-    ) -> Option<Entry> {
+    ) -> Option<Admission> {
         let mut guarded = self.gates.get(usize::from(id))?.lock();
         // Checked under the lock, so that nothing from a failed link slips in behind a resend.
         if health.has_failed() {
@@ -111,7 +111,7 @@ impl Session {
             false => guarded.gate.enter(link),
         };
         if !again {
-            let waiter = matches!(entry, Entry::Wait { .. }).then(|| bell.clone());
+            let waiter = matches!(entry, Admission::Wait { .. }).then(|| bell.clone());
             if let Some(superseded) = core::mem::replace(&mut guarded.waiter, waiter) {
                 superseded.ring();
             }

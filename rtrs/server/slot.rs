@@ -12,8 +12,7 @@ use rtrs::{
     proto::{
         connect::Accept,
         imm::Imm,
-        info::Descriptor,
-        io::{Message, NewKey},
+        io::{Descriptor, Message, NewKey},
         mailbox::{ReplyRecord, HEADER_LEN},
         Violation,
     },

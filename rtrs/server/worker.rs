@@ -14,7 +14,7 @@ use base::linux::{
     sync::{atomic::Full, Arc},
 };
 use rdma::QueuePair;
-use rtrs::{proto::gate::Entry, Cause};
+use rtrs::{proto::gate::Admission, Cause};
 
 pub(crate) struct Worker {
     pub(crate) directory: Arc<Directory>,
@@ -71,7 +71,7 @@ impl Worker {
             .session
             .knock(id, link.id, &link.health, &link.work, true)
         {
-            Some(Entry::Go) => {
+            Some(Admission::Go) => {
                 let (phase, message) = (
                     admit::past_the_gate(&queue_pair, &arrival),
                     state.message.clone(),
@@ -85,14 +85,14 @@ impl Worker {
                     message.as_bytes(),
                 )
             }
-            Some(Entry::Wait { abandoned }) => {
+            Some(Admission::Wait { abandoned }) => {
                 drop(state);
                 link.holding.xchg(true, Full);
                 self.directory
                     .fail_links(ABANDONED, |other| other.id == abandoned);
                 Ok(())
             }
-            Some(Entry::Superseded) => Err(ABANDONED),
+            Some(Admission::Superseded) => Err(ABANDONED),
             None => Ok(()),
         }
     }

@@ -6,8 +6,8 @@ use crate::{take, take_u32, Parser};
 use rtrs_proto::{
     connect::{self, Accept, Features},
     imm::{Geometry, Imm},
-    info::{self, Descriptor},
-    io::{Direction, Fence, Header, Message, NewKey, MAX_MESSAGE},
+    info,
+    io::{Descriptor, Direction, Fence, Header, Message, NewKey, MAX_MESSAGE},
     mailbox::{self, Notice, ReplyRecord, RequestRecord, Rings, HEADER_LEN, UNIT},
 };
 

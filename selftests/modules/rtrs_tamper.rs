@@ -24,8 +24,8 @@ use rtrs::{
     proto::{
         connect::{Accept, Features, Request},
         imm::Imm,
-        info::{self, Descriptor},
-        io::{Direction, Header, NewKey},
+        info,
+        io::{Descriptor, Direction, Header, NewKey},
         mailbox::{self, Notice, RequestRecord},
     },
     Cause, Health, Inbox,
@@ -153,23 +153,23 @@ impl Tamper {
         Ok(terms)
     }
 
-    /// Joins `parts` in a new window.
+    /// Joins `parts` in a new buffer.
     fn stage(&self, parts: &[&[u8]]) -> Result<DmaBuffer> {
         let mut bytes = KVec::new();
         for part in parts {
             bytes.extend_from_slice(part, GFP_KERNEL)?;
         }
-        let window = DmaBuffer::new(self.domain()?, bytes.len(), Outgoing)?;
-        window.whole().write(&bytes)?;
-        Ok(window)
+        let buffer = DmaBuffer::new(self.domain()?, bytes.len(), Outgoing)?;
+        buffer.whole().write(&bytes)?;
+        Ok(buffer)
     }
 
     /// Writes `parts` to `target`. Without an immediate, its completion is an event.
     fn write(&self, cid: usize, parts: &[&[u8]], target: Remote, imm: Option<Imm>) -> Result {
-        let (window, tag) = (self.stage(parts)?, imm.is_none().then_some(0));
+        let (buffer, tag) = (self.stage(parts)?, imm.is_none().then_some(0));
         let queue_pair = self.connection(cid)?.queue_pair();
         let posted = queue_pair
-            .with(|queue, ()| queue.write(Some(window.whole()), target, imm.map(Imm::encode), tag));
+            .with(|queue, ()| queue.write(Some(buffer.whole()), target, imm.map(Imm::encode), tag));
         posted.ok_or(ENOTCONN)?
     }
 

@@ -5,8 +5,8 @@
 use rtrs_proto::{
     connect::{self, Accept, Features},
     imm::{Geometry, Imm},
-    info::{self, Descriptor},
-    io::{Direction, Header, NewKey},
+    info,
+    io::{Descriptor, Direction, Header, NewKey},
 };
 use std::fs;
 

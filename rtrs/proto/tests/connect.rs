@@ -4,10 +4,9 @@
 
 use proptest::prelude::*;
 use rtrs_proto::{
-    connect::{
-        decode_reject, encode_reject, is_later, Accept, Features, Request, LEN, MAX_CONNECTIONS,
-    },
+    connect::{decode_reject, encode_reject, Accept, Features, Request, LEN, MAX_CONNECTIONS},
     imm::Geometry,
+    is_later,
 };
 
 fn features() -> impl Strategy<Value = Features> {

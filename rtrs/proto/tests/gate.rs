@@ -3,7 +3,7 @@
 //! Resent requests against the gate of their id.
 
 use proptest::{collection::vec, prelude::*, sample::Index};
-use rtrs_proto::gate::{Entry, Gate};
+use rtrs_proto::gate::{Admission, Gate};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -46,13 +46,13 @@ proptest! {
                 }
             };
             match running {
-                _ if link != latest => prop_assert_eq!(entry, Entry::Superseded),
+                _ if link != latest => prop_assert_eq!(entry, Admission::Superseded),
                 Some(abandoned) => {
-                    prop_assert_eq!(entry, Entry::Wait { abandoned });
+                    prop_assert_eq!(entry, Admission::Wait { abandoned });
                     waiting.push(link);
                 }
                 None => {
-                    prop_assert_eq!(entry, Entry::Go);
+                    prop_assert_eq!(entry, Admission::Go);
                     running = Some(link);
                 }
             }

@@ -6,7 +6,8 @@ use proptest::{collection::vec, prelude::*};
 use rtrs_proto::{
     connect::{Accept, Features},
     imm::Geometry,
-    info::{check_name, Descriptor, Reply, Request, MAX_NAME},
+    info::{check_name, Reply, Request, MAX_NAME},
+    io::Descriptor,
     mailbox::{MAX_SIZE, MIN_SIZE, UNIT},
 };
 

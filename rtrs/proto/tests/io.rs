@@ -3,10 +3,7 @@
 //! Request headers and the small messages.
 
 use proptest::{collection::vec, prelude::*};
-use rtrs_proto::{
-    info::Descriptor,
-    io::{Direction, Fence, Header, Layout, Message, NewKey, MAX_MESSAGE},
-};
+use rtrs_proto::io::{Descriptor, Direction, Fence, Header, Layout, Message, NewKey, MAX_MESSAGE};
 
 prop_compose! {
     /// A header and the length of its data.

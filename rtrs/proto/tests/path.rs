@@ -3,7 +3,7 @@
 //! The client's path state machine.
 
 use proptest::{collection::vec, prelude::*};
-use rtrs_proto::path::{Order, Path, Retry, State, Then, RETRY_DELAYS};
+use rtrs_proto::path::{AdminAction, AfterDrain, Path, Retry, State, RETRY_DELAYS};
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -11,7 +11,7 @@ enum Step {
     Failed,
     Drained(u32),
     Tick(u64),
-    Order(Order),
+    Admin(AdminAction),
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
@@ -20,9 +20,9 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         6 => Just(Step::Failed),
         10 => any::<u32>().prop_map(Step::Drained),
         10 => (0..12_000u64).prop_map(Step::Tick),
-        5 => Just(Step::Order(Order::Reconnect)),
-        2 => Just(Step::Order(Order::Disconnect)),
-        1 => Just(Step::Order(Order::Remove)),
+        5 => Just(Step::Admin(AdminAction::Reconnect)),
+        2 => Just(Step::Admin(AdminAction::Disconnect)),
+        1 => Just(Step::Admin(AdminAction::Remove)),
     ];
     vec(step, 0..80)
 }
@@ -35,7 +35,7 @@ fn retry(max_attempts: Option<u32>, max_delay: u32, random: u32) -> Retry {
     }
 }
 
-/// Returns false if the path refused an order.
+/// Returns false if the path refused an action.
 fn apply(path: &mut Path, now: &mut u64, step: Step, limit: Option<u32>) -> bool {
     match step {
         Step::Established => {
@@ -48,7 +48,7 @@ fn apply(path: &mut Path, now: &mut u64, step: Step, limit: Option<u32>) -> bool
             *now += span;
             path.tick(*now);
         }
-        Step::Order(order) => return path.order(order).is_ok(),
+        Step::Admin(action) => return path.apply(action).is_ok(),
     }
     true
 }
@@ -125,15 +125,15 @@ proptest! {
             let taken = apply(&mut path, &mut now, step, limit);
             let after = path.state();
             match step {
-                Step::Order(Order::Reconnect) if taken => held_down = false,
-                Step::Order(Order::Disconnect) => held_down = true,
-                Step::Order(Order::Remove) => removed = true,
+                Step::Admin(AdminAction::Reconnect) if taken => held_down = false,
+                Step::Admin(AdminAction::Disconnect) => held_down = true,
+                Step::Admin(AdminAction::Remove) => removed = true,
                 _ => {}
             }
 
             prop_assert!(taken || after == before);
-            prop_assert_eq!(removed, matches!(after, State::Dead | State::Closing(Then::Die)));
-            prop_assert!(removed || !held_down || matches!(after, State::Closed | State::Closing(Then::Close)));
+            prop_assert_eq!(removed, matches!(after, State::Dead | State::Closing(AfterDrain::Die)));
+            prop_assert!(removed || !held_down || matches!(after, State::Closed | State::Closing(AfterDrain::Close)));
             // Connections are always drained before the path rests or makes new ones.
             match before {
                 State::Connecting => prop_assert!(matches!(after, State::Connecting | State::Connected | State::Closing(_))),
@@ -153,7 +153,7 @@ proptest! {
             apply(&mut path, &mut now, step, None);
         }
         let attempt = path.attempt() + 1;
-        if path.order(Order::Reconnect).is_ok() {
+        if path.apply(AdminAction::Reconnect).is_ok() {
             prop_assert_eq!(path.outcome(attempt), None);
             path.drained(now, &retry(None, 100, 0));
             prop_assert_eq!((path.state(), path.outcome(attempt)), (State::Connecting, None));
