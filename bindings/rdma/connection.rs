@@ -4,7 +4,7 @@
 
 use crate::{
     cm,
-    receive::{Ring, BATCH},
+    receive::{ReceiveRing, BATCH},
     send::MAX_SEGMENTS,
     sys, Handler, Id, ProtectionDomain, QueuePair,
 };
@@ -326,7 +326,7 @@ impl<H: Handler> Connection<H> {
     pub fn receive(&self, first_len: usize, len: usize) -> Result {
         let queues = &self.queues;
         let (domain, count) = (&queues.domain, queues.receive_depth);
-        let ring = Ring::new(domain, QueuePair::<H>::RECEIVE_DONE, first_len, count, len)?;
+        let ring = ReceiveRing::new(domain, QueuePair::<H>::RECEIVE_DONE, first_len, count, len)?;
         queues.shared.receive(ring)
     }
 

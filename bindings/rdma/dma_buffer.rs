@@ -2,35 +2,13 @@
 
 //! Memory that stays mapped for an adapter.
 
-use crate::{bounce::Bounce, params, sys, ProtectionDomain};
+use crate::{direction::Direction, domain::ProtectionDomain, strict::Bounce, sys};
 use base::pages::Pages;
 use core::ops::Range;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 
 /// Buffers begin this far apart, so that no two share a cache line.
 const ALIGNMENT: usize = 128;
-
-/// Which way an adapter moves data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// It reads the memory.
-    Outgoing,
-    /// It writes the memory.
-    Incoming,
-    /// It does both.
-    Both,
-}
-
-impl Direction {
-    #[inline]
-    pub(crate) fn raw(self) -> sys::dma_data_direction {
-        match self {
-            Self::Outgoing => sys::dma_data_direction::DMA_TO_DEVICE,
-            Self::Incoming => sys::dma_data_direction::DMA_FROM_DEVICE,
-            Self::Both => sys::dma_data_direction::DMA_BIDIRECTIONAL,
-        }
-    }
-}
 
 /// Zeroed, contiguous memory that is mapped for as long as its [`ProtectionDomain`] lives.
 ///
@@ -44,7 +22,7 @@ impl Direction {
 pub struct DmaBuffer {
     pub(crate) domain: u64,
     pages: Arc<Pages>,
-    /// What the adapter gets in place of `pages`.
+    /// In tests, what the adapter gets in place of `pages`.
     bounce: Option<Bounce>,
     offset: usize,
     len: usize,
@@ -71,11 +49,18 @@ impl DmaBuffer {
             return Err(EINVAL);
         }
         let pages = Pages::new(len)?;
-        let bounce = params::bounce.get().then(|| Bounce::new(len)).transpose()?;
-        let copy = bounce.as_ref().map(|bounce| &bounce.copy);
+        let bounce = Bounce::new(len)?;
+        let address = match &bounce {
+            None => domain.map(&pages, direction)?,
+            Some(bounce) => {
+                // An inline send points to the original, so the domain must keep that too.
+                domain.map(&pages, Direction::Outgoing)?;
+                domain.map(bounce.copy(), direction)?
+            }
+        };
         Ok(Self {
             domain: domain.serial,
-            address: domain.map(&pages, copy, direction)?,
+            address,
             pages,
             bounce,
             offset: 0,

@@ -3,10 +3,15 @@
 //! Lends somebody else's pages to an adapter, without a copy.
 
 use crate::{
-    region::{Region, REGION_PAGE},
-    send::Position,
-    sys, Completion, Direction, Handler, ProtectionDomain, Quiet, Received, Remote, SendQueue,
-    Span, Tag,
+    direction::Direction,
+    dma_buffer::Span,
+    domain::{ProtectionDomain, Quiet},
+    queue_pair::{Completion, Handler},
+    receive::Received,
+    region::{Region, Remote, REGION_PAGE},
+    send::SendQueue,
+    send_ring::{Position, Tag},
+    sys,
 };
 use base::payload::{PageList, Payload};
 use core::mem;
@@ -272,7 +277,7 @@ impl DmaPayload {
         let mapping = self.mapping.as_mut().ok_or(ENODATA)?;
         match mapping.hold {
             // On another queue, the invalidation could overtake the registration.
-            Hold::Open(opened) if queue.holds(opened) => {
+            Hold::Open(opened) if queue.ring.holds(opened) => {
                 mapping.hold = Hold::Until(queue.invalidate_region(&self.region, tag)?);
                 Ok(())
             }

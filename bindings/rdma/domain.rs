@@ -2,7 +2,7 @@
 
 //! Protection domains, and the device references, mappings and regions that they own.
 
-use crate::{params, sys, Direction};
+use crate::{direction::Direction, limits::Limits, strict, sys};
 use base::pages::Pages;
 use kernel::{
     error::from_err_ptr,
@@ -22,31 +22,6 @@ pub(crate) fn serial() -> u64 {
     NEXT.fetch_add(1, Relaxed)
 }
 
-/// What a device can do.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Limits {
-    /// Work requests in one queue.
-    pub queue_entries: usize,
-    /// Entries in one completion queue.
-    pub completion_entries: usize,
-    /// Pieces that one send may gather.
-    pub send_segments: usize,
-    /// Pages in one fast-registration region.
-    pub region_pages: usize,
-    /// Completion vectors.
-    pub vectors: usize,
-    /// RDMA reads that a peer may have in flight on one connection.
-    pub peer_reads: usize,
-}
-
-impl Limits {
-    /// Work requests in each of a connection's two queues, which share a completion queue.
-    pub fn entries_per_queue(&self) -> usize {
-        self.queue_entries.min(self.completion_entries / 2)
-    }
-}
-
 /// A counted reference to a device. The device's removal waits for it.
 struct Device(*mut sys::ib_device);
 
@@ -61,16 +36,14 @@ struct Pd(*mut sys::ib_pd);
 
 impl Drop for Pd {
     fn drop(&mut self) {
-        // SAFETY: The domain is ours. `ProtectionDomain` has freed its regions, and each queue pair holds
-        // a reference to the `ProtectionDomain` until it is destroyed.
+        // SAFETY: The domain is ours. `ProtectionDomain` has freed its regions, and each queue pair
+        // holds a reference to that until it is destroyed.
         unsafe { sys::ib_dealloc_pd(self.0) };
     }
 }
 
 struct Mapping {
     pages: Arc<Pages>,
-    /// What `pages` are a copy of, or else they again. An inline send points here.
-    _original: Arc<Pages>,
     address: u64,
     direction: Direction,
 }
@@ -132,18 +105,14 @@ impl ProtectionDomain {
         if attributes.device_cap_flags & fast_registration as u64 == 0 {
             return Err(EOPNOTSUPP);
         }
-        let lowered = |limit: u32, to: u32| limit.min(to) as usize;
-        let limits = Limits {
-            queue_entries: lowered(attributes.max_qp_wr, params::max_queue_entries.get()),
+        let limits = strict::lower(Limits {
+            queue_entries: attributes.max_qp_wr as usize,
             completion_entries: attributes.max_cqe as usize,
-            send_segments: lowered(attributes.max_send_sge, params::max_send_segments.get()),
-            region_pages: lowered(
-                attributes.max_fast_reg_page_list_len,
-                params::max_region_pages.get(),
-            ),
+            send_segments: attributes.max_send_sge as usize,
+            region_pages: attributes.max_fast_reg_page_list_len as usize,
             vectors: vectors.max(1) as usize,
             peer_reads: attributes.max_qp_rd_atom as usize,
-        };
+        });
 
         // SAFETY: The device is registered, and the name is static.
         let pd = unsafe { sys::__ib_alloc_pd(raw, 0, c"rdma_rust_verbs".as_char_ptr()) };
@@ -235,14 +204,8 @@ impl ProtectionDomain {
         }
     }
 
-    /// Maps the `copy`, or without one the `original`. Keeps both for the rest of the domain's life.
-    pub(crate) fn map(
-        &self,
-        original: &Arc<Pages>,
-        copy: Option<&Arc<Pages>>,
-        direction: Direction,
-    ) -> Result<u64> {
-        let pages = copy.unwrap_or(original).clone();
+    /// Maps `pages`, and keeps them for the rest of the domain's life.
+    pub(crate) fn map(&self, pages: &Arc<Pages>, direction: Direction) -> Result<u64> {
         let mut owned = self.owned.lock();
         owned.mappings.reserve(1, GFP_KERNEL)?;
         let (start, len) = (pages.as_ptr().cast(), pages.len());
@@ -253,8 +216,7 @@ impl ProtectionDomain {
             return Err(ENOMEM);
         }
         let mapping = Mapping {
-            pages,
-            _original: original.clone(),
+            pages: pages.clone(),
             address,
             direction,
         };
@@ -293,7 +255,6 @@ impl PinnedDrop for ProtectionDomain {
             pages,
             address,
             direction,
-            ..
         } in owned.mappings
         {
             // SAFETY: `map` made this mapping, and neither a queue pair nor a region is left.

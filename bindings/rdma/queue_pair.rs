@@ -3,9 +3,11 @@
 //! The shared half of a connection: posting, and the handlers of its completions.
 
 use crate::{
-    receive::Ring,
-    send::{Chain, Ledger, Position},
-    sys, ProtectionDomain, Received, SendQueue, Tag,
+    domain::ProtectionDomain,
+    receive::{ReceiveRing, Received},
+    send::{Chain, SendQueue},
+    send_ring::{Position, SendRing, Tag},
+    sys,
 };
 use core::ptr;
 use kernel::{
@@ -74,12 +76,12 @@ impl<'a, H: Handler> Completion<'a, H> {
     /// What [`SendQueue::retired`] would return, without the queue's lock.
     #[inline]
     pub fn retired(&self) -> u64 {
-        self.queue_pair.ledger.retired()
+        self.queue_pair.sends.retired()
     }
 
     #[inline]
     pub(crate) fn has_passed(&self, position: Position) -> bool {
-        self.queue_pair.ledger.has_passed(position)
+        self.queue_pair.sends.has_passed(position)
     }
 }
 
@@ -106,8 +108,8 @@ pub struct QueuePair<H: Handler> {
     /// Not a counted reference, because dropping the last one sleeps.
     domain: *const ProtectionDomain,
     pub(crate) id: *mut sys::rdma_cm_id,
-    ledger: Ledger,
-    ring: SetOnce<Ring>,
+    sends: SendRing,
+    receives: SetOnce<ReceiveRing>,
     pub(crate) pollable: Atomic<*mut sys::ib_cq>,
     /// A work request has failed. Later completions could not be matched by counting.
     failed: Atomic<bool>,
@@ -136,7 +138,7 @@ impl<H: Handler> QueuePair<H> {
         let done = sys::ib_cqe {
             done: Some(Self::send_done),
         };
-        let ledger = Ledger::new(send_depth, done)?;
+        let sends = SendRing::new(send_depth, done)?;
         let locked = Locked {
             qp: ptr::null_mut(),
             chain: Chain::new()?,
@@ -146,8 +148,8 @@ impl<H: Handler> QueuePair<H> {
             handler,
             domain: ptr::from_ref(domain),
             id,
-            ledger,
-            ring: SetOnce::new(),
+            sends,
+            receives: SetOnce::new(),
             pollable: Atomic::new(ptr::null_mut()),
             failed: Atomic::new(false),
             locked <- base::shared_spinlock_irq!(locked, "rdma::QueuePair"),
@@ -175,7 +177,7 @@ impl<H: Handler> QueuePair<H> {
             qp: *qp,
             // SAFETY: By the type invariant, since `qp` is not null and we hold the lock.
             domain: unsafe { &*self.domain },
-            ledger: &self.ledger,
+            ring: &self.sends,
             chain,
         };
         let result = f(&mut queue, state);
@@ -227,11 +229,11 @@ impl<H: Handler> QueuePair<H> {
 
     /// Fills the receive queue, which must have room for all of `ring`. That must have been made
     /// with [`Self::RECEIVE_DONE`].
-    pub(crate) fn receive(&self, ring: Ring) -> Result {
-        if !self.ring.populate(ring) {
+    pub(crate) fn receive(&self, ring: ReceiveRing) -> Result {
+        if !self.receives.populate(ring) {
             return Err(EALREADY);
         }
-        let ring = self.ring.as_ref().ok_or(EALREADY)?;
+        let ring = self.receives.as_ref().ok_or(EALREADY)?;
         // SAFETY: `with` vouches for the queue pair, and its lock holds back reposts. The ring is
         // new, and stays in place until after the drain.
         self.post_receives(|queue| unsafe { ring.fill(queue.qp, queue.domain) })
@@ -283,7 +285,7 @@ impl<H: Handler> QueuePair<H> {
         // SAFETY: We are handling it, and `Queues` gave the queue its context.
         if let Some(completion) = unsafe { Self::succeeded(cq, wc) } {
             // SAFETY: It succeeded, and one poller at a time passes them on in order.
-            let tag = unsafe { completion.queue_pair.ledger.retire(sys::completed_cqe(wc)) };
+            let tag = unsafe { completion.queue_pair.sends.retire(sys::completed_cqe(wc)) };
             H::sent(&completion, tag);
         }
     }
@@ -299,7 +301,7 @@ impl<H: Handler> QueuePair<H> {
             return;
         };
         let this = &*completion.queue_pair;
-        let Some(ring) = this.ring.as_ref() else {
+        let Some(ring) = this.receives.as_ref() else {
             return;
         };
         let handler = |message: Received<'_>| H::received(&completion, message);

@@ -22,34 +22,40 @@ mod sys;
 
 mod address;
 pub mod backoff;
-mod bounce;
 mod cause;
 mod cm;
 mod connection;
 pub mod datagram;
+mod direction;
 mod dma_buffer;
 mod dma_payload;
 mod domain;
 mod health;
+mod limits;
 mod listener;
 mod queue_pair;
 mod receive;
 mod region;
 mod send;
+mod send_ring;
+mod strict;
 
 pub use address::SocketAddress;
 pub use cause::Cause;
 pub use cm::{Event, Id, Watcher};
 pub use connection::{Config, Connection, Polling};
-pub use dma_buffer::{Direction, DmaBuffer, Span};
+pub use direction::Direction;
+pub use dma_buffer::{DmaBuffer, Span};
 pub use dma_payload::DmaPayload;
-pub use domain::{Limits, ProtectionDomain, Quiet};
+pub use domain::{ProtectionDomain, Quiet};
 pub use health::Health;
+pub use limits::Limits;
 pub use listener::{Acceptor, ConnectRequest, Listener};
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};
 pub use receive::Received;
 pub use region::{MemoryRegion, Remote};
-pub use send::{SendQueue, Tag};
+pub use send::SendQueue;
+pub use send_ring::Tag;
 
 use kernel::prelude::*;
 
@@ -61,7 +67,7 @@ base::module! {
         bounce: bool {
             default: cfg!(debug_assertions),
             mode: 0o644,
-            description: "For tests: give adapters a copy of each new buffer, which only syncs update",
+            description: "Gives adapters a copy of each new buffer, which only syncs update",
         },
         max_queue_entries: u32 {
             default: u32::MAX,

@@ -2,7 +2,12 @@
 
 //! The receive queue: a ring of buffers that reposts itself in batches.
 
-use crate::{sys, Direction, DmaBuffer, ProtectionDomain, Span};
+use crate::{
+    direction::Direction,
+    dma_buffer::{DmaBuffer, Span},
+    domain::ProtectionDomain,
+    sys,
+};
 use core::{ptr, slice};
 use kernel::{
     error::to_result,
@@ -44,7 +49,7 @@ impl Received<'_> {
 ///
 /// A queue pair completes receives in the order of their posting, so counting them tells which
 /// buffer each has filled.
-pub(crate) struct Ring {
+pub(crate) struct ReceiveRing {
     cqe: sys::ib_cqe,
     /// The buffer of the very first message, which is not posted again.
     first: Option<DmaBuffer>,
@@ -60,7 +65,7 @@ pub(crate) struct Ring {
     received: Atomic<usize>,
 }
 
-impl Ring {
+impl ReceiveRing {
     /// `done` must pass successful completions to `deliver`.
     pub(crate) fn new(
         domain: &ProtectionDomain,

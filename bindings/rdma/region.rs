@@ -2,7 +2,7 @@
 
 //! Fast-registration regions, which open memory to a peer.
 
-use crate::{sys, Direction, DmaBuffer, ProtectionDomain};
+use crate::{direction::Direction, dma_buffer::DmaBuffer, domain::ProtectionDomain, sys};
 use core::ptr;
 use kernel::prelude::*;
 

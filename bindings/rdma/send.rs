@@ -3,98 +3,21 @@
 //! The send queue: chains of work requests, their accounting, and selective signalling.
 
 use crate::{
-    domain::serial, region::Region, sys, Direction, MemoryRegion, ProtectionDomain, Remote, Span,
+    direction::Direction,
+    dma_buffer::Span,
+    domain::ProtectionDomain,
+    region::{MemoryRegion, Region, Remote},
+    send_ring::{Position, SendRing, Tag},
+    sys,
 };
-use core::{cell::UnsafeCell, ptr};
-use kernel::{
-    error::to_result,
-    prelude::*,
-    sync::atomic::{Acquire, Atomic, Release},
-};
+use core::ptr;
+use kernel::{error::to_result, prelude::*};
 
 /// The most work requests, and gather entries, in one call to the driver.
 const CHAIN: usize = 32;
 const CHAIN_SEGMENTS: usize = 96;
 /// The most gather entries in one work request.
 pub(crate) const MAX_SEGMENTS: usize = 32;
-
-/// Asks for a work request's completion, and names it there.
-pub type Tag = u32;
-
-/// A work request's place in the history of its queue.
-#[derive(Clone, Copy)]
-pub(crate) struct Position {
-    queue: u64,
-    number: u64,
-}
-
-/// What a work request's `wr_cqe` points to. Unsignalled ones need it too, for when they fail.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Mark {
-    cqe: sys::ib_cqe,
-    number: u64,
-    tag: Option<Tag>,
-}
-
-/// The part of a send queue that its completions use, without the lock.
-///
-/// # Invariants
-///
-/// Work request `n` uses mark `n % marks.len()`, which is written under the queue's lock before
-/// the post and then not again until `retired` has passed `n`.
-pub(crate) struct Ledger {
-    serial: u64,
-    marks: KVec<UnsafeCell<Mark>>,
-    /// Every work request below this number has completed successfully.
-    retired: Atomic<u64>,
-}
-
-// SAFETY: By the invariant, no mark is read and written at the same time.
-unsafe impl Sync for Ledger {}
-
-impl Ledger {
-    /// `depth` must be a power of two, and `done` pass successful completions to `retire`.
-    pub(crate) fn new(depth: usize, done: sys::ib_cqe) -> Result<Self> {
-        let mut marks = KVec::with_capacity(depth, GFP_KERNEL)?;
-        for _ in 0..depth {
-            let mark = Mark {
-                cqe: done,
-                number: 0,
-                tag: None,
-            };
-            marks.push(UnsafeCell::new(mark), GFP_KERNEL)?;
-        }
-        Ok(Self {
-            serial: serial(),
-            marks,
-            retired: Atomic::new(0),
-        })
-    }
-
-    /// Retires a work request and, since a queue completes in order, all before it.
-    ///
-    /// # Safety
-    ///
-    /// `cqe` must be from a successful completion of this queue, and come in that order.
-    #[inline]
-    pub(crate) unsafe fn retire(&self, cqe: *mut sys::ib_cqe) -> Option<Tag> {
-        // SAFETY: `cqe` is the first field of a mark that is not retired yet, and so not written.
-        let mark = unsafe { *cqe.cast::<Mark>() };
-        self.retired.store(mark.number + 1, Release);
-        mark.tag
-    }
-
-    #[inline]
-    pub(crate) fn retired(&self) -> u64 {
-        self.retired.load(Acquire)
-    }
-
-    #[inline]
-    pub(crate) fn has_passed(&self, position: Position) -> bool {
-        position.queue == self.serial && position.number < self.retired()
-    }
-}
 
 /// Room for any kind of work request. Each begins with an `ib_send_wr`.
 #[repr(C)]
@@ -179,7 +102,7 @@ impl Chain {
 pub struct SendQueue<'a> {
     pub(crate) qp: *mut sys::ib_qp,
     pub(crate) domain: &'a ProtectionDomain,
-    pub(crate) ledger: &'a Ledger,
+    pub(crate) ring: &'a SendRing,
     pub(crate) chain: &'a mut Chain,
 }
 
@@ -193,8 +116,8 @@ impl<'a> SendQueue<'a> {
     /// How many more work requests fit.
     #[inline(always)]
     pub fn room(&self) -> usize {
-        let used = self.chain.next - self.ledger.retired();
-        self.ledger.marks.len() - used as usize
+        let used = self.chain.next - self.ring.retired();
+        self.ring.depth() - used as usize
     }
 
     /// How many work requests have been added so far.
@@ -206,7 +129,7 @@ impl<'a> SendQueue<'a> {
     /// How many of those are known to have completed, so that their memory can be used again.
     #[inline]
     pub fn retired(&self) -> u64 {
-        self.ledger.retired()
+        self.ring.retired()
     }
 
     /// Sends `message`, with one work request.
@@ -231,7 +154,7 @@ impl<'a> SendQueue<'a> {
 
     /// Opens a closed region under a new key, with one work request.
     pub fn register(&mut self, region: &mut MemoryRegion) -> Result {
-        // SAFETY: The region's pages are a buffer, which the domain keeps as long as the region.
+        // SAFETY: The region's pages are a DMA buffer's, which the domain keeps as long as the region.
         unsafe { self.register_region(&mut region.0, Direction::Incoming) }.map(drop)
     }
 
@@ -243,12 +166,6 @@ impl<'a> SendQueue<'a> {
     #[inline]
     pub(crate) fn max_segments(&self) -> usize {
         self.chain.max_segments
-    }
-
-    /// Whether `position` is on this queue.
-    #[inline]
-    pub(crate) fn holds(&self, position: Position) -> bool {
-        position.queue == self.ledger.serial
     }
 
     /// Hands `span` to the adapter, and returns its address and length.
@@ -466,22 +383,15 @@ impl<'a> SendQueue<'a> {
     #[inline(always)]
     fn number(&mut self, request: &mut sys::ib_send_wr, tag: Option<Tag>) -> Position {
         debug_assert!(self.room() != 0, "the send queue overflows");
-        let (marks, number) = (&self.ledger.marks, self.chain.next);
-        let mark = marks[number as usize & (marks.len() - 1)].get();
-        // SAFETY: We hold the lock, and since there is room the mark's last user is retired.
-        unsafe { ((*mark).number, (*mark).tag) = (number, tag) };
-        sys::set_send_cqe(request, mark.cast());
-
+        // SAFETY: We hold the lock, and there is room for the next work request.
+        let position = unsafe { self.ring.mark(request, self.chain.next, tag) };
         self.chain.next += 1;
         self.chain.unsignalled += 1;
-        if tag.is_some() || self.chain.unsignalled >= marks.len() / 4 {
+        if tag.is_some() || self.chain.unsignalled >= self.ring.depth() / 4 {
             request.send_flags |= sys::ib_send_flags_IB_SEND_SIGNALED as c_int;
             self.chain.unsignalled = 0;
         }
-        Position {
-            queue: self.ledger.serial,
-            number,
-        }
+        position
     }
 
     #[inline(always)]

@@ -11,14 +11,14 @@ mod sys;
 mod address;
 #[path = "../../rdma/backoff.rs"]
 pub mod backoff;
-#[path = "../../rdma/bounce.rs"]
-mod bounce;
 #[path = "../../rdma/cause.rs"]
 mod cause;
 #[path = "../../rdma/cm.rs"]
 mod cm;
 #[path = "../../rdma/connection.rs"]
 mod connection;
+#[path = "../../rdma/direction.rs"]
+mod direction;
 #[path = "../../rdma/dma_buffer.rs"]
 mod dma_buffer;
 #[path = "../../rdma/dma_payload.rs"]
@@ -27,6 +27,8 @@ mod dma_payload;
 mod domain;
 #[path = "../../rdma/health.rs"]
 mod health;
+#[path = "../../rdma/limits.rs"]
+mod limits;
 #[path = "../../rdma/listener.rs"]
 mod listener;
 #[path = "../../rdma/queue_pair.rs"]
@@ -37,20 +39,27 @@ mod receive;
 mod region;
 #[path = "../../rdma/send.rs"]
 mod send;
+#[path = "../../rdma/send_ring.rs"]
+mod send_ring;
+#[path = "../../rdma/strict.rs"]
+mod strict;
 
 pub use address::SocketAddress;
 pub use cause::Cause;
 pub use cm::{Event, Id, Watcher};
 pub use connection::{Config, Connection, Polling};
-pub use dma_buffer::{Direction, DmaBuffer, Span};
+pub use direction::Direction;
+pub use dma_buffer::{DmaBuffer, Span};
 pub use dma_payload::DmaPayload;
-pub use domain::{Limits, ProtectionDomain, Quiet};
+pub use domain::{ProtectionDomain, Quiet};
 pub use health::Health;
+pub use limits::Limits;
 pub use listener::{Acceptor, ConnectRequest, Listener};
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};
 pub use receive::Received;
 pub use region::{MemoryRegion, Remote};
-pub use send::{SendQueue, Tag};
+pub use send::SendQueue;
+pub use send_ring::Tag;
 
 /// The parameters of `rdma_rust_verbs`, which all hosts share.
 #[allow(non_upper_case_globals)]

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     cm::RawId,
     connection::Queues,
-    receive::{Ring, BATCH},
+    receive::{ReceiveRing, BATCH},
     sys, Failure, Polling, QueuePair,
 };
 use core::{mem, ptr};
@@ -184,7 +184,7 @@ impl<H: Handler> Socket<H> {
         }
         self.receiving = buffers;
         // SAFETY: Only the buffers led to this memory, and they stay here until after the drain.
-        let ring = unsafe { Ring::over(QueuePair::<Adapter<H>>::RECEIVE_DONE, memory) };
+        let ring = unsafe { ReceiveRing::over(QueuePair::<Adapter<H>>::RECEIVE_DONE, memory) };
         if let Err(error) = self.sender.0.receive(ring) {
             // Some may be posted, so none can be handed back yet.
             self.sender.handler().failed(Failure::Post(error));

@@ -1,12 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! For tests: the adapter's own copy of a buffer.
-//!
-//! Software adapters need no DMA syncs. With this they miss each kind, as real ones may: what the
-//! CPU wrote does not reach the adapter, what the adapter wrote does not reach the CPU, and bytes
-//! that the CPU never handed back stay as they were.
+//! For tests: makes a software adapter as strict as a real one. Only `SELFTESTS=1` builds this.
 
-use crate::Direction;
+use crate::{direction::Direction, limits::Limits, params};
 use base::pages::Pages;
 use core::ops::Range;
 use kernel::{prelude::*, sync::Arc};
@@ -17,20 +13,42 @@ const GRAIN: usize = 8;
 const ADAPTERS: u8 = 0;
 const CPUS: u8 = 1;
 
+/// Lowers `limits` to the module's parameters.
+pub(crate) fn lower(limits: Limits) -> Limits {
+    let lowered = |limit: usize, to: u32| limit.min(to as usize);
+    Limits {
+        queue_entries: lowered(limits.queue_entries, params::max_queue_entries.get()),
+        send_segments: lowered(limits.send_segments, params::max_send_segments.get()),
+        region_pages: lowered(limits.region_pages, params::max_region_pages.get()),
+        ..limits
+    }
+}
+
+/// The adapter's own copy of a buffer.
+///
+/// Software adapters need no DMA syncs. With this they miss each kind, as real ones may: what the
+/// CPU wrote does not reach the adapter, what the adapter wrote does not reach the CPU, and bytes
+/// that the CPU never handed back stay as they were.
 #[derive(Clone)]
 pub(crate) struct Bounce {
-    pub(crate) copy: Arc<Pages>,
+    copy: Arc<Pages>,
     /// Whose turn it is with each grain. One that the two share counts as the adapter's.
     marks: Arc<Pages>,
 }
 
 impl Bounce {
-    /// For a buffer of `len` bytes. Sleeps.
-    pub(crate) fn new(len: usize) -> Result<Self> {
-        Ok(Self {
-            copy: Pages::new(len)?,
-            marks: Pages::new(len.div_ceil(GRAIN))?,
-        })
+    /// For a buffer of `len` bytes, if the module's parameter asks for one. Sleeps.
+    pub(crate) fn new(len: usize) -> Result<Option<Self>> {
+        if !params::bounce.get() {
+            return Ok(None);
+        }
+        let (copy, marks) = (Pages::new(len)?, Pages::new(len.div_ceil(GRAIN))?);
+        Ok(Some(Self { copy, marks }))
+    }
+
+    /// What is mapped in place of the buffer.
+    pub(crate) fn copy(&self) -> &Arc<Pages> {
+        &self.copy
     }
 
     /// Gives the CPU `range` of `buffer`, unless it still has the start of it.
