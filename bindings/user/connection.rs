@@ -2,20 +2,17 @@
 
 //! A reliable connection and its work requests.
 
-use crate::{check, cm::private_len, queue_pair::QueuePair, sys, Id, ProtectionDomain};
+use crate::{
+    check,
+    cm::{private_len, Id},
+    domain::{ProtectionDomain, Remote},
+    queue_pair::QueuePair,
+    sys,
+};
 use std::{io, ops::Range, rc::Rc};
 
 /// The retry count that stands for no limit.
 const FOR_EVER: u8 = 7;
-
-/// Memory that can be the target of an RDMA write.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Remote {
-    /// Its first byte's address.
-    pub address: u64,
-    /// The key that opens it.
-    pub key: u32,
-}
 
 /// An id with a queue pair. Ranges are in the memory of its [`ProtectionDomain`].
 pub struct Connection(QueuePair);

@@ -2,10 +2,19 @@
 
 //! A protection domain, with one completion queue and one region of memory.
 
-use crate::{created, sys, Id, Remote};
+use crate::{cm::Id, created, sys};
 use std::{io, ops::Range, ptr, rc::Rc};
 
 const COMPLETIONS: i32 = 1023;
+
+/// Memory that can be the target of an RDMA write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    /// Its first byte's address.
+    pub address: u64,
+    /// The key that opens it.
+    pub key: u32,
+}
 
 /// What the connections of one path share. Peers may write all of its memory at any time, so that
 /// is only ever copied.

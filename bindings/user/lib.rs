@@ -18,9 +18,9 @@ mod sys {
 }
 
 pub use cm::{Channel, Event, Id};
-pub use connection::{Connection, Remote};
+pub use connection::Connection;
 pub use datagram::{Datagrams, HEADER};
-pub use domain::{Completion, Outcome, ProtectionDomain};
+pub use domain::{Completion, Outcome, ProtectionDomain, Remote};
 
 use std::{ffi::c_int, io};
 
