@@ -3,6 +3,8 @@
 //! What the RTRS client and server share.
 //!
 //! This crate serves those two alone, and its items change with them.
+//!
+//! Its only locks are those inside [`Health`], which come after all of its users' locks.
 
 #![deny(unsafe_code)]
 

@@ -86,18 +86,12 @@ impl Default for Message {
 }
 
 impl Message {
-    /// Makes it `len` bytes long, for the caller to fill.
-    #[inline]
-    pub fn resize(&mut self, len: usize) -> Result<&mut [u8], Violation> {
-        let bytes = (self.bytes.get_mut(..len)).ok_or(Violation("user message is too long"))?;
-        self.len = len;
-        Ok(bytes)
-    }
-
     /// Makes it a copy of `bytes`.
     #[inline]
     pub fn set(&mut self, bytes: &[u8]) -> Result<(), Violation> {
-        self.resize(bytes.len())?.copy_from_slice(bytes);
+        let room = self.bytes.get_mut(..bytes.len());
+        (room.ok_or(Violation("user message is too long"))?).copy_from_slice(bytes);
+        self.len = bytes.len();
         Ok(())
     }
 

@@ -2,19 +2,23 @@
 
 //! Listening, and the answer to each connection request.
 
-use crate::{conn::Conn, directory::Directory, link::Link, params, path::BARRED, Service};
+use crate::{
+    directory::{Directory, Service},
+    limits,
+    link::{Link, BARRED},
+    owner, params,
+    setup::Setup,
+};
 use base::linux::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use base::thread::without_io;
 use core::net::Ipv6Addr;
-use rdma::{Acceptor, Config, ConnectRequest, Listener, Polling, SocketAddress};
+use rdma::{Acceptor, ConnectRequest, Listener, SocketAddress};
 use rtrs::{
     proto::{
         connect::{self, Accept, Features, Request},
-        info,
-        io::{Descriptor, Fence},
         Violation,
     },
-    Cause, Ends, SEND_DEPTH,
+    Cause, Ends,
 };
 
 /// Serves RTRS sessions on one port. Dropping it closes them all, and sleeps.
@@ -33,10 +37,9 @@ impl Server {
         let any_ip = SocketAddress::Ip((Ipv6Addr::UNSPECIFIED, port).into());
         let addresses = [any_ip, SocketAddress::Gid([0; 16], port)];
         for (listener, address) in server.listeners.iter_mut().zip(addresses) {
-            let listening = Listener::new(address, server.directory.clone());
-            *listener = Some(listening.inspect_err(|error| {
-                pr_err!("cannot listen on port {}: {:?}\n", port, error);
-            })?);
+            let listening = Listener::new(address, server.directory.clone())
+                .inspect_err(|error| pr_err!("cannot listen on port {}: {:?}\n", port, error));
+            *listener = Some(listening?);
         }
         Ok(server)
     }
@@ -70,54 +73,33 @@ fn answer(
     server: SocketAddress,
 ) -> Result<(), Cause> {
     let request = Request::decode(incoming.private_data())?;
-    let addresses = (Ends::address(client), Ends::address(server));
+    let addresses = [client, server].map(Ends::address);
     if request.cid == 0 {
-        let session = directory.begin_attempt(&request);
-        if session.is_some_and(|session| !session.handler.admits(addresses.0)) {
+        let handler = directory.begin_attempt(&request);
+        if handler.is_some_and(|handler| !handler.admits(Ends::address(client))) {
             return Err(BARRED);
         }
     }
     let terms = Accept {
-        geometry: crate::geometry()?,
+        geometry: limits::geometry()?,
         max_header_size: PAGE_SIZE as u32,
         new_keys: params::always_invalidate.get(),
         features: (request.features).shared_with(Features::all(params::extensions.get())),
     };
-    let link = Directory::link_for(directory, &request, &terms, addresses, || {
+    let create = || {
         let domain = incoming.new_domain()?;
-        Link::new(request, terms, Ends::new(client, server, &domain), domain)
-    })?;
+        let link = Link::new(request, terms, Ends::new(client, server, &domain))?;
+        Setup::new(link, domain)
+    };
+    let spawn = |setup| owner::spawn(directory.clone(), setup);
+    let setup = directory.link_for(&request, &terms, addresses, create, spawn)?;
+    let link = &setup.link;
     if request.connections != link.request.connections {
         return Err(Violation("the number of connections has changed").into());
     }
     // Access is granted by the path's address, so all of its connections must come from there.
-    if addresses != (link.ends.client, link.ends.server) {
+    if addresses != link.addresses() {
         return Err(Violation("connections of one path between different addresses").into());
     }
-
-    let mut parts = link.parts.lock();
-    let parts =
-        Option::as_mut(&mut parts).ok_or(Cause::new(ECONNRESET, "the path is past connecting"))?;
-    let Some(place @ None) = parts.connections.get_mut(usize::from(request.cid)) else {
-        return Err(Violation("connection number is taken").into());
-    };
-    let mut config = Config::new(&parts.domain, Polling::Workqueue);
-    config.send_depth = SEND_DEPTH;
-    config.receive_depth = link.depth();
-    config.vector = link.id as usize + usize::from(request.cid);
-    let accepted = Conn::new(link.clone(), request.cid).and_then(|(conn, state)| {
-        let connection =
-            incoming.accept(&config, link.clone(), conn, state, &link.terms.encode())?;
-        let connection = place.insert(connection);
-        match request.cid {
-            0 => connection.receive(
-                info::REQUEST_LEN + link.mailboxes() * Descriptor::LEN,
-                Fence::LEN,
-            ),
-            _ => connection.receive(0, 0),
-        }
-    });
-    accepted
-        .map_err(Cause::from)
-        .inspect_err(|cause| link.health.fail(*cause))
+    setup.accept(incoming, request.cid)
 }

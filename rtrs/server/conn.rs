@@ -1,264 +1,239 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One connection of a link: what it sends, and what it does with each completion.
+//! Where a connection meets the session's handler.
+//!
+//! A [`Conn`] holds the [`SessionHandler`], which takes a [`Request`], which holds the connection
+//! that answers it.
 
 use crate::{
-    admit,
-    link::Link,
-    slot::{Company, MAX_REPLY_COST},
+    link::{Link, Path},
+    outbox::{Activity, Job, Outbox},
+    slot::{Arrival, RequestTable, Storage},
+    trace,
 };
 use base::linux::{
     prelude::*,
     sync::{
-        atomic::{Atomic, Full, Relaxed},
-        Arc, SetOnce,
+        atomic::{Acquire, Atomic, Full},
+        rcu, Arc, SetOnce,
     },
 };
-use rdma::{Completion, DmaBuffer, Failure, Handler, QueuePair, Received, SendQueue, Tag};
-use rtrs::{
-    proto::{imm::Imm, io::Fence, mailbox::Notice, Violation},
-    Cause, Fifo, Mailbox, Signals, MAIL_TAG,
-};
+use base::pages::Pages;
+use rdma::{DmaBuffer, QueuePair};
+use rtrs::proto::{address::Address, io::Direction};
 
-/// What a request needs the send queue for.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Job {
-    pub(crate) id: u16,
-    /// The errno to reply with, or `None` to invalidate the chunk's key.
-    pub(crate) reply: Option<u16>,
+/// Serves one session.
+pub trait SessionHandler: Send + Sync {
+    /// A request has arrived. `message` is a private copy.
+    ///
+    /// Runs in process context, on several CPUs at once. Sleeping holds up the requests behind
+    /// this one, but no heartbeat.
+    fn request(&self, request: Request, message: &[u8]);
+
+    /// Must call `deliver`, which passes a run of requests to [`SessionHandler::request`].
+    fn batch(&self, deliver: &mut dyn FnMut()) {
+        deliver();
+    }
+
+    /// Whether a `client` at that address may begin another link. If not, it gets `EACCES`.
+    ///
+    /// May sleep. The session may be closing meanwhile, or have just closed.
+    fn admits(&self, _client: Address) -> bool {
+        true
+    }
+
+    /// A link is shaking hands, and has brought no request yet. An error closes it. May sleep.
+    fn path_up(&self, _path: Path) -> Result {
+        Ok(())
+    }
+
+    /// A link whose [`SessionHandler::path_up`] succeeded brings no more requests. May sleep.
+    ///
+    /// Some of them may still be unanswered, and the path's next link may be up already.
+    fn path_down(&self, _path: &Path) {}
+
+    /// The last path is gone and every request has been answered. Runs in process context.
+    fn closed(&self);
 }
 
+/// What a link has from its handshake on.
+pub(crate) struct Established {
+    pub(crate) table: RequestTable,
+    pub(crate) handler: Arc<dyn SessionHandler>,
+}
+
+/// One connection of a link. `receive` handles its completions.
 pub(crate) struct Conn {
     pub(crate) link: Arc<Link>,
     pub(crate) cid: u16,
+    /// The handshake travels over the connections, so they exist before it.
+    pub(crate) established: SetOnce<Arc<Established>>,
     /// Extension: the ring that the client writes requests to.
     pub(crate) inbox: SetOnce<DmaBuffer>,
-    /// Requests that the session's handler has and has not answered.
-    pub(crate) serving: Atomic<usize>,
-    /// Several requests are being delivered. Replies that are ready by the end leave together.
-    pub(crate) delivering: Atomic<bool>,
-}
-
-/// What the send queue's lock protects.
-pub(crate) struct State {
-    /// The wait list. It has at most one job per id.
-    pub(crate) waiting: Fifo<Job>,
-    pub(crate) signals: Signals,
-    pub(crate) mailbox: Option<Mailbox>,
+    pub(crate) activity: Activity,
 }
 
 impl Conn {
-    pub(crate) fn new(link: Arc<Link>, cid: u16) -> Result<(Self, State)> {
-        let state = State {
-            waiting: Fifo::new(link.depth())?,
-            signals: Signals::default(),
-            mailbox: None,
-        };
-        let conn = Self {
+    pub(crate) fn new(link: Arc<Link>, cid: u16) -> Self {
+        Self {
             link,
             cid,
+            established: SetOnce::new(),
             inbox: SetOnce::new(),
-            serving: Atomic::new(0),
-            delivering: Atomic::new(false),
-        };
-        Ok((conn, state))
+            activity: Activity {
+                serving: Atomic::new(0),
+                delivering: Atomic::new(false),
+            },
+        }
     }
 
-    /// Changes the state, and then sends all that can be sent.
+    /// Changes the outbox, and then sends all that can be sent.
     #[inline]
-    pub(crate) fn drive(queue_pair: &QueuePair<Self>, change: impl FnOnce(&mut State)) {
-        let conn = queue_pair.handler();
-        queue_pair.with(|queue, state| {
-            change(state);
-            conn.link.health.require(conn.pump(queue, state));
+    pub(crate) fn drive(qp: &QueuePair<Self>, table: &RequestTable, f: impl FnOnce(&mut Outbox)) {
+        let Self { link, activity, .. } = qp.handler();
+        qp.with(|queue, outbox| {
+            f(outbox);
+            link.health.require(outbox.pump(queue, (table, activity)));
         });
     }
 
     /// Does `job` now, or as soon as there is room.
     #[inline]
-    pub(crate) fn enqueue(queue_pair: &QueuePair<Self>, job: Job) {
-        let conn = queue_pair.handler();
-        queue_pair.with(|queue, state| conn.link.health.require(conn.begin(queue, state, job)));
-    }
-
-    #[inline(always)]
-    fn begin(&self, queue: &mut SendQueue<'_>, state: &mut State, job: Job) -> Result<(), Cause> {
-        if state.waiting.waiting() != 0 || !self.attempt(queue, state, job, true)? {
-            // Whatever brings room back pumps.
-            state.waiting.push(job)?;
-            if queue.room() < MAX_REPLY_COST {
-                self.link.send_queue_waits.add(1, Relaxed);
-            }
-        }
-        self.flush_mail(queue, state)
-    }
-
-    /// The session's handler has answered request `id`. Any context.
-    #[inline]
-    pub(crate) fn respond(queue_pair: &QueuePair<Self>, id: u16, errno: u16) {
-        let conn = queue_pair.handler();
-        if let Ok(ready) = conn.link.ready() {
-            ready.session.leave(id);
-        }
-        let last = conn.serving.fetch_sub(1, Full) == 1;
-        let reply = Some(errno);
-        Self::enqueue(queue_pair, Job { id, reply });
-        if last && conn.link.health.has_failed() {
-            conn.link.health.bell.ring();
-        }
-    }
-
-    /// The session's handler leaves request `id` unanswered. Any context.
-    pub(crate) fn abandon(&self, id: u16) {
-        self.link.path.bar();
-        if let Ok(ready) = self.link.ready() {
-            ready.session.leave(id);
-        }
-        self.serving.fetch_sub(1, Full);
-        self.link.health.bell.ring();
-    }
-
-    fn pump(&self, queue: &mut SendQueue<'_>, state: &mut State) -> Result<(), Cause> {
-        state.signals.flush(queue)?;
-        while let Some(job) = state.waiting.front() {
-            if !self.attempt(queue, state, job, false)? {
-                break;
-            }
-            state.waiting.pop();
-        }
-        self.flush_mail(queue, state)
-    }
-
-    /// Does a job that is `fresh` or has waited. Returns false if there is no room.
-    #[inline(always)]
-    fn attempt(
-        &self,
-        queue: &mut SendQueue<'_>,
-        state: &mut State,
-        job: Job,
-        fresh: bool,
-    ) -> Result<bool, Cause> {
-        let slot = self.link.ready()?.slot(job.id)?;
-        let Some(errno) = job.reply else {
-            return slot.invalidate(queue, job.id);
-        };
-        let serving = self.serving.load(Relaxed);
-        let alone = fresh && serving == 0 && !self.delivering.load(Relaxed);
-        let (mailbox, terms) = (state.mailbox.as_mut(), &self.link.terms);
-        slot.reply(queue, mailbox, Company { serving, alone }, terms, errno)
-    }
-
-    #[inline]
-    fn flush_mail(&self, queue: &mut SendQueue<'_>, state: &mut State) -> Result<(), Cause> {
-        if let Some(mailbox) = &mut state.mailbox {
-            if !self.delivering.load(Relaxed) {
-                mailbox.flush(queue, self.serving.load(Relaxed), None)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn receive(completion: &Completion<'_, Self>, message: &Received<'_>) -> Result<(), Cause> {
-        let link = &*completion.handler().link;
-        let features = link.terms.features;
-        let Some(immediate) = message.immediate else {
-            return completion.handler().info_request(message.data);
-        };
-        link.ready()?;
-        match Imm::decode(immediate)? {
-            Imm::Mail(notice) => return Self::mail(completion, notice),
-            Imm::Request(place) => return admit::from_chunk(completion, place),
-            Imm::Heartbeat | Imm::News => {
-                Self::drive(&completion.queue_pair(), |s| {
-                    s.signals.raise(Imm::HeartbeatAck)
-                });
-                return Ok(());
-            }
-            Imm::HeartbeatAck => return Ok(()),
-            Imm::Grow(chunks) if features.mailbox => {
-                let mut wishes = link.wishes.lock();
-                wishes.chunks = wishes.chunks.max(chunks as usize);
-            }
-            Imm::Fence if features.fence => {
-                link.wishes.lock().fence = Some(Fence::decode(message.data)?);
-            }
-            Imm::Grow(_)
-            | Imm::Fence
-            | Imm::Reply { .. }
-            | Imm::Grant(_)
-            | Imm::Fenced
-            | Imm::LoneReply(..) => {
-                return Err(Violation("unexpected message").into());
-            }
-        }
-        link.health.bell.ring();
-        Ok(())
-    }
-
-    fn info_request(&self, data: &[u8]) -> Result<(), Cause> {
-        let mut copy = KVec::new();
-        copy.extend_from_slice(data, GFP_KERNEL)?;
-        let mut wishes = self.link.wishes.lock();
-        if self.cid != 0 || core::mem::replace(&mut wishes.greeted, true) {
-            return Err(Violation("unexpected message").into());
-        }
-        wishes.handshake = Some(copy);
-        self.link.health.bell.ring();
-        Ok(())
-    }
-
-    /// A batch of requests.
-    fn mail(completion: &Completion<'_, Self>, notice: Notice) -> Result<(), Cause> {
-        const NO_MAILBOX: Violation = Violation("mail without a mailbox");
-
-        let (conn, queue_pair) = (completion.handler(), completion.queue_pair());
-        let inbox = conn.inbox.as_ref().ok_or(NO_MAILBOX)?;
-        let arrived = |_: &mut SendQueue<'_>, state: &mut State| {
-            state.mailbox.as_mut().ok_or(NO_MAILBOX)?.arrived(notice)
-        };
-        let Some(records) = queue_pair.with(arrived).transpose()? else {
-            return Ok(());
-        };
-        let batch = inbox.span(records.clone())?;
-        batch.sync_for_cpu(completion.domain())?;
-        admit::from_mail(completion, inbox, records)?;
-        batch.sync_for_device(completion.domain())?;
-        Self::drive(&queue_pair, |state| {
-            conn.delivering.store(false, Relaxed);
-            state.mailbox.iter_mut().for_each(Mailbox::consumed);
+    pub(crate) fn enqueue(qp: &QueuePair<Self>, table: &RequestTable, job: Job) {
+        let Self { link, activity, .. } = qp.handler();
+        qp.with(|queue, outbox| {
+            let begun = outbox.begin(queue, (table, activity), job, &link.send_queue_waits);
+            link.health.require(begun);
         });
-        Ok(())
     }
 }
 
-impl Handler for Conn {
-    type State = State;
+/// A client's request. Dropping it answers `EIO`.
+pub struct Request {
+    /// Taken by the answer.
+    queue_pair: Option<Arc<QueuePair<Conn>>>,
+    id: u16,
+    direction: Direction,
+    storage: Storage,
+    data_len: u32,
+}
 
-    fn received(completion: &Completion<'_, Self>, message: Received<'_>) {
-        let health = &completion.handler().link.health;
-        health.heard();
-        if !health.has_failed() {
-            health.require(Self::receive(completion, &message));
+impl Request {
+    #[inline]
+    pub(crate) fn new(queue_pair: Arc<QueuePair<Conn>>, arrival: &Arrival) -> Self {
+        Self {
+            queue_pair: Some(queue_pair),
+            id: arrival.id,
+            direction: arrival.direction,
+            storage: arrival.storage,
+            data_len: arrival.data_len,
         }
     }
 
-    fn sent(completion: &Completion<'_, Self>, tag: Option<Tag>) {
-        let conn = completion.handler();
-        Self::drive(&completion.queue_pair(), |state| {
-            if tag == Some(MAIL_TAG) {
-                state.mailbox.iter_mut().for_each(Mailbox::completed);
+    /// A number below the queue depth that no other unanswered request of the session has.
+    ///
+    /// It may be in use again as soon as [`Request::respond`] has begun.
+    #[inline]
+    pub fn id(&self) -> usize {
+        self.id.into()
+    }
+
+    /// Which way the data goes.
+    #[inline]
+    pub fn direction(&self) -> Direction {
+        self.direction
+    }
+
+    /// The length of the data. A successful read sends all of it.
+    #[inline]
+    pub fn data_len(&self) -> usize {
+        self.data_len as usize
+    }
+
+    /// The pages that hold the data and its offset there, a multiple of 4096, if there is any.
+    ///
+    /// A read's buffer starts out with zeros or with earlier data of the same client.
+    #[inline]
+    pub fn data(&self) -> Option<(&Arc<Pages>, usize)> {
+        let established = self.queue_pair.as_ref()?.handler().established.as_ref()?;
+        let slot = established.table.slot(self.id).ok()?;
+        let buffer = slot.buffer(self.storage).ok()?;
+        (self.data_len != 0).then(|| buffer.whole().pages())
+    }
+
+    /// The client's address on the path that brought the request.
+    #[inline]
+    pub fn peer(&self) -> Address {
+        let queue_pair = self.queue_pair.as_ref();
+        queue_pair.map_or(Address::V4([0; 4]), |qp| qp.handler().link.ends.client)
+    }
+
+    /// The link that brought the request.
+    pub fn path(&self) -> Path {
+        match &self.queue_pair {
+            Some(queue_pair) => Path(queue_pair.handler().link.clone()),
+            None => unreachable!("only the end of a request takes its queue pair"),
+        }
+    }
+
+    /// Whether [`Path::bar`] has closed that link.
+    #[inline]
+    pub fn is_barred(&self) -> bool {
+        (self.queue_pair.as_ref()).is_some_and(|qp| qp.handler().link.barred.load(Acquire))
+    }
+
+    /// Ends the request without a reply, so that the client sends it again on another path.
+    ///
+    /// Bars the link if it is not barred yet. Any context; never sleeps.
+    pub fn abandon(mut self) {
+        self.end(|queue_pair, table, id| {
+            let conn = queue_pair.handler();
+            conn.link.bar();
+            table.session.leave(id);
+            conn.activity.serving.fetch_sub(1, Full);
+            conn.link.health.bell.ring();
+        });
+    }
+
+    /// Answers. Any context; never sleeps.
+    #[inline]
+    pub fn respond(mut self, result: Result) {
+        self.answer(result);
+    }
+
+    fn answer(&mut self, result: Result) {
+        let errno = result.map_or_else(|error| -error.to_errno() as u16, |()| 0);
+        let (direction, reply) = (self.direction, Some(errno));
+        self.end(|queue_pair, table, id| {
+            let conn = queue_pair.handler();
+            trace::reply(&table.session, &conn.link, id, direction, errno);
+            table.session.leave(id);
+            let last = conn.activity.serving.fetch_sub(1, Full) == 1;
+            Conn::enqueue(queue_pair, table, Job { id, reply });
+            if last && conn.link.health.has_failed() {
+                conn.link.health.bell.ring();
             }
         });
-        if conn.cid == 0 {
-            // The owner may be waiting for room.
-            conn.link.health.bell.ring();
-        }
-        if let Some(id) = tag.and_then(|tag| u16::try_from(tag).ok()) {
-            conn.link.health.require(admit::invalidated(completion, id));
-        }
     }
 
-    fn failed(&self, failure: Failure) {
-        self.link.health.fail(failure.into());
+    #[inline(always)]
+    fn end(&mut self, how: impl FnOnce(&QueuePair<Conn>, &RequestTable, u16)) {
+        // The link's owner waits for a grace period after the last answer. So the reference that
+        // is dropped here is never the last, and the module is not unloaded under this code.
+        let _grace = rcu::read_lock();
+        if let Some(queue_pair) = self.queue_pair.take() {
+            if let Some(established) = queue_pair.handler().established.as_ref() {
+                how(&queue_pair, &established.table, self.id);
+            }
+        }
+    }
+}
+
+impl Drop for Request {
+    #[inline]
+    fn drop(&mut self) {
+        if self.queue_pair.is_some() {
+            self.answer(Err(EIO));
+        }
     }
 }

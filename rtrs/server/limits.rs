@@ -5,9 +5,9 @@
 //! A rejection carries only an errno, so each limit has one of its own.
 
 use crate::params;
-use base::linux::prelude::*;
+use base::linux::{page::PAGE_SIZE, prelude::*};
 use rtrs::{
-    proto::{connect::Accept, mailbox},
+    proto::{connect::Accept, imm::Geometry, mailbox, Millis},
     Cause,
 };
 
@@ -23,6 +23,27 @@ const CONNECTION_BYTES: u64 = 128 << 10;
 const RECEIVE_BYTES: u64 = 512;
 /// A request id's slot and region, and its state in the session.
 const ID_BYTES: u64 = 2 << 10;
+
+/// How long the client may take to get to the handshake, and each step of it.
+pub(crate) fn handshake_timeout() -> Millis {
+    params::handshake_timeout_ms.get().into()
+}
+
+/// The chunks that the parameters ask for.
+pub(crate) fn geometry() -> Result<Geometry> {
+    let chunk_size = params::max_chunk_size.get();
+    if !chunk_size.is_power_of_two() || (chunk_size as usize) < 2 * PAGE_SIZE {
+        pr_err!(
+            "max_chunk_size must be a power of two, at least {}\n",
+            2 * PAGE_SIZE
+        );
+        return Err(EINVAL);
+    }
+    Geometry::new(params::sess_queue_depth.get(), chunk_size).map_err(|violation| {
+        pr_err!("bad sess_queue_depth or max_chunk_size: {}\n", violation.0);
+        EINVAL
+    })
+}
 
 /// The chunks that a link gets in its handshake.
 pub(crate) fn first_chunks(terms: &Accept) -> usize {
@@ -44,10 +65,8 @@ pub(crate) struct Usage {
 impl Usage {
     /// One link with that many `connections` and `chunks`.
     pub(crate) fn of_link(terms: &Accept, connections: u16, chunks: usize) -> Self {
-        let (connections, depth) = (
-            u64::from(connections),
-            u64::from(terms.geometry.queue_depth()),
-        );
+        let connections = u64::from(connections);
+        let depth = u64::from(terms.geometry.queue_depth());
         let mut bytes = PATH_BYTES
             + connections * (CONNECTION_BYTES + depth * RECEIVE_BYTES)
             + depth * ID_BYTES

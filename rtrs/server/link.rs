@@ -1,53 +1,45 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A link: the connections of one attempt of a client's path, and the requests on them.
+//! A link, which is one attempt of a client's path, and how the session's handler sees it.
 
-use crate::{conn::Conn, session::Session, slot::Slot, Path};
 use base::linux::{
     prelude::*,
     sync::{
-        atomic::{Atomic, Relaxed},
-        new_mutex, new_spinlock_irq, Arc, Mutex, SetOnce, SpinLockIrq,
+        atomic::{Atomic, Full, Relaxed, Release},
+        new_mutex, Arc, Mutex,
     },
 };
 use base::sync::Bell;
-use rdma::{Connection, Event, ProtectionDomain, Watcher};
+use rdma::{Event, Watcher};
 use rtrs::{
     proto::{
+        address::Address,
         connect::{Accept, Request},
         gate::LinkId,
         io::Fence,
-        Violation,
     },
-    Ends, Fifo, Health, Traffic,
+    Cause, Ends, Health, Traffic,
 };
 
-/// What the owner takes over once the client has asked for the handshake.
-pub(crate) struct Parts {
-    /// By connection number.
-    pub(crate) connections: KVec<Option<Connection<Conn>>>,
-    pub(crate) domain: Arc<ProtectionDomain>,
-}
+/// Why a link is closed, or a connection refused, at the word of the session's handler.
+pub(crate) const BARRED: Cause = Cause::new(
+    EACCES,
+    "the allow-list has no rule for this path's address, for a device that the session has open",
+);
 
-/// What the client has asked the owner for.
+/// What the client has sent that the link's owner must answer.
 #[derive(Default)]
-pub(crate) struct Wishes {
-    /// A copy of the info request.
-    pub(crate) handshake: Option<KVec<u8>>,
+pub(crate) struct ControlMessages {
+    pub(crate) info_request: Option<KVec<u8>>,
+    /// The info request has come, and there is no second one.
     pub(crate) greeted: bool,
+    /// How many chunks the client wants in all.
     pub(crate) chunks: usize,
+    /// The latest fence, until it stands.
     pub(crate) fence: Option<Fence>,
 }
 
-/// What a link has from its handshake on.
-pub(crate) struct Ready {
-    pub(crate) session: Arc<Session>,
-    pub(crate) slots: KVVec<Pin<KBox<Slot>>>,
-    /// The ids that the worker must serve.
-    pub(crate) queued: Pin<KBox<SpinLockIrq<Fifo<u16>>>>,
-}
-
-/// What the handlers of a link's connections share with its owner and its worker.
+/// What a link has in every phase. It holds no buffer, connection or device.
 #[pin_data]
 pub(crate) struct Link {
     pub(crate) id: LinkId,
@@ -55,62 +47,44 @@ pub(crate) struct Link {
     pub(crate) request: Request,
     pub(crate) terms: Accept,
     pub(crate) ends: Ends,
-    pub(crate) health: Arc<Health>,
-    pub(crate) path: Path,
     #[pin]
-    pub(crate) parts: Mutex<Option<Parts>>,
+    pub(crate) health: Health,
     #[pin]
-    pub(crate) wishes: Mutex<Wishes>,
-    pub(crate) ready: SetOnce<Ready>,
-    /// Wakes the worker.
-    pub(crate) work: Arc<Bell>,
-    /// Some request may be waiting at its gate.
-    pub(crate) holding: Atomic<bool>,
-    /// It starts no more requests, and its directory is gone.
-    pub(crate) quiet: Atomic<bool>,
+    pub(crate) control: Mutex<ControlMessages>,
+    pub(crate) barred: Atomic<bool>,
+    /// The client is to be told to look at its session again.
+    pub(crate) news: Atomic<bool>,
     pub(crate) traffic: Traffic,
     pub(crate) send_queue_waits: Atomic<u64>,
 }
 
 impl Link {
-    pub(crate) fn new(
-        request: Request,
-        terms: Accept,
-        ends: Ends,
-        domain: Arc<ProtectionDomain>,
-    ) -> Result<Arc<Self>> {
+    pub(crate) fn new(request: Request, terms: Accept, ends: Ends) -> Result<Arc<Self>> {
         static NEXT_ID: Atomic<u64> = Atomic::new(0);
 
-        let mut connections = KVec::with_capacity(request.connections.into(), GFP_KERNEL)?;
-        for _ in 0..request.connections {
-            connections.push(None, GFP_KERNEL)?;
-        }
-        let bell = || Arc::pin_init(Bell::new(), GFP_KERNEL);
-        let (owner, work, traffic) = (bell()?, bell()?, Traffic::new()?);
-        let health = Arc::pin_init(Health::new(owner), GFP_KERNEL)?;
-        let path = Path::new(request, ends.client, health.clone())?;
+        let (bell, traffic) = (Arc::pin_init(Bell::new(), GFP_KERNEL)?, Traffic::new()?);
         let link = pin_init!(Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
             request,
             terms,
             ends,
-            health,
-            path,
-            parts <- new_mutex!(Some(Parts { connections, domain })),
-            wishes <- new_mutex!(Wishes::default()),
-            ready: SetOnce::new(),
-            work,
-            holding: Atomic::new(false),
-            quiet: Atomic::new(false),
+            health <- Health::new(bell),
+            control <- new_mutex!(ControlMessages::default()),
+            barred: Atomic::new(false),
+            news: Atomic::new(false),
             traffic,
             send_queue_waits: Atomic::new(0),
         });
         Arc::pin_init(link, GFP_KERNEL)
     }
 
-    #[inline]
-    pub(crate) fn ready(&self) -> Result<&Ready, Violation> {
-        (self.ready.as_ref()).ok_or(Violation("message before the handshake"))
+    pub(crate) fn bar(&self) {
+        self.health.fail(BARRED);
+        self.barred.store(true, Release);
+    }
+
+    pub(crate) fn addresses(&self) -> [Address; 2] {
+        [self.ends.client, self.ends.server]
     }
 
     pub(crate) fn depth(&self) -> usize {
@@ -126,25 +100,55 @@ impl Link {
     }
 }
 
-impl Ready {
-    pub(crate) fn new(session: Arc<Session>, slots: KVVec<Pin<KBox<Slot>>>) -> Result<Self> {
-        let queued = new_spinlock_irq!(Fifo::new(slots.len())?);
-        Ok(Self {
-            session,
-            slots,
-            queued: KBox::pin_init(queued, GFP_KERNEL)?,
-        })
-    }
-
-    #[inline]
-    pub(crate) fn slot(&self, id: u16) -> Result<&Slot, Violation> {
-        let slot = self.slots.get(usize::from(id));
-        slot.map(|slot| &**slot).ok_or(Violation("id out of range"))
-    }
-}
-
 impl Watcher for Link {
     fn event(&self, event: Event<'_>) {
         self.health.watch(&event);
+    }
+}
+
+/// One link of a client's path. A reconnect makes another.
+///
+/// It holds none of the link's buffers, connections or devices, and may be dropped in any context.
+#[derive(Clone)]
+pub struct Path(pub(crate) Arc<Link>);
+
+impl Path {
+    /// The client's address.
+    pub fn address(&self) -> Address {
+        self.0.ends.client
+    }
+
+    /// The number that the client has drawn for its session. It keeps it across reconnects.
+    pub fn session_uuid(&self) -> [u8; 16] {
+        self.0.request.session
+    }
+
+    /// Whether the client had tried to connect this path before.
+    pub fn is_reconnect(&self) -> bool {
+        // Both the C client and ours count from 1.
+        self.0.request.attempt != 1
+    }
+
+    /// Whether the link has not failed.
+    pub fn is_up(&self) -> bool {
+        !self.0.health.has_failed()
+    }
+
+    /// Whether both stand for the same link.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Closes the link because its address has no right to the session. Never sleeps.
+    pub fn bar(&self) {
+        self.0.bar();
+    }
+
+    /// Tells the client to look at its session again. Never sleeps.
+    ///
+    /// A client that has agreed on no extension is not told.
+    pub fn notify(&self) {
+        self.0.news.xchg(true, Full);
+        self.0.health.bell.ring();
     }
 }

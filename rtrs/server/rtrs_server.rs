@@ -1,34 +1,48 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The RTRS server: accepts sessions over RDMA and hands their requests to a [`Service`].
+//!
+//! Locks are taken in this order:
+//!
+//! 1. the directory's mutex, or a link's `connections`
+//! 2. a link's `control`, or a connection's send queue
+//! 3. a slot's `state`
+//! 4. a gate, or the worker's `queued`
+//! 5. those inside `Health` and `Bell`
+//!
+//! [`Service::open_session`] runs under the directory's mutex, a [`SessionHandler`] under no lock.
 
 #![deny(unsafe_code)]
 
 mod accept;
 mod admit;
+mod chunk;
 mod conn;
 mod directory;
-mod handshake;
+mod fence;
+mod grant;
 mod limits;
 mod link;
+mod mailbox;
+mod outbox;
 mod owner;
-mod path;
-mod request;
+mod receive;
 mod session;
+mod setup;
 mod slot;
 mod sysfs;
 mod trace;
 mod worker;
 
 pub use accept::Server;
-pub use path::Path;
-pub use request::Request;
+pub use conn::{Request, SessionHandler};
+pub use directory::Service;
+pub use link::Path;
 pub use rtrs::proto::{address::Address, io::Direction};
-pub use session::{Service, SessionHandler};
 
-use base::linux::{page::PAGE_SIZE, prelude::*, sync::Arc};
-use base::{sync::Rcu, sysfs::Class};
-use rtrs::proto::{heartbeat, imm::Geometry};
+use base::{linux::prelude::*, sysfs::Class};
+use rtrs::proto::heartbeat;
+use sysfs::CLASS;
 
 base::module! {
     type: Module,
@@ -90,29 +104,11 @@ base::module! {
     },
 }
 
-static CLASS: Rcu<Arc<Class>> = Rcu::new();
-
-/// The chunks that the parameters ask for.
-fn geometry() -> Result<Geometry> {
-    let chunk_size = params::max_chunk_size.get();
-    if !chunk_size.is_power_of_two() || (chunk_size as usize) < 2 * PAGE_SIZE {
-        pr_err!(
-            "max_chunk_size must be a power of two, at least {}\n",
-            2 * PAGE_SIZE
-        );
-        return Err(EINVAL);
-    }
-    Geometry::new(params::sess_queue_depth.get(), chunk_size).map_err(|violation| {
-        pr_err!("bad sess_queue_depth or max_chunk_size: {}\n", violation.0);
-        EINVAL
-    })
-}
-
 struct Module;
 
 impl base::linux::Module for Module {
     fn init(module: &'static ThisModule) -> Result<Self> {
-        geometry()?;
+        limits::geometry()?;
         let class = Class::new(c"rtrs-server", module)?;
         CLASS.replace(Some(KBox::new(class, GFP_KERNEL)?));
         Ok(Self)

@@ -1,26 +1,49 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One request id on one link: its buffers, and the work requests that it needs.
+//! A link's slots. Each has the buffers of one request id, and the request that is using them.
 
-use crate::Direction;
+use crate::{link::Link, session::Session};
 use base::linux::{
     prelude::*,
-    sync::{new_spinlock_irq, SetOnce, SpinLockIrq},
+    sync::{atomic::Atomic, new_spinlock_irq, Arc, SetOnce, SpinLockIrq},
 };
-use rdma::{DmaBuffer, MemoryRegion, Remote, SendQueue, Span};
+use base::sync::Bell;
+use rdma::{Direction::Outgoing, DmaBuffer, MemoryRegion, ProtectionDomain, Remote, Span};
 use rtrs::{
     proto::{
-        connect::Accept,
-        imm::Imm,
-        io::{Descriptor, Message, NewKey},
-        mailbox::{ReplyRecord, HEADER_LEN},
-        Violation,
+        io::{Descriptor, Direction, Message},
+        mailbox, Violation,
     },
-    Cause, Mailbox,
+    Fifo,
 };
 
-/// The most work requests in a reply: data, registration and the new key.
-pub(crate) const MAX_REPLY_COST: usize = 3;
+/// Where a request's data is while it is served.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Storage {
+    /// In the chunk, which the client can still write: `always_invalidate` is off.
+    OpenChunk,
+    /// In the chunk, whose key is invalidated first.
+    ClosedChunk,
+    /// In the slot's private buffer.
+    Private,
+}
+
+/// What the reply to a request in a chunk must know.
+#[derive(Clone, Copy)]
+pub(crate) struct ByChunk {
+    /// Where a read's data goes.
+    pub(crate) target: Remote,
+    /// How much of the chunk the request occupies.
+    pub(crate) used: u32,
+}
+
+/// The way that a request came, and that its reply takes. `mailbox` and `chunk` each have a
+/// `read` and a `reply`.
+#[derive(Clone, Copy)]
+pub(crate) enum Via {
+    Mailbox,
+    Chunk(ByChunk),
+}
 
 /// The checked copy of a request's header.
 #[derive(Clone, Copy)]
@@ -29,31 +52,25 @@ pub(crate) struct Arrival {
     pub(crate) cid: u16,
     pub(crate) direction: Direction,
     pub(crate) data_len: u32,
-    /// It came through the mailbox, and so does its reply.
-    pub(crate) by_mail: bool,
-    /// Its data is in the slot's private buffer, not in the chunk.
-    pub(crate) private: bool,
-    /// Where a read's data goes, unless by mail.
-    pub(crate) target: Remote,
-    /// How much of the chunk it occupies.
-    pub(crate) chunk_used: u32,
+    pub(crate) storage: Storage,
+    pub(crate) via: Via,
 }
 
-impl Arrival {
-    /// Whether the chunk is closed to the client while the request is served.
-    #[inline]
-    pub(crate) fn closes_chunk(&self, terms: &Accept) -> bool {
-        terms.new_keys && !self.private
-    }
+/// A request whose message is still in memory that the client can write.
+pub(crate) struct Incoming<'a> {
+    pub(crate) arrival: Arrival,
+    pub(crate) message: Span<'a>,
+    /// What must be copied to the private buffer.
+    pub(crate) data: Option<Span<'a>>,
 }
 
-/// What else is going on on a reply's connection.
-#[derive(Clone, Copy)]
-pub(crate) struct Company {
-    /// Requests that have not been answered.
-    pub(crate) serving: usize,
-    /// No other reply is in sight.
-    pub(crate) alone: bool,
+/// The result of a request, on its way to the client.
+pub(crate) struct Reply<'a> {
+    pub(crate) id: u16,
+    /// Positive, or zero.
+    pub(crate) errno: u16,
+    /// What a successful read returns, unless that is nothing.
+    pub(crate) data: Option<Span<'a>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,32 +85,54 @@ pub(crate) enum Phase {
     Served,
 }
 
+impl Arrival {
+    /// Its phase once it has taken its gate.
+    #[inline]
+    pub(crate) fn past_the_gate(&self) -> Phase {
+        match self.storage {
+            Storage::ClosedChunk => Phase::Invalidating,
+            Storage::OpenChunk | Storage::Private => self.servable(),
+        }
+    }
+
+    /// Its phase once it is ready to be served.
+    #[inline]
+    pub(crate) fn servable(&self) -> Phase {
+        // Admin requests may sleep for long, and their connection must keep answering heartbeats.
+        match self.cid {
+            0 => Phase::Queued,
+            _ => Phase::Served,
+        }
+    }
+}
+
 pub(crate) struct State {
     pub(crate) request: Option<(Phase, Arrival)>,
     /// The message of a request that could not be served at once.
     pub(crate) message: Message,
-    exposure: Option<MemoryRegion>,
+    /// What opens the chunk to the client.
+    pub(crate) region: Option<MemoryRegion>,
 }
 
 #[pin_data]
 pub(crate) struct Slot {
     /// Memory that the client writes to. Each link has its own, so that no late packet of a lost
     /// path can land in a request that came over another.
-    chunk: SetOnce<DmaBuffer>,
+    pub(crate) chunk: SetOnce<DmaBuffer>,
     /// Small requests are served from here, out of the client's reach.
     private: Option<DmaBuffer>,
     /// Where a new key or a grant is sent from.
-    note: DmaBuffer,
+    pub(crate) note: DmaBuffer,
     #[pin]
     pub(crate) state: SpinLockIrq<State>,
 }
 
 impl Slot {
-    pub(crate) fn new(private: Option<DmaBuffer>, note: DmaBuffer) -> Result<Pin<KBox<Self>>> {
+    fn new(private: Option<DmaBuffer>, note: DmaBuffer) -> Result<Pin<KBox<Self>>> {
         let state = State {
             request: None,
             message: Message::default(),
-            exposure: None,
+            region: None,
         };
         let slot = pin_init!(Self {
             chunk: SetOnce::new(),
@@ -104,143 +143,61 @@ impl Slot {
         KBox::pin_init(slot, GFP_KERNEL)
     }
 
-    /// The private buffer or the chunk.
     #[inline]
-    pub(crate) fn buffer(&self, private: bool) -> Result<&DmaBuffer, Violation> {
-        let buffer = match private {
-            true => self.private.as_ref(),
-            false => self.chunk.as_ref(),
+    pub(crate) fn buffer(&self, storage: Storage) -> Result<&DmaBuffer, Violation> {
+        let buffer = match storage {
+            Storage::OpenChunk | Storage::ClosedChunk => self.chunk.as_ref(),
+            Storage::Private => self.private.as_ref(),
         };
         buffer.ok_or(Violation("request in a chunk that was not granted"))
     }
+}
 
-    /// Opens a new chunk, with one work request, and describes it.
-    pub(crate) fn open_chunk(
-        &self,
-        queue: &mut SendQueue<'_>,
-        (chunk, mut exposure): (DmaBuffer, MemoryRegion),
-    ) -> Result<Descriptor> {
-        queue.register(&mut exposure)?;
-        let descriptor = rtrs::describe(exposure.remote(), chunk.size());
-        self.state.lock().exposure = Some(exposure);
-        self.chunk.populate(chunk);
-        Ok(descriptor)
-    }
+/// A link's slots, by id, and what its worker must look at.
+pub(crate) struct RequestTable {
+    pub(crate) session: Arc<Session>,
+    slots: KVVec<Pin<KBox<Slot>>>,
+    /// The ids that the worker must serve.
+    pub(crate) queued: Pin<KBox<SpinLockIrq<Fifo<u16>>>>,
+    /// Some request may be waiting at its gate.
+    pub(crate) holding: Atomic<bool>,
+    /// Wakes the worker.
+    pub(crate) work: Arc<Bell>,
+}
 
-    /// Tells the client of chunk `id`, with one work request.
-    pub(crate) fn grant(&self, queue: &mut SendQueue<'_>, id: u16, chunk: &Descriptor) -> Result {
-        self.send_note(queue, &chunk.encode(), Imm::Grant(id.into()))
-    }
-
-    fn send_note(&self, queue: &mut SendQueue<'_>, bytes: &[u8], immediate: Imm) -> Result {
-        let note = self.note.at(0, bytes.len())?;
-        note.write(bytes)?;
-        queue.send(note, Some(immediate.encode()))
-    }
-
-    /// Closes the chunk; the completion is tagged with `id`. Returns false if there is no room.
-    pub(crate) fn invalidate(&self, queue: &mut SendQueue<'_>, id: u16) -> Result<bool, Cause> {
-        if queue.room() == 0 {
-            return Ok(false);
-        }
-        queue.invalidate(
-            self.state.lock().exposure.as_ref().ok_or(EINVAL)?,
-            id.into(),
-        )?;
-        Ok(true)
-    }
-
-    /// Sends the reply and frees the slot. Returns false if there is no room for all of it.
-    #[inline(always)]
-    pub(crate) fn reply(
-        &self,
-        queue: &mut SendQueue<'_>,
-        mailbox: Option<&mut Mailbox>,
-        company: Company,
-        terms: &Accept,
-        errno: u16,
-    ) -> Result<bool, Cause> {
-        let mut state = self.state.lock();
-        let (_, arrival) = state.request.ok_or(EINVAL)?;
-        let data = match (arrival.direction, errno, arrival.data_len as usize) {
-            (Direction::Read, 0, len @ 1..) => Some(self.buffer(arrival.private)?.at(0, len)?),
-            _ => None,
+impl RequestTable {
+    pub(crate) fn new(link: &Link, session: Arc<Session>, pd: &ProtectionDomain) -> Result<Self> {
+        let (terms, depth) = (&link.terms, link.depth());
+        let private = match terms.new_keys || terms.features.mailbox {
+            true => depth,
+            false => 0,
         };
-        let sent = match mailbox.filter(|_| arrival.by_mail) {
-            Some(mailbox) => Self::mail(queue, mailbox, company, &arrival, data, errno)?,
-            None => self.post(queue, &mut state, terms, &arrival, data, errno)?,
-        };
-        if sent {
-            state.request = None;
+        let mut private = DmaBuffer::many(pd, private, mailbox::MAX_DATA, Outgoing)?.into_iter();
+        let mut slots = KVVec::with_capacity(depth, GFP_KERNEL)?;
+        for note in DmaBuffer::many(pd, depth, Descriptor::LEN, Outgoing)? {
+            slots.push(Slot::new(private.next(), note)?, GFP_KERNEL)?;
         }
-        Ok(sent)
+        Ok(Self {
+            session,
+            slots,
+            queued: KBox::pin_init(new_spinlock_irq!(Fifo::new(depth)?), GFP_KERNEL)?,
+            holding: Atomic::new(false),
+            work: Arc::pin_init(Bell::new(), GFP_KERNEL)?,
+        })
     }
 
     #[inline]
-    fn mail(
-        queue: &mut SendQueue<'_>,
-        mailbox: &mut Mailbox,
-        company: Company,
-        arrival: &Arrival,
-        data: Option<Span<'_>>,
-        errno: u16,
-    ) -> Result<bool> {
-        if company.alone && errno == 0 && mailbox.send_lone(queue, arrival.id, data)? {
-            return Ok(true);
-        }
-        let record = ReplyRecord {
-            id: arrival.id,
-            errno,
-            data_len: data.map_or(0, |_| arrival.data_len as u16),
-        };
-        let Some(span) = mailbox.reserve(queue, record.size(), company.serving)? else {
-            return Ok(false);
-        };
-        let (pages, at) = span.pages();
-        pages.write(at, &record.encode())?;
-        if let Some((source, from)) = data.map(|data| data.pages()) {
-            pages.copy_from(at + HEADER_LEN, source, from, record.data_len.into())?;
-        }
-        Ok(true)
+    pub(crate) fn slot(&self, id: u16) -> Result<&Slot, Violation> {
+        let slot = self.slots.get(usize::from(id));
+        slot.map(|slot| &**slot).ok_or(Violation("id out of range"))
     }
 
-    #[inline(always)]
-    fn post(
-        &self,
-        queue: &mut SendQueue<'_>,
-        state: &mut State,
-        terms: &Accept,
-        arrival: &Arrival,
-        data: Option<Span<'_>>,
-        errno: u16,
-    ) -> Result<bool, Cause> {
-        let (id, reopens) = (arrival.id, arrival.closes_chunk(terms));
-        // Without a key to return, the reply rides on the data.
-        let cost = 1 + usize::from(terms.new_keys && data.is_some()) + usize::from(reopens);
-        if queue.room() < cost {
-            return Ok(false);
+    /// Frees the gates of the requests that were never served, once nothing can serve them.
+    pub(crate) fn drop_unserved(&self) {
+        for slot in &self.slots {
+            let unserved = (slot.state.lock().request)
+                .take_if(|(phase, _)| matches!(phase, Phase::Invalidating | Phase::Queued));
+            unserved.inspect(|(_, arrival)| self.session.leave(arrival.id));
         }
-        let used = self.buffer(false)?.at(0, arrival.chunk_used as usize)?;
-        used.sync_for_device(queue.domain())?;
-
-        let reply = Imm::Reply {
-            id: id.into(),
-            errno,
-        };
-        if !terms.new_keys {
-            let target = data.map_or(Remote::default(), |_| arrival.target);
-            queue.write(data, target, Some(reply.encode()), None)?;
-            return Ok(true);
-        }
-        if data.is_some() {
-            queue.write(data, arrival.target, None, None)?;
-        }
-        let exposure = state.exposure.as_mut().ok_or(EINVAL)?;
-        if reopens {
-            queue.register(exposure)?;
-        }
-        let key = exposure.remote().key;
-        self.send_note(queue, &NewKey { id, key }.encode(), reply)?;
-        Ok(true)
     }
 }

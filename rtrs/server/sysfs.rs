@@ -7,39 +7,30 @@ use base::linux::{
     prelude::*,
     sync::{atomic::Relaxed, Arc},
 };
-use base::sysfs::{Attr, Dir};
+use base::sync::Rcu;
+use base::sysfs::{Attr, Class, Dir};
 use rtrs::{expect_one, Cause};
 
-/// A session's directory and its `paths`, which goes first.
-pub(crate) struct SessionDirs {
-    paths: Dir,
-    _session: Dir,
+pub(crate) static CLASS: Rcu<Arc<Class>> = Rcu::new();
+
+/// A session's directory with its `paths`, or a path's with its `stats`. The inner one goes first.
+pub(crate) struct Dirs {
+    inner: Dir,
+    _outer: Dir,
 }
 
-impl SessionDirs {
-    pub(crate) fn new(name: &[u8]) -> Result<Self> {
-        let class = crate::CLASS.read(|class| class.cloned()).ok_or(ENODEV)?;
+impl Dirs {
+    pub(crate) fn session(name: &[u8]) -> Result<Self> {
+        let class = CLASS.read(|class| class.cloned()).ok_or(ENODEV)?;
         let dir = class.device(name, Arc::new((), GFP_KERNEL)?, &[])?;
-        Ok(Self {
-            paths: dir.empty_child(b"paths")?,
-            _session: dir,
-        })
+        let inner = dir.empty_child(b"paths")?;
+        Ok(Self { inner, _outer: dir })
     }
-}
 
-/// A path's directory and its `stats`, which goes first.
-pub(crate) struct PathDirs {
-    _stats: Dir,
-    _path: Dir,
-}
-
-impl PathDirs {
-    pub(crate) fn new(parent: &SessionDirs, link: &Arc<Link>) -> Result<Self> {
-        let dir = (parent.paths).child(link.ends.name()?.to_bytes(), link.clone(), &PATH)?;
-        Ok(Self {
-            _stats: dir.child(b"stats", link.clone(), &STATS)?,
-            _path: dir,
-        })
+    pub(crate) fn path(session: &Self, link: &Arc<Link>) -> Result<Self> {
+        let dir = (session.inner).child(link.ends.name()?.to_bytes(), link.clone(), &PATH)?;
+        let inner = dir.child(b"stats", link.clone(), &STATS)?;
+        Ok(Self { inner, _outer: dir })
     }
 }
 

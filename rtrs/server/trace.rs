@@ -5,26 +5,25 @@
 #[path = "../../bindings/trace/rtrs_srv.rs"]
 mod events;
 
-use crate::{link::Link, Direction};
+use crate::{link::Link, session::Session};
 use base::text::Escaped;
+use rtrs::proto::io::Direction;
 
 /// Request `id` of `link` is answered. Its id must not be free yet.
 #[inline(always)]
-pub(crate) fn reply(link: &Link, id: u16, direction: Direction, errno: u16) {
+pub(crate) fn reply(session: &Session, link: &Link, id: u16, direction: Direction, errno: u16) {
     events::send_io_resp_imm(|emit| {
-        if let Ok(ready) = link.ready() {
-            emit(
-                &Escaped(&ready.session.name),
-                &link.ends,
-                match link.health.has_failed() {
-                    true => events::CLOSING,
-                    false => events::CONNECTED,
-                },
-                id.into(),
-                direction == Direction::Write,
-                link.terms.new_keys,
-                -i32::from(errno),
-            );
-        }
+        emit(
+            &Escaped(&session.name),
+            &link.ends,
+            match link.health.has_failed() {
+                true => events::CLOSING,
+                false => events::CONNECTED,
+            },
+            id.into(),
+            direction == Direction::Write,
+            link.terms.new_keys,
+            -i32::from(errno),
+        );
     });
 }

@@ -4,14 +4,15 @@
 
 use crate::{
     admit,
-    conn::Conn,
+    conn::{Conn, Established},
     directory::Directory,
-    link::{Link, Ready},
+    fence::ABANDONED,
+    link::Link,
     slot::Phase,
 };
 use base::linux::{
     prelude::*,
-    sync::{atomic::Full, Arc},
+    sync::{atomic::Full, Arc, ArcBorrow},
 };
 use rdma::QueuePair;
 use rtrs::{proto::gate::Admission, Cause};
@@ -19,77 +20,54 @@ use rtrs::{proto::gate::Admission, Cause};
 pub(crate) struct Worker {
     pub(crate) directory: Arc<Directory>,
     pub(crate) link: Arc<Link>,
+    pub(crate) established: Arc<Established>,
     pub(crate) queue_pairs: KVec<Arc<QueuePair<Conn>>>,
 }
 
 impl Worker {
     /// Runs until the link has failed and the worker's bell is rung.
     pub(crate) fn run(&self) {
-        let link = &self.link;
-        while !link.health.has_failed() {
-            link.health.require(self.work());
-            link.work.wait(None);
+        while !self.link.health.has_failed() {
+            self.link.health.require(self.work());
+            self.established.table.work.wait(None);
         }
     }
 
     fn work(&self) -> Result<(), Cause> {
-        let ready = self.link.ready()?;
-        if self.link.holding.xchg(false, Full) {
-            (0..self.link.terms.geometry.queue_depth()).try_for_each(|id| self.knock(ready, id))?;
+        let table = &self.established.table;
+        if table.holding.xchg(false, Full) {
+            (0..self.link.terms.geometry.queue_depth()).try_for_each(|id| self.retry_gate(id))?;
         }
         loop {
-            let next = ready.queued.lock().pop();
+            let next = table.queued.lock().pop();
             let Some(id) = next.filter(|_| !self.link.health.has_failed()) else {
                 return Ok(());
             };
-            let state = ready.slot(id)?.state.lock();
+            let state = table.slot(id)?.state.lock();
             if let Some((Phase::Queued, arrival)) = state.request {
-                let (queue_pair, message) = (self.queue_pair(arrival.cid)?, state.message.clone());
-                admit::enter(
-                    queue_pair.as_arc_borrow(),
-                    ready,
-                    state,
-                    Phase::Served,
-                    &arrival,
-                    message.as_bytes(),
-                )?;
+                let qp = self.queue_pair(arrival.cid)?;
+                admit::resume(qp, &self.established, state, (Phase::Served, &arrival))?;
             }
         }
     }
 
     /// Looks again at request `id`, if it waits at its gate.
-    fn knock(&self, ready: &Ready, id: u16) -> Result<(), Cause> {
-        const ABANDONED: Cause = Cause::new(ECONNRESET, "the client has moved to another path");
-
-        let link = &self.link;
-        let state = ready.slot(id)?.state.lock();
+    fn retry_gate(&self, id: u16) -> Result<(), Cause> {
+        let (link, table) = (&self.link, &self.established.table);
+        let state = table.slot(id)?.state.lock();
         let Some((Phase::Held, arrival)) = state.request else {
             return Ok(());
         };
-        let queue_pair = self.queue_pair(arrival.cid)?.as_arc_borrow();
-        match ready
-            .session
-            .knock(id, link.id, &link.health, &link.work, true)
-        {
+        let qp = self.queue_pair(arrival.cid)?;
+        match table.session.resume(id, link) {
             Some(Admission::Go) => {
-                let (phase, message) = (
-                    admit::past_the_gate(&queue_pair, &arrival),
-                    state.message.clone(),
-                );
-                admit::enter(
-                    queue_pair,
-                    ready,
-                    state,
-                    phase,
-                    &arrival,
-                    message.as_bytes(),
-                )
+                let next = (arrival.past_the_gate(), &arrival);
+                admit::resume(qp, &self.established, state, next)
             }
             Some(Admission::Wait { abandoned }) => {
                 drop(state);
-                link.holding.xchg(true, Full);
-                self.directory
-                    .fail_links(ABANDONED, |other| other.id == abandoned);
+                table.holding.xchg(true, Full);
+                (self.directory).with_active(link, |links| links.abandon(abandoned));
                 Ok(())
             }
             Some(Admission::Superseded) => Err(ABANDONED),
@@ -97,7 +75,8 @@ impl Worker {
         }
     }
 
-    fn queue_pair(&self, cid: u16) -> Result<&Arc<QueuePair<Conn>>> {
-        self.queue_pairs.get(usize::from(cid)).ok_or(EINVAL)
+    fn queue_pair(&self, cid: u16) -> Result<ArcBorrow<'_, QueuePair<Conn>>> {
+        let queue_pair = self.queue_pairs.get(usize::from(cid)).ok_or(EINVAL)?;
+        Ok(queue_pair.as_arc_borrow())
     }
 }

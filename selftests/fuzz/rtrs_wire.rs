@@ -241,7 +241,7 @@ fn header(mut input: &[u8]) -> Option<()> {
     assert_eq!(Header::decode(&again[..len], offset), Ok((header, layout)));
 
     let (mut message, len) = (Message::default(), header.message_len.into());
-    message.resize(len).ok()?;
+    message.set(&vec![0; len]).ok()?;
     assert_eq!(message.as_bytes().len(), len);
     Some(())
 }

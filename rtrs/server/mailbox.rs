@@ -1,0 +1,77 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Extension: requests that come in batches through a connection's mailbox, and their replies.
+
+use crate::slot::{Arrival, Incoming, Reply, Storage, Via};
+use base::linux::prelude::*;
+use core::ops::Range;
+use rdma::{DmaBuffer, SendQueue};
+use rtrs::{
+    proto::{
+        io::Direction,
+        mailbox::{ReplyRecord, RequestRecord, HEADER_LEN},
+    },
+    Cause, Mailbox,
+};
+
+/// The checked header of the first request in the part `rest` of the `inbox`.
+#[inline(always)]
+pub(crate) fn header(inbox: &DmaBuffer, rest: &Range<usize>) -> Result<RequestRecord, Cause> {
+    let mut header = [0; HEADER_LEN];
+    inbox.span(rest.clone())?.read(&mut header)?;
+    Ok(RequestRecord::decode(header, rest.len())?)
+}
+
+/// The request from connection `cid` whose header, `record`, lies at `offset` in the `inbox`.
+#[inline(always)]
+pub(crate) fn read(
+    inbox: &DmaBuffer,
+    offset: usize,
+    record: RequestRecord,
+    cid: u16,
+) -> Result<Incoming<'_>> {
+    Ok(Incoming {
+        arrival: Arrival {
+            id: record.id,
+            cid,
+            direction: record.direction,
+            data_len: record.data_len.into(),
+            storage: Storage::Private,
+            via: Via::Mailbox,
+        },
+        message: inbox.at(offset + HEADER_LEN, record.message_len.into())?,
+        data: match record.direction {
+            Direction::Write => Some(inbox.at(offset + record.data_at(), record.data_len.into())?),
+            Direction::Read => None,
+        },
+    })
+}
+
+/// Adds `reply` to the next batch, beside that many `others` in progress, or sends it at once if
+/// it is `alone`. Returns false if there is no room.
+#[inline]
+pub(crate) fn reply(
+    queue: &mut SendQueue<'_>,
+    Reply { id, errno, data }: Reply<'_>,
+    mailbox: &mut Mailbox,
+    others: usize,
+    alone: bool,
+) -> Result<bool> {
+    if alone && errno == 0 && mailbox.send_lone(queue, id, data)? {
+        return Ok(true);
+    }
+    let record = ReplyRecord {
+        id,
+        errno,
+        data_len: data.map_or(0, |data| data.size() as u16),
+    };
+    let Some(span) = mailbox.reserve(queue, record.size(), others)? else {
+        return Ok(false);
+    };
+    let (pages, at) = span.pages();
+    pages.write(at, &record.encode())?;
+    if let Some((source, from)) = data.map(|data| data.pages()) {
+        pages.copy_from(at + HEADER_LEN, source, from, record.data_len.into())?;
+    }
+    Ok(true)
+}

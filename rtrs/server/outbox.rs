@@ -1,0 +1,130 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a connection has to send, in the order in which it gets the send queue.
+
+use crate::{
+    chunk, mailbox,
+    slot::{Reply, RequestTable, Via},
+};
+use base::linux::{
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
+use rdma::SendQueue;
+use rtrs::{proto::io::Direction, Cause, Fifo, Mailbox, Signals};
+
+/// What a request needs the send queue for.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Job {
+    pub(crate) id: u16,
+    /// The errno to reply with, or `None` to invalidate the chunk's key.
+    pub(crate) reply: Option<u16>,
+}
+
+/// How busy a connection is, which decides whether a reply waits for others.
+pub(crate) struct Activity {
+    /// Requests that the session's handler has and has not answered.
+    pub(crate) serving: Atomic<usize>,
+    /// Several requests are being delivered. Replies that are ready by the end leave together.
+    pub(crate) delivering: Atomic<bool>,
+}
+
+/// What the send queue's lock protects.
+pub(crate) struct Outbox {
+    /// The wait list. It has at most one job per id.
+    waiting: Fifo<Job>,
+    pub(crate) signals: Signals,
+    pub(crate) mailbox: Option<Mailbox>,
+}
+
+/// What sending needs besides the [`Outbox`].
+type Context<'a> = (&'a RequestTable, &'a Activity);
+
+impl Outbox {
+    pub(crate) fn new(depth: usize) -> Result<Self> {
+        Ok(Self {
+            waiting: Fifo::new(depth)?,
+            signals: Signals::default(),
+            mailbox: None,
+        })
+    }
+
+    /// Does `job` now, or puts it on the wait list. `waits` counts those that found the queue full.
+    #[inline(always)]
+    pub(crate) fn begin(
+        &mut self,
+        queue: &mut SendQueue<'_>,
+        cx: Context<'_>,
+        job: Job,
+        waits: &Atomic<u64>,
+    ) -> Result<(), Cause> {
+        if self.waiting.waiting() != 0 || !self.attempt(queue, cx, job, true)? {
+            // Whatever brings room back pumps.
+            self.waiting.push(job)?;
+            if queue.room() < chunk::MAX_REPLY_COST {
+                waits.add(1, Relaxed);
+            }
+        }
+        self.flush_mail(queue, cx)
+    }
+
+    /// Sends all that can be sent.
+    pub(crate) fn pump(&mut self, queue: &mut SendQueue<'_>, cx: Context<'_>) -> Result<(), Cause> {
+        self.signals.flush(queue)?;
+        while let Some(job) = self.waiting.front() {
+            if !self.attempt(queue, cx, job, false)? {
+                break;
+            }
+            self.waiting.pop();
+        }
+        self.flush_mail(queue, cx)
+    }
+
+    /// Does a job that is `fresh` or has waited. Returns false if there is no room.
+    #[inline(always)]
+    fn attempt(
+        &mut self,
+        queue: &mut SendQueue<'_>,
+        (table, activity): Context<'_>,
+        Job { id, reply }: Job,
+        fresh: bool,
+    ) -> Result<bool, Cause> {
+        let slot = table.slot(id)?;
+        let Some(errno) = reply else {
+            return chunk::invalidate(queue, slot, id);
+        };
+        let mut state = slot.state.lock();
+        let (_, arrival) = state.request.ok_or(EINVAL)?;
+        let data = match (arrival.direction, errno, arrival.data_len as usize) {
+            (Direction::Read, 0, len @ 1..) => Some(slot.buffer(arrival.storage)?.at(0, len)?),
+            _ => None,
+        };
+        let reply = Reply { id, errno, data };
+        let sent = match arrival.via {
+            Via::Mailbox => {
+                let others = activity.serving.load(Relaxed);
+                let alone = fresh && others == 0 && !activity.delivering.load(Relaxed);
+                let ring = self.mailbox.as_mut().ok_or(EINVAL)?;
+                mailbox::reply(queue, reply, ring, others, alone)?
+            }
+            Via::Chunk(by) => {
+                let region = state.region.as_mut();
+                chunk::reply(queue, reply, (by, arrival.storage), slot, region)?
+            }
+        };
+        if sent {
+            state.request = None;
+        }
+        Ok(sent)
+    }
+
+    #[inline]
+    fn flush_mail(&mut self, queue: &mut SendQueue<'_>, cx: Context<'_>) -> Result<(), Cause> {
+        if let (Some(mailbox), (_, activity)) = (&mut self.mailbox, cx) {
+            if !activity.delivering.load(Relaxed) {
+                mailbox.flush(queue, activity.serving.load(Relaxed), None)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A link's connections, which arrive one by one and then pass to its owner.
+
+use crate::{conn::Conn, link::Link, outbox::Outbox};
+use base::linux::{
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
+use rdma::{Config, ConnectRequest, Connection, Polling, ProtectionDomain, QueuePair};
+use rtrs::{
+    proto::{
+        info,
+        io::{Descriptor, Fence},
+        Violation,
+    },
+    Cause, SEND_DEPTH,
+};
+
+pub(crate) struct Connections {
+    /// By connection number.
+    pub(crate) all: KVec<Option<Connection<Conn>>>,
+    pub(crate) domain: Arc<ProtectionDomain>,
+}
+
+impl Connections {
+    pub(crate) fn queue_pairs(&self) -> Result<KVec<Arc<QueuePair<Conn>>>, Cause> {
+        let mut all = KVec::with_capacity(self.all.len(), GFP_KERNEL)?;
+        for place in &self.all {
+            let connection =
+                (place.as_ref()).ok_or(Violation("handshake before all connections"))?;
+            all.push(connection.queue_pair().clone(), GFP_KERNEL)?;
+        }
+        Ok(all)
+    }
+}
+
+/// A link as the listener sees it.
+#[pin_data]
+pub(crate) struct Setup {
+    pub(crate) link: Arc<Link>,
+    /// The owner takes them when it stops waiting for the handshake.
+    #[pin]
+    pub(crate) connections: Mutex<Option<Connections>>,
+}
+
+impl Setup {
+    pub(crate) fn new(link: Arc<Link>, domain: Arc<ProtectionDomain>) -> Result<Arc<Self>> {
+        let mut all = KVec::with_capacity(link.request.connections.into(), GFP_KERNEL)?;
+        for _ in 0..link.request.connections {
+            all.push(None, GFP_KERNEL)?;
+        }
+        let setup = pin_init!(Self {
+            link,
+            connections <- new_mutex!(Some(Connections { all, domain })),
+        });
+        Arc::pin_init(setup, GFP_KERNEL)
+    }
+
+    /// Accepts `incoming` as connection `cid`.
+    pub(crate) fn accept(&self, incoming: &mut ConnectRequest<'_>, cid: u16) -> Result<(), Cause> {
+        let (link, mut connections) = (&self.link, self.connections.lock());
+        let Some(Connections { all, domain }) = &mut *connections else {
+            return Err(Cause::new(ECONNRESET, "the path is past connecting"));
+        };
+        let Some(place @ None) = all.get_mut(usize::from(cid)) else {
+            return Err(Violation("connection number is taken").into());
+        };
+        let mut config = Config::new(domain, Polling::Workqueue);
+        config.send_depth = SEND_DEPTH;
+        config.receive_depth = link.depth();
+        config.vector = link.id as usize + usize::from(cid);
+        let info_len = info::REQUEST_LEN + link.mailboxes() * Descriptor::LEN;
+        let accepted = Outbox::new(link.depth()).and_then(|outbox| {
+            let (conn, terms) = (Conn::new(link.clone(), cid), link.terms.encode());
+            let connection = incoming.accept(&config, link.clone(), conn, outbox, &terms)?;
+            let connection = place.insert(connection);
+            match cid {
+                0 => connection.receive(info_len, Fence::LEN),
+                _ => connection.receive(0, 0),
+            }
+        });
+        (accepted.map_err(Cause::from)).inspect_err(|cause| link.health.fail(*cause))
+    }
+}
