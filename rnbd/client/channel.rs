@@ -22,7 +22,7 @@ use crate::{
         io::{flag, Io, Operation, SECTOR_SIZE},
         message::OpenReply,
     },
-    workers::Signals,
+    wakeups::Signals,
 };
 
 /// A device id, with the only epoch in which it means this device.
@@ -73,8 +73,8 @@ enum Effect {
 
 #[pin_data]
 pub(crate) struct Channel {
-    transport: Arc<Transport>,
-    signals: Arc<Signals>,
+    pub(crate) transport: Arc<Transport>,
+    pub(crate) signals: Arc<Signals>,
     route: AtomicU64,
     /// The last route whose device id the server did not know.
     disowned: AtomicU64,
@@ -169,6 +169,10 @@ impl Channel {
 
     pub(crate) fn known_sectors(&self) -> u64 {
         self.known_sectors.load(Relaxed)
+    }
+
+    pub(crate) fn losses(&self) -> u64 {
+        self.with_ledger(|ledger| ledger.losses())
     }
 
     pub(crate) fn with_ledger<R>(&self, f: impl FnOnce(&mut Ledger) -> R) -> R {
@@ -366,7 +370,7 @@ impl Driver for Channel {
         }
         match result {
             Ok(()) => {}
-            Err(error) if error == ECONNABORTED && self.holds(command) => return Outcome::Retry,
+            Err(ECONNABORTED) if self.holds(command) => return Outcome::Retry,
             Err(error) => self.note_failure(command, &note, error),
         }
         let elapsed = now_ns().saturating_sub(note.start_ns);

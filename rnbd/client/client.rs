@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The sessions by name, and `map_device`.
+//! The sessions by name, each of which lasts as long as it has a disk, a map or an unmap.
 
 use base::linux::{
     prelude::*,
@@ -12,14 +12,16 @@ use block::mq::Major;
 use rtrs_client::{Config, PathAddress};
 
 use crate::{
-    map,
-    proto::{
-        name::Name,
-        options::{MapOptions, Problem},
-    },
+    device::Device,
+    errors::explain_connect,
+    proto::{name::Name, options::MapOptions},
     session::Session,
-    workers::{Running, Signals},
+    wakeups::Signals,
+    workers::Running,
 };
+
+/// How long a forced unmap waits for the server to confirm.
+const FORCED_CLOSE_MS: u64 = 5000;
 
 /// Logs why a map is refused, and evaluates to the error.
 macro_rules! refused {
@@ -34,7 +36,7 @@ pub(crate) use refused;
 enum Entry {
     /// Connecting or closing.
     Changing,
-    /// `users` counts its devices, and the maps that are under way.
+    /// `users` counts its leases.
     Ready { running: Running, users: usize },
 }
 
@@ -64,25 +66,15 @@ impl Client {
         )
     }
 
-    /// Carries out a write to `map_device`.
-    pub(crate) fn map(self: &Arc<Self>, line: &[u8]) -> Result {
-        let options = MapOptions::parse(line, base::cpu::ids() as u32).map_err(|bad| {
-            let too_many = bad.problem == Problem::TooMany;
-            refused!(if too_many { ENOMEM } else { EINVAL }, "{bad}")
-        })?;
-        let session = self.acquire(&options, &addresses(&options)?)?;
-        map::map(Lease::new(self, &session), &options)
-    }
-
-    /// Finds or connects the session, and counts one more user.
-    fn acquire(&self, options: &MapOptions<'_>, paths: &[PathAddress]) -> Result<Arc<Session>> {
-        let name = &options.session;
+    /// Finds or connects the session for a map.
+    pub(crate) fn acquire(&self, options: &MapOptions<'_>) -> Result<Lease<'_>> {
+        let (name, paths) = (&options.session, addresses(options)?);
         let mut sessions = self.sessions.lock();
         while let Some(entry) = sessions.get_mut(name) {
             if let Entry::Ready { running, users } = entry {
                 may_join(&running.session, options)?;
                 *users += 1;
-                return Ok(running.session.clone());
+                return Ok(Lease(self, running.session.clone()));
             }
             if self.settled.wait_interruptible(&mut sessions) {
                 return Err(refused!(EINTR, "interrupted while waiting for {name}"));
@@ -94,7 +86,7 @@ impl Client {
         sessions.try_create_and_insert(name.clone(), Entry::Changing, GFP_KERNEL)?;
         drop(sessions);
 
-        let running = connect(options, paths).map_err(|error| {
+        let running = connect(options, &paths).map_err(|error| {
             self.forget(name);
             refused!(error, "session {name}: {}", explain_connect(error))
         })?;
@@ -103,23 +95,40 @@ impl Client {
             *entry = Entry::Ready { running, users: 1 };
         }
         self.settled.notify_all();
-        Ok(session)
+        Ok(Lease(self, session))
     }
 
-    /// Counts one user less, and closes the session after its last.
+    /// Removes the disk of `device`. Without `force`, only if nobody has it open.
+    pub(crate) fn unmap(&self, session: &Arc<Session>, device: &Device, force: bool) -> Result {
+        let route = device.remove_disk(force)?;
+        // So far the device's name has kept the session, which must last until the server has heard.
+        if let Some(Entry::Ready { users, .. }) = self.sessions.lock().get_mut(&session.name) {
+            *users += 1;
+        }
+        let lease = Lease(self, session.clone());
+        let closing = session.close(&device.name, route);
+        // The disk is gone whatever comes of this. At worst, the session's end closes the device.
+        let _ = closing.and_then(|answer| answer.wait(force.then_some(FORCED_CLOSE_MS)));
+        drop(lease);
+        pr_info!("{}: unmapped\n", *device);
+        Ok(())
+    }
+
+    /// Counts one user less, and closes the session if that leaves it idle.
     fn release(&self, name: &Name) {
         let mut sessions = self.sessions.lock();
-        let last = match sessions.get_mut(name) {
-            Some(entry @ Entry::Ready { users: 1, .. }) => {
-                core::mem::replace(entry, Entry::Changing)
-            }
-            Some(Entry::Ready { users, .. }) => return *users -= 1,
-            // The module is unloading, and has taken the session.
-            Some(Entry::Changing) | None => return,
+        // Otherwise the module is unloading, and has taken the session.
+        let Some(Entry::Ready { running, users }) = sessions.get_mut(name) else {
+            return;
         };
-        drop(sessions);
-        drop(last);
-        self.forget(name);
+        *users -= 1;
+        if *users == 0 && running.session.is_empty() {
+            let entry = sessions.get_mut(name);
+            let idle = entry.map(|entry| core::mem::replace(entry, Entry::Changing));
+            drop(sessions);
+            drop(idle);
+            self.forget(name);
+        }
     }
 
     fn forget(&self, name: &Name) {
@@ -137,7 +146,7 @@ impl Client {
                 drop(running);
                 session.for_each_device(|device| {
                     // By force, it fails only for a device that is gone already.
-                    let _ = device.unmap(true);
+                    let _ = self.unmap(&session, device, true);
                 });
             }
         }
@@ -146,35 +155,20 @@ impl Client {
     }
 }
 
-/// One user of a session. Dropping the last closes the session, and sleeps.
-pub(crate) struct Lease {
-    pub(crate) client: Arc<Client>,
-    pub(crate) session: Arc<Session>,
-}
+/// A map or an unmap that is under way. Only its holder adds or removes a name of the session.
+///
+/// Dropping it may close the session, and sleeps.
+pub(crate) struct Lease<'a>(&'a Client, Arc<Session>);
 
-impl Lease {
-    fn new(client: &Arc<Client>, session: &Arc<Session>) -> Self {
-        Self {
-            client: client.clone(),
-            session: session.clone(),
-        }
+impl Lease<'_> {
+    pub(crate) fn session(&self) -> &Arc<Session> {
+        &self.1
     }
 }
 
-impl Clone for Lease {
-    fn clone(&self) -> Self {
-        if let Some(Entry::Ready { users, .. }) =
-            self.client.sessions.lock().get_mut(&self.session.name)
-        {
-            *users += 1;
-        }
-        Self::new(&self.client, &self.session)
-    }
-}
-
-impl Drop for Lease {
+impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        self.client.release(&self.session.name);
+        self.0.release(&self.1.name);
     }
 }
 
@@ -228,28 +222,4 @@ fn connect(options: &MapOptions<'_>, paths: &[PathAddress]) -> Result<Running> {
     let transport = connection.transport();
     let session = Session::new(&options.session, options.poll_queues, transport, signals)?;
     Running::start(session, connection)
-}
-
-fn explain_connect(error: Error) -> &'static str {
-    const NOT_LISTENING: &str = "the server does not listen, or still has a session of this name, \
-        perhaps a dead one that it has not dropped yet";
-
-    [
-        (EINTR, "interrupted by a signal"),
-        (ENOMEM, "this host or the server is out of memory"),
-        (
-            EINVAL,
-            "an address, 'heartbeat_timeout_ms' or 'retry_delay_ms' is not usable",
-        ),
-        (EEXIST, "option 'path' gives the same path twice"),
-        (EHOSTUNREACH, "this host has no RDMA route to the server"),
-        (ENETUNREACH, "this host has no route to the server"),
-        (EADDRNOTAVAIL, "this host has no such source address"),
-        (ENODEV, "this host has no RDMA device for the path"),
-        (ETIMEDOUT, "the server does not answer"),
-        (ECONNRESET, NOT_LISTENING),
-    ]
-    .into_iter()
-    .find(|(known, _)| *known == error)
-    .map_or("the server refused the connection", |(_, words)| words)
 }

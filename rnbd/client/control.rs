@@ -8,17 +8,17 @@ use base::linux::{
     sync::Arc,
 };
 use rtrs_client::{Epoch, Transport};
+use zerocopy::FromZeros;
 
 use crate::{
     channel::Route,
     proto::{
         access::AccessMode,
-        attach::{self, Attach, AttachReply, Bar},
-        message::{
-            self, Check, Close, Leave, Malformed, Open, OpenReply, SessionInfo, SessionInfoReply,
-        },
+        attach::Attach,
+        message::{self, Check, Close, Leave, Open, OpenReply, SessionInfo},
         name::Name,
-        standing::{Cause, Offer},
+        standing::Offer,
+        wire::{Call, Reply},
     },
 };
 
@@ -100,9 +100,7 @@ impl Control {
     fn close_orphan(&mut self, name: &Name) -> Result {
         let Greeting { epoch, extended } = self.greet()?;
         let result = match extended {
-            true => self
-                .transport
-                .call(epoch, &Leave { name: name.clone() }.encode(), &mut []),
+            true => self.call(epoch, &Leave { name: name.clone() }),
             // Only an open tells the id. If it is refused, the name is not open.
             false => {
                 let (mode, name) = (AccessMode::ReadOnly, name.clone());
@@ -110,7 +108,7 @@ impl Control {
                     .and_then(|opened| self.close(opened.route()))
             }
         };
-        if result == Err(ECONNABORTED) || result == Err(ENOMEM) {
+        if let Err(ECONNABORTED | ENOMEM) = result {
             return result;
         }
         self.orphans.remove(name);
@@ -123,10 +121,7 @@ impl Control {
         if !extended {
             return self.open_plainly(epoch, &attach.open);
         }
-        let mut bytes = [0; attach::REPLY_LEN];
-        self.transport.call(epoch, &attach.encode(), &mut bytes)?;
-        let reply =
-            AttachReply::decode(&bytes).map_err(|bad| self.refuse_open(epoch, &bytes, bad))?;
+        let reply = self.call(epoch, attach)?;
         let offer = Offer {
             reply: reply.open,
             marks: Some(reply.marks),
@@ -137,10 +132,8 @@ impl Control {
     }
 
     fn open_plainly(&mut self, epoch: Epoch, open: &Open) -> Result<Opened> {
-        let mut bytes = [0; message::OPEN_REPLY_LEN];
-        self.transport.call(epoch, &open.encode(), &mut bytes)?;
         let offer = Offer {
-            reply: OpenReply::decode(&bytes).map_err(|bad| self.refuse_open(epoch, &bytes, bad))?,
+            reply: self.call(epoch, open)?,
             marks: None,
             keeps_record: false,
             bar: None,
@@ -148,106 +141,37 @@ impl Control {
         Ok(Opened { epoch, offer })
     }
 
-    fn refuse_open(&mut self, epoch: Epoch, reply: &[u8], malformed: Malformed) -> Error {
-        if let Some(device) = OpenReply::device_of(reply) {
-            // The reply's fault is the one to report.
-            let _ = self.close(Route { epoch, device });
-        }
-        refuse("open", malformed)
-    }
-
     /// Asks whether `route` is open as it was. `None` if the server cannot say.
     pub(crate) fn check(&mut self, Route { epoch, device }: Route) -> Option<Result> {
-        (self
-            .greeting
-            .filter(|greeting| greeting.epoch == epoch && greeting.extended))
-        .map(|_| {
-            self.transport
-                .call(epoch, &Check { device }.encode(), &mut [])
-        })
+        let greeting = self.greeting?;
+        (greeting.epoch == epoch && greeting.extended).then(|| self.call(epoch, &Check { device }))
     }
 
     pub(crate) fn close(&mut self, Route { epoch, device }: Route) -> Result {
-        let request = Close { device }.encode();
-        self.transport.call(epoch, &request, &mut [])
+        self.call(epoch, &Close { device })
     }
 
     fn greet(&mut self) -> Result<Greeting> {
-        let transport = &self.transport;
-        let epoch = transport.epoch().ok_or(ECONNABORTED)?;
+        let epoch = self.transport.epoch().ok_or(ECONNABORTED)?;
         if let Some(greeting) = self.greeting.filter(|greeting| greeting.epoch == epoch) {
             return Ok(greeting);
         }
         let version = message::VERSION;
-        let mut reply = [0; message::SESSION_INFO_LEN];
-        transport.call(epoch, &SessionInfo { version }.encode(), &mut reply)?;
-        let SessionInfoReply { extended, .. } = SessionInfoReply::decode(&reply)
-            .map_err(|malformed| refuse("session info", malformed))?;
+        let extended = self.call(epoch, &SessionInfo { version })?.extended;
         Ok(*self.greeting.insert(Greeting { epoch, extended }))
     }
-}
 
-fn refuse(message: &str, malformed: Malformed) -> Error {
-    base::err_limited!("bad {message} reply: {}\n", malformed.reason());
-    EINVAL
-}
-
-/// What it means for a disk that the server answers `error` about its device.
-pub(crate) fn cause_of(error: Error) -> Cause {
-    [
-        (EAGAIN, Cause::ServerStarting),
-        (ENOENT, Cause::DeviceGone),
-        (ENODEV, Cause::DeviceGone),
-        (ENXIO, Cause::DeviceGone),
-        (EBUSY, Cause::DeviceBusy),
-        (EREMOTEIO, Cause::RecordUnwritable),
-        (EACCES, Cause::NotAllowed),
-        (ENOTCONN, Cause::ClosedByServer),
-        // Even a server without a record knows who is writing now.
-        (EPERM, Cause::Barred(Bar::AnotherWriter)),
-        // From one with a record, while its extension is switched off.
-        (ESTALE, Cause::Barred(Bar::NoRecord)),
-    ]
-    .into_iter()
-    .find(|(known, _)| *known == error)
-    .map_or(Cause::Refused(-error.to_errno()), |(_, cause)| cause)
-}
-
-/// Says in words why an open failed with `error`.
-pub(crate) fn explain(error: Error) -> &'static str {
-    [
-        (ECONNABORTED, "no path to the server"),
-        (EINTR, "interrupted by a signal"),
-        (ENOMEM, "this host or the server is out of memory"),
-        (
-            ENOENT,
-            "the server has no such device beneath its dev_search_path",
-        ),
-        (ENOTBLK, "the server says that it is not a block device"),
-        (
-            EACCES,
-            "the server's allow-list or the device forbids this access",
-        ),
-        (EAGAIN, "the server's allow-list is pending, and has no rule for this yet"),
-        (EBUSY, "the device is in use on the server"),
-        (EREMOTEIO, "the server cannot store its record of writers"),
-        (EUCLEAN, "the server's record of writers is damaged"),
-        (ESTALE, "this session had the device before another writer"),
-        (ENFILE, "the server has reached max_devices"),
-        (
-            EPERM,
-            "the server has another writer or its claim, perhaps a dead session that it has not dropped yet",
-        ),
-        (
-            EEXIST,
-            "the server has the device open for this session under another name",
-        ),
-        (
-            EINVAL,
-            "the server rejects the name, or its reply is malformed",
-        ),
-    ]
-    .into_iter()
-    .find(|(known, _)| *known == error)
-    .map_or("the server could not open the device", |(_, words)| words)
+    fn call<C: Call>(&mut self, epoch: Epoch, call: &C) -> Result<C::Reply> {
+        let (message, mut reply) = (call.encode(), <C::Reply as Reply>::Bytes::new_zeroed());
+        (self.transport).call(epoch, message.as_ref(), reply.as_mut())?;
+        C::Reply::decode(reply.as_ref()).map_err(|malformed| {
+            // The server has opened a device that nobody will use.
+            if let Some(device) = OpenReply::device_of(reply.as_ref()) {
+                // The reply's fault is the one to report.
+                let _ = self.close(Route { epoch, device });
+            }
+            base::err_limited!("bad {} reply: {}\n", C::Reply::NAME, malformed.reason());
+            EINVAL
+        })
+    }
 }

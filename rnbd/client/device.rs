@@ -11,16 +11,16 @@ use base::linux::{
     sync::{new_mutex, Arc, Mutex, MutexGuard},
 };
 use base::{
-    sysfs::{Dir, Link},
+    sysfs::{Attr, Dir, Link},
     time::now_ms,
 };
 use block::mq::Disk;
 use rtrs_client::Epoch;
 
 use crate::{
-    channel::Channel,
-    client::Lease,
-    control::{cause_of, Control, Opened},
+    channel::{Channel, Route},
+    control::{Control, Opened},
+    errors::cause_of,
     proto::{
         access::AccessMode,
         attach::{Attach, Intent},
@@ -32,19 +32,13 @@ use crate::{
         outage::{NoPathTimeout, Phase},
         standing::{Cause, Due, Flow, News, Standing},
     },
-    session::Session,
-    sysfs,
 };
 
-/// How long a forced unmap waits for the server to confirm.
-const FORCED_CLOSE_MS: u64 = 5000;
-
 /// What an unmap takes down, in this order.
-pub(crate) struct Mapped {
-    pub(crate) link: Option<Link>,
-    pub(crate) dir: Option<Dir>,
-    pub(crate) disk: Disk<Channel>,
-    pub(crate) lease: Lease,
+struct Mapped {
+    link: Option<Link>,
+    dir: Option<Dir>,
+    disk: Disk<Channel>,
 }
 
 struct State {
@@ -65,7 +59,7 @@ impl State {
 
 #[pin_data]
 pub(crate) struct Device {
-    pub(crate) session: Arc<Session>,
+    pub(crate) session: Name,
     pub(crate) name: Name,
     pub(crate) mode: AccessMode,
     pub(crate) channel: Arc<Channel>,
@@ -78,21 +72,21 @@ pub(crate) struct Device {
 impl Device {
     /// I/O does not wait until [`Self::publish`] has made an `unmap_device` to end the wait with.
     pub(crate) fn new(
-        mapped: Mapped,
+        disk: Disk<Channel>,
         channel: Arc<Channel>,
         options: &MapOptions<'_>,
         opened: &Opened,
     ) -> Result<Arc<Self>> {
-        let (session, index) = (mapped.lease.session.clone(), mapped.disk.index());
+        let (link, dir, index) = (None, None, disk.index());
         let state = State {
             standing: Standing::new(&opened.offer),
             answered_in: opened.epoch,
             losses: 0,
-            mapped: Some(mapped),
+            mapped: Some(Mapped { link, dir, disk }),
         };
         Arc::pin_init(
             pin_init!(Self {
-                session,
+                session: options.session.clone(),
                 name: options.device.clone(),
                 mode: options.mode,
                 channel,
@@ -103,28 +97,31 @@ impl Device {
         )
     }
 
-    pub(crate) fn publish(self: &Arc<Self>, timeout: NoPathTimeout) -> Result {
-        self.session.insert(self);
+    /// Gives the disk its directory of `files`, and its link in `links`.
+    pub(crate) fn publish<T: Send + Sync>(
+        &self,
+        data: Arc<T>,
+        files: &'static [Attr<T>],
+        links: &Mutex<Option<Dir>>,
+        timeout: NoPathTimeout,
+    ) -> Result {
         let mut link_name = KVec::new();
         for &byte in self.name.as_bytes() {
             link_name.push(if byte == b'/' { b'!' } else { byte }, GFP_KERNEL)?;
         }
         link_name.push(b'@', GFP_KERNEL)?;
-        link_name.extend_from_slice(self.session.name.as_bytes(), GFP_KERNEL)?;
+        link_name.extend_from_slice(self.session.as_bytes(), GFP_KERNEL)?;
 
         // Not under the lock: a failure waits for readers of the files so far, who may want it.
         let mapped = self.state.lock().mapped.take().ok_or(ENODEV)?;
-        let dir = mapped.disk.child_dir(b"rnbd", self.clone(), &sysfs::DISK);
+        let dir = mapped.disk.child_dir(b"rnbd", data, files);
         let mut state = self.state.lock();
         let mapped = state.mapped.insert(mapped);
         mapped.dir = Some(dir?);
         mapped.disk.announce(true);
-        let links = mapped.lease.client.links.lock();
-        mapped.link = Some(
-            mapped
-                .disk
-                .link_from(links.as_ref().ok_or(ENODEV)?, &link_name)?,
-        );
+        let links = links.lock();
+        let parent = links.as_ref().ok_or(ENODEV)?;
+        mapped.link = Some(mapped.disk.link_from(parent, &link_name)?);
         drop(links);
         self.apply_timeout(&mut state, timeout);
         Ok(())
@@ -192,7 +189,7 @@ impl Device {
 
     /// Closes the device if its epoch is over, and returns the present epoch.
     fn notice_loss(&self, state: &mut State, now: u64) -> Option<Epoch> {
-        let epoch = self.session.transport.epoch();
+        let epoch = self.channel.transport.epoch();
         let route = self.channel.route();
         if epoch.is_none() || route.is_some_and(|route| Some(route.epoch) != epoch) {
             self.change(state, |standing| standing.cut_off(now));
@@ -201,7 +198,7 @@ impl Device {
     }
 
     fn log_losses(&self, state: &mut State) {
-        let losses = self.channel.with_ledger(|ledger| ledger.losses());
+        let losses = self.channel.losses();
         if core::mem::replace(&mut state.losses, losses) != losses {
             pr_err!("{}: {}, the disk is stopped\n", *self, Cause::LostWrites);
         }
@@ -229,10 +226,8 @@ impl Device {
         }
         match answer {
             Ok(()) => self.change(&mut state, |standing| standing.confirmed(true)),
-            Err(error) if error == EROFS => {
-                self.change(&mut state, |standing| standing.confirmed(false))
-            }
-            Err(error) if error == ECONNABORTED || error == ENOMEM => return Err(error),
+            Err(EROFS) => self.change(&mut state, |standing| standing.confirmed(false)),
+            Err(error @ (ECONNABORTED | ENOMEM)) => return Err(error),
             Err(error) => self.change(&mut state, |standing| {
                 standing.refused(cause_of(error), true, now_ms())
             }),
@@ -245,14 +240,11 @@ impl Device {
         let due = |noticed| {
             let (mut state, now) = (self.state.lock(), now_ms());
             let epoch = self.notice_loss(&mut state, now)?;
-            let reconnected = epoch != state.answered_in;
-            Some(state.standing.due(
-                News {
-                    reconnected,
-                    noticed,
-                },
-                now,
-            ))
+            let news = News {
+                reconnected: epoch != state.answered_in,
+                noticed,
+            };
+            Some(state.standing.due(news, now))
         };
         if due(noticed)? == Due::Now {
             // The standing has the cause of a failure.
@@ -265,27 +257,19 @@ impl Device {
         }
     }
 
-    /// Carries out a write to `remap_device`.
-    pub(crate) fn remap(&self, force: bool) -> Result {
-        drop(self.published()?);
-        let this = self
-            .session
-            .get(&self.name)
-            .filter(|device| core::ptr::eq(&**device, self));
-        self.session
-            .errands
-            .reopen(&this.ok_or(ENODEV)?, force)?
-            .wait(None)
+    /// `ENODEV` once the disk is gone.
+    pub(crate) fn expect_mapped(&self) -> Result {
+        self.published()?.mapped.as_ref().map(drop).ok_or(ENODEV)
     }
 
-    /// The same, on the session's thread.
-    pub(crate) fn remap_now(&self, control: &mut Control, force: bool) -> Result {
-        let result = self
-            .check(control)
-            .or_else(|error| (error != ENOMEM).then_some(()).ok_or(error));
-        let result = result.and_then(|()| self.reopen(control, force));
+    /// Carries out a write to `remap_device`.
+    pub(crate) fn remap(&self, control: &mut Control, force: bool) -> Result {
+        let result = match self.check(control) {
+            Err(ENOMEM) => Err(ENOMEM),
+            _ => self.reopen(control, force),
+        };
         // A refusal may be due for another try.
-        self.session.signals.wake_both();
+        self.channel.signals.wake_both();
         match (result, self.has_lost_writes()?) {
             (Err(error), lost) if error != EALREADY || !lost => Err(error),
             (_, true) if !force => Err(ESTALE),
@@ -329,8 +313,8 @@ impl Device {
             }
             return Err(ESTALE);
         }
-        if self.session.transport.epoch() != Some(opened.epoch) {
-            self.session.signals.wake_both();
+        if self.channel.transport.epoch() != Some(opened.epoch) {
+            self.channel.signals.wake_both();
         }
         Ok(())
     }
@@ -343,7 +327,7 @@ impl Device {
         state.answered_in = epoch;
         let cause = cause_of(error);
         // The rule may be for the address of a path that is still down.
-        let settled = cause == Cause::NotAllowed && self.session.transport.all_paths_up();
+        let settled = cause == Cause::NotAllowed && self.channel.transport.all_paths_up();
         self.change(state, |standing| standing.refused(cause, settled, now_ms()));
     }
 
@@ -369,8 +353,8 @@ impl Device {
         verdict.map(drop)
     }
 
-    /// Removes the disk. Without `force`, only if nobody has it open.
-    pub(crate) fn unmap(&self, force: bool) -> Result {
+    /// Succeeds once, and returns what is left to close. Without `force`, the disk must be unused.
+    pub(crate) fn remove_disk(&self, force: bool) -> Result<Option<Route>> {
         let mut state = self.published()?;
         let mapped = state.mapped.as_ref().ok_or(EALREADY)?;
         if !force {
@@ -382,14 +366,8 @@ impl Device {
         self.change(&mut state, |standing| standing.unmap(now_ms()));
         let mapped = state.mapped.take().ok_or(EALREADY)?;
         drop(state);
-
-        drop((mapped.link, mapped.dir, mapped.disk));
-        let closing = self.session.close(&self.name, route);
-        // The disk is gone whatever comes of this. At worst, the session's end closes the device.
-        let _ = closing.and_then(|answer| answer.wait(force.then_some(FORCED_CLOSE_MS)));
-        drop(mapped.lease);
-        pr_info!("{}: unmapped\n", *self);
-        Ok(())
+        drop(mapped);
+        Ok(route)
     }
 
     pub(crate) fn resize(&self, sectors: u64) -> Result {
@@ -414,7 +392,7 @@ impl Device {
         let mut state = self.published()?;
         self.apply_timeout(&mut state, timeout);
         if state.standing.outage().deadline().is_some() {
-            self.session.signals.watch.ring();
+            self.channel.signals.watch.ring();
         }
         Ok(())
     }
@@ -431,11 +409,7 @@ impl Device {
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "rnbd{} ({}@{})",
-            self.index, self.name, self.session.name
-        )
+        write!(f, "rnbd{} ({}@{})", self.index, self.name, self.session)
     }
 }
 

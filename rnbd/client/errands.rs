@@ -18,7 +18,7 @@ use crate::{
     control::{Control, Opened, OrphanPlace},
     device::Device,
     proto::{attach::Attach, name::Name},
-    workers::Signals,
+    wakeups::Signals,
 };
 
 /// Where the thread leaves a result.
@@ -156,9 +156,7 @@ impl Errands {
                     control.give_up(name, route, orphan_place);
                     answer.give(Ok(()));
                 }
-                Errand::Reopen(device, force, answer) => {
-                    answer.give(device.remap_now(control, force))
-                }
+                Errand::Reopen(device, force, answer) => answer.give(device.remap(control, force)),
             }
         }
     }

@@ -1,23 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How a device gets its disk and its files.
+//! `/sys/class/rnbd-client/ctl`, and how a write to `map_device` becomes a disk.
 
 use base::linux::{prelude::*, sync::Arc};
+use base::{sysfs::Attr, thread::without_io};
 use block::mq::{Disk, DiskConfig};
 
 use crate::{
     channel::Channel,
-    client::{refused, Lease},
-    control::{explain, Opened},
-    device::{Device, Mapped},
+    client::{refused, Client},
+    control::Opened,
+    device::Device,
+    errors::explain_open,
     proto::{
         access::AccessMode,
         attach::{Attach, Intent},
         io::SECTOR_SIZE,
         message::{Open, OpenReply},
-        options::MapOptions,
+        options::{MapOptions, Problem},
     },
     session::Session,
+    sysfs::{Mapping, DISK},
 };
 
 /// RTRS needs segments to meet at multiples of 4 KiB.
@@ -26,11 +29,33 @@ const VIRTUAL_BOUNDARY_MASK: usize = 4095;
 /// How long a map that has failed waits for the server to close the device.
 const FAREWELL_MS: u64 = 1000;
 
-/// Opens a device on the session of `lease`, and gives it a disk.
-pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
-    let (session, name) = (lease.session.clone(), &options.device);
-    let refuse = |error, why: &str| {
-        let why = if error == ENOMEM { explain(error) } else { why };
+const MAP_USAGE: &[u8] = b"Usage: echo \"[dest_port=server port number] \
+    sessname=<name of the rtrs session> path=<[srcaddr@]dstaddr> [path=<[srcaddr@]dstaddr>] \
+    device_path=<full path on remote side> [access_mode=<ro|rw|migration>] \
+    [nr_poll_queues=<number of queues>]\" > map_device\n\n\
+    addr ::= [ ip:<ipv4> | ip:<ipv6> | gid:<gid> ]\n";
+
+pub(crate) static CTL: [Attr<Arc<Client>>; 2] = [
+    Attr::ro(c"features", |_, page| page.put(b"takeover\n")),
+    Attr::rw_detached(
+        c"map_device",
+        |_, page| page.put(MAP_USAGE),
+        |client, line| without_io(|| map(client, line)),
+    ),
+];
+
+fn map(client: &Arc<Client>, line: &[u8]) -> Result {
+    let options = &MapOptions::parse(line, base::cpu::ids() as u32).map_err(|bad| {
+        let too_many = bad.problem == Problem::TooMany;
+        refused!(if too_many { ENOMEM } else { EINVAL }, "{bad}")
+    })?;
+    let lease = client.acquire(options)?;
+    let (session, name) = (lease.session(), &options.device);
+    let refuse = |error, why| {
+        let why = match error {
+            ENOMEM => explain_open(error),
+            _ => why,
+        };
         refused!(error, "{name}@{}: {why}", session.name)
     };
 
@@ -39,11 +64,7 @@ pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
         .map_err(|error| refuse(error, "cannot take the name"))?;
     let abandon = |may_be_open: bool| match may_be_open {
         // The session must last until the server has heard, or the claim would stay.
-        true => drop(
-            session
-                .close(name, None)
-                .map(|answer| answer.allow(FAREWELL_MS)),
-        ),
+        true => drop((session.close(name, None)).map(|close| close.allow(FAREWELL_MS))),
         false => session.remove(name),
     };
     let notices = session.signals.notices();
@@ -63,15 +84,23 @@ pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
         .and_then(|answer| answer.wait(None))
         .map_err(|error| {
             abandon(error == EINTR || error == ECONNABORTED);
-            refuse(error, explain(error))
+            refuse(error, explain_open(error))
         })?;
-    let device = new_device(lease.clone(), options, &opened).map_err(|error| {
+    let device = new_device(client, session, options, &opened).map_err(|error| {
         abandon(true);
         refuse(error, "cannot make a disk with the server's limits")
     })?;
-    if let Err(error) = device.publish(options.no_path_timeout) {
+    session.insert(&device);
+    let mapping = Mapping {
+        client: client.clone(),
+        session: session.clone(),
+        device: device.clone(),
+    };
+    let published = (Arc::new(mapping, GFP_KERNEL).map_err(Error::from))
+        .and_then(|mapping| device.publish(mapping, &DISK, &client.links, options.no_path_timeout));
+    if let Err(error) = published {
         // By force, it fails only if the admin was faster.
-        let _ = device.unmap(true);
+        let _ = client.unmap(session, &device, true);
         return Err(refuse(error, "cannot create its sysfs entries"));
     }
 
@@ -88,19 +117,18 @@ pub(crate) fn map(lease: Lease, options: &MapOptions<'_>) -> Result {
     Ok(())
 }
 
-fn new_device(lease: Lease, options: &MapOptions<'_>, opened: &Opened) -> Result<Arc<Device>> {
-    let (session, reply) = (&lease.session, &opened.offer.reply);
+fn new_device(
+    client: &Client,
+    session: &Session,
+    options: &MapOptions<'_>,
+    opened: &Opened,
+) -> Result<Arc<Device>> {
+    let reply = &opened.offer.reply;
     let (transport, signals) = (session.transport.clone(), session.signals.clone());
     let channel = Channel::new(transport, signals, opened.epoch, reply)?;
     let config = disk_config(session, reply, options.mode)?;
-    let disk = Disk::add(&lease.client.major, &config, channel.clone())?;
-    let mapped = Mapped {
-        link: None,
-        dir: None,
-        disk,
-        lease,
-    };
-    Device::new(mapped, channel, options, opened)
+    let disk = Disk::add(&client.major, &config, channel.clone())?;
+    Device::new(disk, channel, options, opened)
 }
 
 fn disk_config(session: &Session, reply: &OpenReply, mode: AccessMode) -> Result<DiskConfig> {

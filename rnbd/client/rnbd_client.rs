@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The RNBD client: remote block devices as `/dev/rnbdN`.
+//!
+//! Locks nest in two chains. One is `Client::sessions`, `Session::devices`, `Errands::queue`. In
+//! the other, `Device::state` comes before `Client::links` and `Channel::ledger`. Only the last is
+//! taken for I/O, and none is held while waiting for the server.
 
 #![deny(unsafe_code)]
 
@@ -12,6 +16,7 @@ mod client;
 mod control;
 mod device;
 mod errands;
+mod errors;
 mod histogram;
 mod map;
 #[allow(dead_code, unreachable_pub, reason = "shared with the server")]
@@ -19,6 +24,7 @@ mod map;
 mod proto;
 mod session;
 mod sysfs;
+mod wakeups;
 mod workers;
 
 use client::Client;
@@ -44,7 +50,7 @@ impl base::linux::Module for RnbdClient {
         let class = Class::new(c"rnbd-client", module)?;
         // A udev rule may write to `map_device` as soon as it exists, and then waits here.
         let mut links = client.links.lock();
-        let ctl = class.device(b"ctl", Arc::new(client.clone(), GFP_KERNEL)?, &sysfs::CTL)?;
+        let ctl = class.device(b"ctl", Arc::new(client.clone(), GFP_KERNEL)?, &map::CTL)?;
         let created = ctl.empty_child(b"devices").map(|dir| *links = Some(dir));
         // Removing `ctl` would wait for that write.
         drop(links);

@@ -14,7 +14,7 @@ use crate::{
     device::Device,
     errands::{Answer, Errands, Farewell},
     proto::name::Name,
-    workers::Signals,
+    wakeups::Signals,
 };
 
 struct Entry {
@@ -55,8 +55,8 @@ impl Session {
         )
     }
 
-    pub(crate) fn get(&self, name: &Name) -> Option<Arc<Device>> {
-        self.devices.lock().get(name)?.device.clone()
+    pub(crate) fn is_empty(&self) -> bool {
+        self.devices.lock().keys().next().is_none()
     }
 
     pub(crate) fn has(&self, name: &Name) -> bool {
@@ -118,16 +118,11 @@ impl Session {
             None => devices.cursor_front_mut()?,
         };
         loop {
-            match cursor.current() {
-                (
-                    name,
-                    Entry {
-                        device: Some(device),
-                        ..
-                    },
-                ) if Some(name) != previous => return Some(device.clone()),
-                _ => cursor = cursor.move_next()?,
+            let (name, Entry { device, .. }) = cursor.current();
+            if device.is_some() && Some(name) != previous {
+                return device.clone();
             }
+            cursor = cursor.move_next()?;
         }
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The files of `/sys/class/rnbd-client/ctl` and `/sys/block/rnbdN/rnbd`.
+//! The files of `/sys/block/rnbdN/rnbd`.
 //!
 //! Stores allocate under locks that the session's threads need to end an outage, so their reclaim
 //! must not wait for I/O.
@@ -21,62 +21,49 @@ use crate::{
         standing::Flow,
         text::{self, BadNumber},
     },
+    session::Session,
 };
 
-const MAP_USAGE: &[u8] = b"Usage: echo \"[dest_port=server port number] \
-    sessname=<name of the rtrs session> path=<[srcaddr@]dstaddr> [path=<[srcaddr@]dstaddr>] \
-    device_path=<full path on remote side> [access_mode=<ro|rw|migration>] \
-    [nr_poll_queues=<number of queues>]\" > map_device\n\n\
-    addr ::= [ ip:<ipv4> | ip:<ipv6> | gid:<gid> ]\n";
+/// What the files of one disk act on.
+pub(crate) struct Mapping {
+    pub(crate) client: Arc<Client>,
+    pub(crate) session: Arc<Session>,
+    pub(crate) device: Arc<Device>,
+}
 
-pub(crate) static CTL: [Attr<Arc<Client>>; 2] = [
-    Attr::ro(c"features", |_, page| page.put(b"takeover\n")),
-    Attr::rw_detached(
-        c"map_device",
-        |_, page| page.put(MAP_USAGE),
-        |client, line| without_io(|| client.map(line)),
-    ),
-];
-
-pub(crate) static DISK: [Attr<Device>; 16] = [
-    Attr::ro(c"state", show_state),
-    Attr::ro(c"io", |device, page| {
-        writeln!(page, "{}", device.report().0.keyword())
+pub(crate) static DISK: [Attr<Mapping>; 16] = [
+    Attr::ro(c"state", |map, page| show_state(&map.device, page)),
+    Attr::ro(c"io", |map, page| {
+        writeln!(page, "{}", map.device.report().0.keyword())
     }),
-    Attr::ro(c"cause", |device, page| match device.report().1 {
+    Attr::ro(c"cause", |map, page| match map.device.report().1 {
         Some(cause) => writeln!(page, "{}: {cause}", cause.keyword()),
         None => page.put(b"none\n"),
     }),
-    Attr::ro(c"protection", |device, page| {
-        page.put(match device.standing().protection() {
+    Attr::ro(c"protection", |map, page| {
+        page.put(match map.device.standing().protection() {
             (true, true) => b"record identity\n",
             (true, false) => b"record\n",
             (false, true) => b"identity\n",
             (false, false) => b"none\n",
         })
     }),
-    Attr::ro(c"failed_requests", |device, page| {
-        let [reads, writes, others] = device.channel.failed();
+    Attr::ro(c"failed_requests", |map, page| {
+        let [reads, writes, others] = map.device.channel.failed();
         writeln!(page, "{reads} {writes} {others}")
     }),
-    Attr::ro(c"losses", |device, page| {
-        writeln!(
-            page,
-            "{}",
-            device.channel.with_ledger(|ledger| ledger.losses())
-        )
+    Attr::ro(c"losses", |map, page| {
+        writeln!(page, "{}", map.device.channel.losses())
     }),
-    Attr::ro(c"session", |device, page| {
-        show_name(&device.session.name, page)
+    Attr::ro(c"session", |map, page| show_name(&map.session.name, page)),
+    Attr::ro(c"mapping_path", |map, page| {
+        show_name(&map.device.name, page)
     }),
-    Attr::ro(c"mapping_path", |device, page| {
-        show_name(&device.name, page)
+    Attr::ro(c"access_mode", |map, page| {
+        writeln!(page, "{}", map.device.mode.keyword())
     }),
-    Attr::ro(c"access_mode", |device, page| {
-        writeln!(page, "{}", device.mode.keyword())
-    }),
-    Attr::ro(c"nr_poll_queues", |device, page| {
-        writeln!(page, "{}", device.session.poll_queues)
+    Attr::ro(c"nr_poll_queues", |map, page| {
+        writeln!(page, "{}", map.session.poll_queues)
     }),
     Attr::rw_detached(
         c"unmap_device",
@@ -86,39 +73,33 @@ pub(crate) static DISK: [Attr<Device>; 16] = [
     Attr::rw(
         c"resize",
         |_, page| page.put(b"Usage: echo <new size in sectors> > resize\n"),
-        resize,
+        |map, input| resize(&map.device, input),
     ),
     Attr::rw_detached(
         c"remap_device",
         |_, page| page.put(b"Usage: echo <1> > remap_device\n"),
-        |device, input| {
-            let force = is_word(input, "force");
-            if !force && !is_word(input, "1") {
-                return Err(invalid(device, "remap_device", "1 or force"));
-            }
-            without_io(|| device.remap(force))
-        },
+        remap,
     ),
     Attr::rw(
         c"no_path_timeout",
-        |device, page| writeln!(page, "{}", device.standing().outage().timeout()),
-        set_timeout,
+        |map, page| writeln!(page, "{}", map.device.standing().outage().timeout()),
+        |map, input| set_timeout(&map.device, input),
     ),
     Attr::rw(
         c"lost_writes",
-        |device, page| writeln!(page, "{}", u8::from(device.has_lost_writes()?)),
-        |device, input| {
-            expect(device, "lost_writes", "0", input)?;
-            device.channel.with_ledger(Ledger::accept_loss);
+        |map, page| writeln!(page, "{}", u8::from(map.device.has_lost_writes()?)),
+        |map, input| {
+            expect(&map.device, "lost_writes", "0", input)?;
+            map.device.channel.with_ledger(Ledger::accept_loss);
             Ok(())
         },
     ),
     Attr::rw(
         c"latency",
-        |device, page| device.channel.latency.show(page),
-        |device, input| {
-            expect(device, "latency", "1", input)?;
-            device.channel.latency.reset();
+        |map, page| map.device.channel.latency.show(page),
+        |map, input| {
+            expect(&map.device, "latency", "1", input)?;
+            map.device.channel.latency.reset();
             Ok(())
         },
     ),
@@ -142,23 +123,24 @@ fn invalid(device: &Device, file: &str, expected: &str) -> Error {
     EINVAL
 }
 
-fn is_word(input: &[u8], word: &str) -> bool {
-    text::only_word(input).is_some_and(|only| only.eq_ignore_ascii_case(word.as_bytes()))
-}
-
 fn expect(device: &Device, file: &str, word: &str, input: &[u8]) -> Result {
-    match is_word(input, word) {
+    match text::is_word(input, word) {
         true => Ok(()),
         false => Err(invalid(device, file, word)),
     }
 }
 
-fn unmap(device: &Device, input: &[u8]) -> Result {
-    let force = is_word(input, "force");
-    if !force && !is_word(input, "normal") {
-        return Err(invalid(device, "unmap_device", "normal or force"));
-    }
-    without_io(|| device.unmap(force))
+fn unmap(map: &Mapping, input: &[u8]) -> Result {
+    let force = text::either(input, "force", "normal")
+        .ok_or_else(|| invalid(&map.device, "unmap_device", "normal or force"))?;
+    without_io(|| map.client.unmap(&map.session, &map.device, force))
+}
+
+fn remap(map: &Mapping, input: &[u8]) -> Result {
+    let force = text::either(input, "force", "1")
+        .ok_or_else(|| invalid(&map.device, "remap_device", "1 or force"))?;
+    map.device.expect_mapped()?;
+    without_io(|| map.session.errands.reopen(&map.device, force)?.wait(None))
 }
 
 fn resize(device: &Device, input: &[u8]) -> Result {

@@ -5,10 +5,7 @@
 //! One keeps time and never waits for the network. The other talks to the server, which may be
 //! silent, and so must not be what a timeout depends on.
 
-use base::sync::atomic::{
-    AtomicBool, AtomicU32,
-    Ordering::{AcqRel, Acquire, Relaxed, Release},
-};
+use base::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use base::linux::{prelude::*, sync::Arc};
 use base::{
@@ -16,73 +13,11 @@ use base::{
     thread::{without_io, Thread},
     time::now_ms,
 };
-use block::mq::Backlog;
 
-use crate::{control::Control, session::Session};
+use crate::{control::Control, session::Session, wakeups::Signals};
 
 /// How soon the server is asked again after a lack of memory.
 const RETRY_MS: u64 = 500;
-
-/// What RTRS and sysfs use to wake a session.
-#[pin_data]
-pub(crate) struct Signals {
-    pub(crate) backlog: Arc<Backlog>,
-    #[pin]
-    pub(crate) watch: Bell,
-    #[pin]
-    pub(crate) admin: Bell,
-    /// Some device may have to be reopened.
-    stirred: AtomicBool,
-    /// Counts the times that the server has said that something has changed, or acted as if it had.
-    notices: AtomicU32,
-    stopping: AtomicBool,
-}
-
-impl Signals {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        Arc::pin_init(
-            try_pin_init!(Self {
-                backlog: Backlog::new()?,
-                watch <- Bell::new(),
-                admin <- Bell::new(),
-                stirred: AtomicBool::new(false),
-                notices: AtomicU32::new(0),
-                stopping: AtomicBool::new(false),
-            }),
-            GFP_KERNEL,
-        )
-    }
-
-    pub(crate) fn wake_both(&self) {
-        self.stirred.store(true, Release);
-        self.watch.ring();
-        self.admin.ring();
-    }
-
-    /// Any context.
-    pub(crate) fn notice(&self) {
-        self.notices.fetch_add(1, Release);
-        self.admin.ring();
-    }
-
-    pub(crate) fn notices(&self) -> u32 {
-        self.notices.load(Acquire)
-    }
-}
-
-impl rtrs_client::Events for Signals {
-    fn connectivity_changed(&self) {
-        self.wake_both();
-    }
-
-    fn noticed(&self) {
-        self.notice();
-    }
-
-    fn room(&self) {
-        self.backlog.restart_one();
-    }
-}
 
 /// Owns a session's connection and threads. Dropping it fails what is in flight, and sleeps.
 pub(crate) struct Running {

@@ -6,12 +6,10 @@
 use super::{
     digest::Digest,
     identity::Marks,
-    message::{Kind, Malformed, Open, OpenReply, OPEN_LEN, OPEN_REPLY_LEN},
+    message::{Open, OpenReply, OPEN_LEN, OPEN_REPLY_LEN},
+    wire::{Call, Kind, Malformed, Reply},
 };
 use zerocopy::{little_endian::U32, FromBytes as _};
-
-/// The size of an [`AttachReply`].
-pub const REPLY_LEN: usize = size_of::<ReplyWire>();
 
 /// Why a client asks for a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,14 +35,15 @@ pub struct Attach {
     pub intent: Intent,
 }
 
-impl Attach {
-    /// Encodes the message.
-    pub fn encode(&self) -> [u8; OPEN_LEN] {
+impl Call for Attach {
+    type Bytes = [u8; OPEN_LEN];
+    type Reply = AttachReply;
+
+    fn encode(&self) -> Self::Bytes {
         self.open.encode_as(Kind::Attach, self.intent as u8)
     }
 
-    /// Decodes the message.
-    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
         use Intent::*;
 
         let (open, code) = Open::decode_as(Kind::Attach, message)?;
@@ -105,9 +104,11 @@ pub struct AttachReply {
     pub bar: Option<Bar>,
 }
 
-impl AttachReply {
-    /// Encodes the reply.
-    pub fn encode(&self) -> [u8; REPLY_LEN] {
+impl Reply for AttachReply {
+    const NAME: &'static str = "open";
+    type Bytes = [u8; size_of::<ReplyWire>()];
+
+    fn encode(&self) -> Self::Bytes {
         zerocopy::transmute!(ReplyWire {
             open: self.open.encode(),
             bar: self.bar.map_or(0, |bar| bar as u8),
@@ -120,8 +121,7 @@ impl AttachReply {
         })
     }
 
-    /// Decodes the reply.
-    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
         let (wire, _) = ReplyWire::read_from_prefix(message).map_err(|_| Malformed::Short)?;
         Ok(Self {
             open: OpenReply::decode(&wire.open)?,

@@ -2,7 +2,7 @@
 
 //! The I/O message.
 
-use super::message::{Header, Kind, Malformed};
+use super::wire::{Header, Kind, Malformed};
 use zerocopy::{
     little_endian::{U16, U32, U64},
     FromBytes as _,

@@ -8,138 +8,22 @@
 use super::{
     access::AccessMode,
     name::{self, Name},
+    wire::{Call, Header, Kind, Malformed, Reply},
 };
-use zerocopy::{
-    little_endian::{U16, U32, U64},
-    FromBytes,
-};
+use zerocopy::little_endian::{U16, U32, U64};
 
 /// The protocol's major version.
 pub const VERSION: u8 = 2;
 /// The first version in which an I/O's priority counts.
 pub const VERSION_WITH_PRIORITY: u8 = 2;
-/// The size of a session info message and of its reply.
-pub const SESSION_INFO_LEN: usize = 36;
-/// The size of an open message.
-pub const OPEN_LEN: usize = 264;
-/// The size of an open reply.
-pub const OPEN_REPLY_LEN: usize = 56;
+pub(super) const OPEN_LEN: usize = 264;
+pub(super) const OPEN_REPLY_LEN: usize = 56;
+const SESSION_INFO_LEN: usize = 36;
 
 /// Announces that the server takes the extension's messages.
 const MAGIC: [u8; 8] = *b"RNBD-ID2";
 const CACHE_FUA: u8 = 1;
 const CACHE_WRITE_BACK: u8 = 2;
-
-/// What is wrong with a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Malformed {
-    /// It ends early.
-    Short,
-    /// Its type is unknown, or not the expected one.
-    Kind,
-    /// Its access mode is unknown.
-    Mode,
-    /// Its intent is unknown.
-    Intent,
-    /// Its name has no terminator.
-    Name,
-    /// Its operation is unknown.
-    Operation,
-    /// It came as an RTRS read where a write is due, or the reverse.
-    Direction,
-    /// Its length does not fit its operation or its data.
-    Length,
-    /// It has flush flags on something that is not a write.
-    Flags,
-    /// Its logical block size is impossible.
-    BlockSize,
-}
-
-impl Malformed {
-    /// The cause in words.
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::Short => "the message is too short",
-            Self::Kind => "unexpected message type",
-            Self::Mode => "unknown access mode",
-            Self::Intent => "unknown intent",
-            Self::Name => "the device name has no terminator",
-            Self::Operation => "unknown operation",
-            Self::Direction => "the transfer goes the wrong way",
-            Self::Length => "the length does not match the data",
-            Self::Flags => "FUA or preflush on something other than a write",
-            Self::BlockSize => "impossible logical block size",
-        }
-    }
-}
-
-/// A message's type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// [`SessionInfo`].
-    SessionInfo = 0,
-    /// [`SessionInfoReply`].
-    SessionInfoReply = 1,
-    /// [`Open`].
-    Open = 2,
-    /// [`OpenReply`].
-    OpenReply = 3,
-    /// [`Io`](super::io::Io).
-    Io = 4,
-    /// [`Close`].
-    Close = 5,
-    /// Extension: [`Attach`](super::attach::Attach).
-    Attach = 0x101,
-    /// Extension: [`Leave`].
-    Leave = 0x102,
-    /// Extension: [`Check`].
-    Check = 0x103,
-}
-
-impl Kind {
-    /// Reads the type of `message`.
-    #[inline]
-    pub fn of(message: &[u8]) -> Result<Self, Malformed> {
-        let (header, _) = Header::read_from_prefix(message).map_err(|_| Malformed::Short)?;
-        Ok(match header.kind.get() {
-            0 => Self::SessionInfo,
-            1 => Self::SessionInfoReply,
-            2 => Self::Open,
-            3 => Self::OpenReply,
-            4 => Self::Io,
-            5 => Self::Close,
-            0x101 => Self::Attach,
-            0x102 => Self::Leave,
-            0x103 => Self::Check,
-            _ => return Err(Malformed::Kind),
-        })
-    }
-
-    fn read<T: FromBytes>(self, message: &[u8]) -> Result<T, Malformed> {
-        if Self::of(message)? != self {
-            return Err(Malformed::Kind);
-        }
-        let (wire, _) = T::read_from_prefix(message).map_err(|_| Malformed::Short)?;
-        Ok(wire)
-    }
-}
-
-#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
-#[repr(C)]
-pub(super) struct Header {
-    kind: U16,
-    padding: [u8; 2],
-}
-
-impl Header {
-    #[inline]
-    pub(super) fn new(kind: Kind) -> Self {
-        Self {
-            kind: (kind as u16).into(),
-            padding: [0; 2],
-        }
-    }
-}
 
 #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
 #[repr(C)]
@@ -170,14 +54,15 @@ pub struct SessionInfo {
     pub version: u8,
 }
 
-impl SessionInfo {
-    /// Encodes the message.
-    pub fn encode(&self) -> [u8; SESSION_INFO_LEN] {
+impl Call for SessionInfo {
+    type Bytes = [u8; SESSION_INFO_LEN];
+    type Reply = SessionInfoReply;
+
+    fn encode(&self) -> Self::Bytes {
         SessionInfoWire::encode(Kind::SessionInfo, self.version, false)
     }
 
-    /// Decodes the message.
-    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
         let SessionInfoWire { version, .. } = Kind::SessionInfo.read(message)?;
         Ok(Self { version })
     }
@@ -192,14 +77,15 @@ pub struct SessionInfoReply {
     pub extended: bool,
 }
 
-impl SessionInfoReply {
-    /// Encodes the reply.
-    pub fn encode(&self) -> [u8; SESSION_INFO_LEN] {
+impl Reply for SessionInfoReply {
+    const NAME: &'static str = "session info";
+    type Bytes = [u8; SESSION_INFO_LEN];
+
+    fn encode(&self) -> Self::Bytes {
         SessionInfoWire::encode(Kind::SessionInfoReply, self.version, self.extended)
     }
 
-    /// Decodes the reply.
-    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
         let wire: SessionInfoWire = Kind::SessionInfoReply.read(message)?;
         Ok(Self {
             version: wire.version,
@@ -229,11 +115,6 @@ pub struct Open {
 }
 
 impl Open {
-    /// Encodes the message.
-    pub fn encode(&self) -> [u8; OPEN_LEN] {
-        self.encode_as(Kind::Open, 0)
-    }
-
     pub(super) fn encode_as(&self, kind: Kind, intent: u8) -> [u8; OPEN_LEN] {
         let mut name = [0; name::MAX_LEN + 1];
         for (to, from) in name.iter_mut().zip(self.name.as_bytes()) {
@@ -248,11 +129,6 @@ impl Open {
         })
     }
 
-    /// Decodes the message.
-    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
-        Ok(Self::decode_as(Kind::Open, message)?.0)
-    }
-
     pub(super) fn decode_as(kind: Kind, message: &[u8]) -> Result<(Self, u8), Malformed> {
         let wire: OpenWire = kind.read(message)?;
         let name = wire.name.split(|&byte| byte == 0).next();
@@ -264,6 +140,19 @@ impl Open {
     }
 }
 
+impl Call for Open {
+    type Bytes = [u8; OPEN_LEN];
+    type Reply = OpenReply;
+
+    fn encode(&self) -> Self::Bytes {
+        self.encode_as(Kind::Open, 0)
+    }
+
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        Ok(Self::decode_as(Kind::Open, message)?.0)
+    }
+}
+
 /// Extension: gives a device back whose id the client does not have.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Leave {
@@ -271,15 +160,16 @@ pub struct Leave {
     pub name: Name,
 }
 
-impl Leave {
-    /// Encodes the message.
-    pub fn encode(&self) -> [u8; OPEN_LEN] {
+impl Call for Leave {
+    type Bytes = [u8; OPEN_LEN];
+    type Reply = ();
+
+    fn encode(&self) -> Self::Bytes {
         let (mode, name) = (AccessMode::ReadOnly, self.name.clone());
         Open { mode, name }.encode_as(Kind::Leave, 0)
     }
 
-    /// Decodes the message.
-    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
         let (Open { name, .. }, _) = Open::decode_as(Kind::Leave, message)?;
         Ok(Self { name })
     }
@@ -337,8 +227,18 @@ pub struct OpenReply {
 }
 
 impl OpenReply {
-    /// Encodes the reply.
-    pub fn encode(&self) -> [u8; OPEN_REPLY_LEN] {
+    /// Reads the id alone, to close a device whose limits [`Self::decode`] refuses.
+    pub fn device_of(message: &[u8]) -> Option<u32> {
+        let wire: OpenReplyWire = Kind::OpenReply.read(message).ok()?;
+        Some(wire.device.get())
+    }
+}
+
+impl Reply for OpenReply {
+    const NAME: &'static str = "open";
+    type Bytes = [u8; OPEN_REPLY_LEN];
+
+    fn encode(&self) -> Self::Bytes {
         zerocopy::transmute!(OpenReplyWire {
             header: Header::new(Kind::OpenReply),
             device: self.device.into(),
@@ -359,14 +259,7 @@ impl OpenReply {
         })
     }
 
-    /// Reads the id alone, to close a device whose limits [`Self::decode`] refuses.
-    pub fn device_of(message: &[u8]) -> Option<u32> {
-        let wire: OpenReplyWire = Kind::OpenReply.read(message).ok()?;
-        Some(wire.device.get())
-    }
-
-    /// Decodes the reply.
-    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
         let wire: OpenReplyWire = Kind::OpenReply.read(message)?;
         let logical_block_size = wire.logical_block_size.get();
         if logical_block_size < 512 || !logical_block_size.is_power_of_two() {
@@ -417,14 +310,15 @@ pub struct Close {
     pub device: u32,
 }
 
-impl Close {
-    /// Encodes the message.
-    pub fn encode(&self) -> [u8; 8] {
+impl Call for Close {
+    type Bytes = [u8; 8];
+    type Reply = ();
+
+    fn encode(&self) -> Self::Bytes {
         IdWire::encode(Kind::Close, self.device)
     }
 
-    /// Decodes the message.
-    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
         IdWire::decode(Kind::Close, message).map(|device| Self { device })
     }
 }
@@ -436,14 +330,15 @@ pub struct Check {
     pub device: u32,
 }
 
-impl Check {
-    /// Encodes the message.
-    pub fn encode(&self) -> [u8; 8] {
+impl Call for Check {
+    type Bytes = [u8; 8];
+    type Reply = ();
+
+    fn encode(&self) -> Self::Bytes {
         IdWire::encode(Kind::Check, self.device)
     }
 
-    /// Decodes the message.
-    pub fn decode(message: &[u8]) -> Result<Self, Malformed> {
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
         IdWire::decode(Kind::Check, message).map(|device| Self { device })
     }
 }

@@ -21,3 +21,4 @@ pub mod record;
 pub mod search_path;
 pub mod standing;
 pub mod text;
+pub mod wire;

@@ -202,12 +202,7 @@ impl Record {
 
     /// Whether any session has the device open for writing.
     pub fn is_attached(&self) -> bool {
-        self.attached() != 0
-    }
-
-    fn attached(&self) -> usize {
-        let attached = |writer: &&Writer| writer.tenure == Tenure::Attached;
-        self.writers().filter(attached).count()
+        self.writers().any(|own| own.tenure == Tenure::Attached)
     }
 
     /// Whether `mapping` is or was a writer, and has not been unmapped.
@@ -345,9 +340,7 @@ impl Record {
     pub fn forget(&mut self, mapping: &Digest) -> bool {
         let known = self.knows(mapping);
         for place in &mut self.writers {
-            if place.as_ref().is_some_and(|old| old.mapping == *mapping) {
-                *place = None;
-            }
+            place.take_if(|old| old.mapping == *mapping);
         }
         self.unoust(mapping);
         self.settled |= known;

@@ -73,11 +73,10 @@ impl Cause {
     pub fn stops(self) -> bool {
         matches!(self, Self::LostWrites | Self::Barred(_) | Self::Changed(_))
     }
-}
 
-impl fmt::Display for Cause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+    /// The cause in words, without its details.
+    pub fn reason(self) -> &'static str {
+        match self {
             Self::NoPath => "the last path to the server was lost",
             Self::ServerStarting => {
                 "the server's allow-list is pending, and has no rule for it yet"
@@ -85,14 +84,25 @@ impl fmt::Display for Cause {
             Self::DeviceGone => "the server does not have the device",
             Self::DeviceBusy => "something on the server is using the device",
             Self::RecordUnwritable => "the server cannot store its record of writers",
-            Self::Refused(errno) => return write!(f, "the server refuses it with errno {errno}"),
+            Self::Refused(_) => "the server refuses it",
             Self::NotAllowed => "the server's allow-list or the device forbids this access",
             Self::ReadOnly => "the server's allow-list or the device no longer permits writes",
             Self::ClosedByServer => "the device was closed on the server",
             Self::LostWrites => "the server may have lost writes that were not flushed",
             Self::Barred(bar) => bar.reason(),
-            Self::Changed(changed) => return write!(f, "the device came back {changed}"),
-        })
+            Self::Changed(_) => "the device came back",
+        }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.reason())?;
+        match self {
+            Self::Refused(errno) => write!(f, " with errno {errno}"),
+            Self::Changed(changed) => write!(f, " {changed}"),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -226,7 +236,9 @@ impl Standing {
         self.refused(Cause::NoPath, false, now);
     }
 
-    /// The server did not open the device, or has closed it. With `settled`, waiting would not change its answer.
+    /// The server did not open the device, or has closed it.
+    ///
+    /// With `settled`, waiting would not change its answer.
     pub fn refused(&mut self, cause: Cause, settled: bool, now: u64) {
         if !self.is_stopped() {
             self.cause = Some(cause);

@@ -26,6 +26,16 @@ pub fn only_word(line: &[u8]) -> Option<&[u8]> {
     words.next().filter(|_| words.next().is_none())
 }
 
+/// Whether `line` holds just `word`, in any letter case.
+pub fn is_word(line: &[u8], word: &str) -> bool {
+    only_word(line).is_some_and(|only| only.eq_ignore_ascii_case(word.as_bytes()))
+}
+
+/// Whether `line` holds just the word `yes`, or else just `no`, in any letter case.
+pub fn either(line: &[u8], yes: &str, no: &str) -> Option<bool> {
+    (is_word(line, yes) || is_word(line, no)).then(|| is_word(line, yes))
+}
+
 /// Splits at the first `separator`.
 pub fn split_once(text: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {
     let mut parts = text.splitn(2, |&byte| byte == separator);

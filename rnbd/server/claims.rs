@@ -217,7 +217,7 @@ impl Claims {
         let hold = (exclusive && !held)
             .then(|| found.device.hold())
             .transpose();
-        inner.observe(&key, found, matches!(hold, Err(error) if error == EBUSY));
+        inner.observe(&key, found, matches!(hold, Err(EBUSY)));
 
         let (keeping, register) = (inner.register.keeping(), &mut inner.register);
         match register.entries.get(&key) {
@@ -227,9 +227,9 @@ impl Claims {
         let stood = (register.draft.writer(mapping)).is_some_and(|own| own.tenure != Tenure::Ended);
         let is_new = register.draft.admit(writer, motive, keeping)?;
         register.draft.exclusive = exclusive;
-        let hold = hold.map_err(|error| match error == EBUSY {
-            true => Refused::new(error, "it is in use on the server"),
-            false => error.into(),
+        let hold = hold.map_err(|error| match error {
+            EBUSY => Refused::new(error, "it is in use on the server"),
+            _ => error.into(),
         })?;
         (inner.keys).try_create_and_insert(found.device.number(), key, GFP_KERNEL)?;
 
@@ -240,12 +240,10 @@ impl Claims {
                 entry.unsaved = true;
                 entry
             }
-            _ => register
-                .commit(&key)
-                .map_err(|error| match error == EREMOTEIO {
-                    true => Refused::new(error, "the record of writers cannot be stored"),
-                    false => error.into(),
-                })?,
+            _ => register.commit(&key).map_err(|error| match error {
+                EREMOTEIO => Refused::new(error, "the record of writers cannot be stored"),
+                _ => error.into(),
+            })?,
         };
         entry.hold = hold.or(entry.hold.take()).filter(|_| exclusive);
         entry.backing = Name::new(found.device.name(&mut [0; 48]));
@@ -329,10 +327,8 @@ impl Claims {
     /// Frees a device for local use. `EBUSY` while a writer is attached.
     pub(crate) fn release(&self, key: &Digest) -> Result {
         let register = &mut self.inner.lock().register;
-        register::copy(
-            &mut register.draft,
-            &register.entries.get(key).ok_or(ENOENT)?.record,
-        );
+        let entry = register.entries.get(key).ok_or(ENOENT)?;
+        register::copy(&mut register.draft, &entry.record);
         register.draft.release().map_err(|_| EBUSY)?;
         register.commit(key)?.settle();
         Ok(())

@@ -39,7 +39,7 @@ impl ClaimsFile {
         let (directory, _) =
             (path.rsplit_once('/').filter(|_| path.starts_with('/'))).ok_or(EINVAL)?;
         match Status::of(&CString::try_from_fmt(fmt!("{directory}/"))?) {
-            Err(error) if error == ENOENT => return Ok(None),
+            Err(ENOENT) => return Ok(None),
             status => status?,
         };
         Ok(Some(Self {
@@ -61,7 +61,7 @@ impl ClaimsFile {
         mut found: impl FnMut(Slot, &Record) -> Result<Option<Slot>>,
     ) -> Result {
         let file = match File::open(&self.path, Purpose::Read) {
-            Err(error) if error == ENOENT => return Ok(()),
+            Err(ENOENT) => return Ok(()),
             file => file?,
         };
         loop {
@@ -90,7 +90,7 @@ impl ClaimsFile {
     /// Opens the file for one round of writes. If it is gone, calls `lost` and makes it anew.
     pub(crate) fn begin(&mut self, lost: impl FnOnce()) -> Result<File> {
         match File::open(&self.path, Purpose::Write) {
-            Err(error) if error == ENOENT => lost(),
+            Err(ENOENT) => lost(),
             file => return file,
         }
         let file = File::open(&self.path, Purpose::Create)?;

@@ -11,13 +11,11 @@ use crate::{
     io::{Dispatcher, Target},
     label::Found,
     proto::{access::AccessMode, digest::Digest, message::OpenReply, name::Name},
-    session::Session,
     shares::Seat,
 };
 
 /// What sysfs shows of an export.
 pub(crate) struct Info {
-    pub(crate) session: Arc<Session>,
     pub(crate) name: Name,
     pub(crate) id: u32,
     pub(crate) opened_as: AccessMode,

@@ -16,40 +16,47 @@ use crate::{
     params,
     paths::client_of,
     proto::{
-        attach::{self, Attach, AttachReply, Intent},
-        message::{
-            self, Check, Close, Kind, Leave, Malformed, Open, SessionInfo, SessionInfoReply,
-        },
+        attach::{Attach, AttachReply, Intent},
+        message::{self, Check, Close, Leave, Open, SessionInfo, SessionInfoReply},
         name::Name,
+        record::mapping_of,
+        wire::{Call, Kind, Malformed, Reply},
     },
     refused::Refused,
     server::Server,
     session::Session,
+    shares::Shares,
 };
 
 /// For how long after its return the opens of a plain client wait for a pending allow-list.
 const GRACE_MS: u64 = 30_000;
 const GRACE_POLL: Delta = Delta::from_millis(50);
 
-pub(crate) struct Service(pub(crate) Arc<Server>);
+pub(crate) struct Service {
+    pub(crate) server: Arc<Server>,
+    pub(crate) shares: Arc<Shares>,
+}
 
 impl rtrs_server::Service for Service {
     fn open_session(&self, name: &[u8], queue_depth: usize) -> Result<Arc<dyn SessionHandler>> {
         let name = Name::new(name).ok_or(EINVAL)?;
-        let session = Session::new(self.0.clone(), name, queue_depth)?;
+        let (exporter, shares) = (self.server.exporter.clone(), self.shares.clone());
+        let session = Session::new(exporter, shares, name, queue_depth)?;
         let handler = Handler {
+            server: self.server.clone(),
             session: session.clone(),
             extended: AtomicBool::new(false),
             grace_ends: now_ms().saturating_add(GRACE_MS),
         };
         let handler = Arc::new(handler, GFP_KERNEL)?;
-        self.0.add_session(&session)?;
+        self.server.add_session(&session)?;
         session.tracer.created(&session.name);
         Ok(handler)
     }
 }
 
 struct Handler {
+    server: Arc<Server>,
     session: Arc<Session>,
     /// Whether the latest session info reply announced the extension.
     extended: AtomicBool,
@@ -60,58 +67,82 @@ impl Handler {
     #[inline(never)]
     fn admin(&self, request: &Request, message: &[u8]) -> Result {
         let session = &self.session;
-        let malformed = |malformed: Malformed| {
-            base::err_limited!(
-                "{}: message refused: {}\n",
-                session.name,
-                malformed.reason()
-            );
-            EINVAL
-        };
-        match Kind::of(message).map_err(malformed)? {
+        match Kind::of(message).map_err(|bad| self.refuse(bad))? {
             Kind::SessionInfo => {
-                let info = SessionInfo::decode(message).map_err(malformed)?;
-                check_room(request, message::SESSION_INFO_LEN).map_err(malformed)?;
-                put_reply(request, &self.greet(info).encode())
+                let info: SessionInfo = self.decode(message)?;
+                self.answer(request, &info, |info| Ok(self.greet(info)))
             }
             Kind::Open => {
-                let open = Open::decode(message).map_err(malformed)?;
+                let open = self.decode(message)?;
                 session.tracer.open(&session.name, &open);
-                check_room(request, message::OPEN_REPLY_LEN).map_err(malformed)?;
-                self.await_rules(request, &open)?;
-                put_reply(request, &self.open(request, &open, None)?.open.encode())
+                self.answer(request, &open, |open| {
+                    self.await_rules(request, open);
+                    Ok(self.open(request, open, None)?.open)
+                })
             }
             Kind::Close => {
-                let Close { device } = Close::decode(message).map_err(malformed)?;
-                session.tracer.close(&session.name, device);
-                check_no_reply(request).map_err(malformed)?;
-                session.unmapped(device);
-                Ok(())
+                let close: Close = self.decode(message)?;
+                session.tracer.close(&session.name, close.device);
+                self.answer(request, &close, |close| {
+                    session.unmapped(close.device);
+                    Ok(())
+                })
             }
             Kind::Attach | Kind::Leave | Kind::Check if !self.extended.load(Relaxed) => {
-                Err(malformed(Malformed::Kind))
+                Err(self.refuse(Malformed::Kind))
             }
             Kind::Attach => {
-                let Attach { open, intent } = Attach::decode(message).map_err(malformed)?;
-                session.tracer.open(&session.name, &open);
-                check_room(request, attach::REPLY_LEN).map_err(malformed)?;
-                put_reply(request, &self.open(request, &open, Some(intent))?.encode())
+                let attach: Attach = self.decode(message)?;
+                session.tracer.open(&session.name, &attach.open);
+                self.answer(request, &attach, |Attach { open, intent }| {
+                    self.open(request, open, Some(*intent))
+                })
             }
-            Kind::Leave => {
-                let Leave { name } = Leave::decode(message).map_err(malformed)?;
-                check_no_reply(request).map_err(malformed)?;
-                session.left(&name)
-            }
+            Kind::Leave => self.answer(request, &self.decode(message)?, |Leave { name }| {
+                session.left(name, &mapping_of(&request.path().session_uuid(), name));
+                Ok(())
+            }),
             Kind::Check => {
-                let Check { device } = Check::decode(message).map_err(malformed)?;
-                check_no_reply(request).map_err(malformed)?;
-                session.check(device)
+                let check: Check = self.decode(message)?;
+                self.answer(request, &check, |check| session.check(check.device))
             }
-            Kind::Io | Kind::SessionInfoReply | Kind::OpenReply => Err(malformed(Malformed::Kind)),
+            Kind::Io | Kind::SessionInfoReply | Kind::OpenReply => {
+                Err(self.refuse(Malformed::Kind))
+            }
         }
     }
 
-    fn greet(&self, info: SessionInfo) -> SessionInfoReply {
+    fn refuse(&self, malformed: Malformed) -> Error {
+        let why = malformed.reason();
+        base::err_limited!("{}: message refused: {why}\n", self.session.name);
+        EINVAL
+    }
+
+    fn decode<C: Call>(&self, message: &[u8]) -> Result<C> {
+        C::decode(message).map_err(|bad| self.refuse(bad))
+    }
+
+    /// Has `act` carry out `call`, if `request` has just the room for its reply.
+    fn answer<C: Call>(
+        &self,
+        request: &Request,
+        call: &C,
+        act: impl FnOnce(&C) -> Result<C::Reply>,
+    ) -> Result {
+        match (request.direction(), size_of::<<C::Reply as Reply>::Bytes>()) {
+            (Direction::Write, 0) => act(call).map(drop),
+            (Direction::Write, _) | (Direction::Read, 0) => Err(self.refuse(Malformed::Direction)),
+            // A reply is all the data of its read, so that nothing else in the buffer goes out.
+            (Direction::Read, len) if len == request.data_len() => {
+                let reply = act(call)?.encode();
+                let (pages, offset) = request.data().ok_or(EINVAL)?;
+                pages.write(offset, reply.as_ref())
+            }
+            (Direction::Read, _) => Err(self.refuse(Malformed::Length)),
+        }
+    }
+
+    fn greet(&self, info: &SessionInfo) -> SessionInfoReply {
         let (session, version) = (&self.session, info.version.min(message::VERSION));
         session.tracer.greeted(&session.name, info.version, version);
         let has_priorities = version >= message::VERSION_WITH_PRIORITY;
@@ -122,23 +153,19 @@ impl Handler {
     }
 
     /// A C client asks for each device once after an outage, so it is not refused for being early.
-    fn await_rules(&self, request: &Request, open: &Open) -> Result {
-        let (returning, path) = (self.session.origin()?.returning, request.path());
-        let early = || {
-            self.session
-                .authorize(open)
-                .is_err_and(|no| no.error == EAGAIN)
-        };
+    fn await_rules(&self, request: &Request, open: &Open) {
+        let (returning, path) = (self.session.paths.lock().returning, request.path());
+        let early = || (self.session.authorize(open)).is_err_and(|no| no.error == EAGAIN);
         while returning && path.is_up() && now_ms() < self.grace_ends && early() {
             fsleep(GRACE_POLL);
         }
-        Ok(())
     }
 
     fn open(&self, request: &Request, open: &Open, intent: Option<Intent>) -> Result<AttachReply> {
         let (session, client) = (&self.session.name, client_of(request.peer()));
         let (name, mode) = (&open.name, open.mode.keyword());
-        let result = self.session.open(open, intent);
+        let mapping = mapping_of(&request.path().session_uuid(), name);
+        let result = self.session.open(open, mapping, intent);
         let barred = (result.as_ref().ok()).and_then(|reply| reply.bar.map(Refused::barred));
         match result.as_ref().err().or(barred.as_ref()) {
             None => base::info_limited!("{session}: {client} opened {name} {mode}\n"),
@@ -149,27 +176,6 @@ impl Handler {
         }
         result.map_err(|refused| refused.error)
     }
-}
-
-/// A reply is all the data of its read, so that nothing else in the buffer goes out with it.
-fn check_room(request: &Request, len: usize) -> Result<(), Malformed> {
-    match request.direction() {
-        Direction::Write => Err(Malformed::Direction),
-        Direction::Read if request.data_len() != len => Err(Malformed::Length),
-        Direction::Read => Ok(()),
-    }
-}
-
-fn check_no_reply(request: &Request) -> Result<(), Malformed> {
-    match request.direction() {
-        Direction::Write => Ok(()),
-        Direction::Read => Err(Malformed::Direction),
-    }
-}
-
-fn put_reply(request: &Request, reply: &[u8]) -> Result {
-    let (pages, offset) = request.data().ok_or(EINVAL)?;
-    pages.write(offset, reply)
 }
 
 impl SessionHandler for Handler {
@@ -206,6 +212,6 @@ impl SessionHandler for Handler {
         let session = &self.session;
         session.tracer.destroyed(&session.name);
         session.end();
-        session.server.forget(session);
+        self.server.forget(session);
     }
 }

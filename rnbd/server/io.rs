@@ -14,8 +14,8 @@ use rtrs_server::{Direction, Request};
 use crate::{
     proto::{
         io::{flag, Io, Operation},
-        message::Malformed,
         name::Name,
+        wire::Malformed,
     },
     table::Table,
 };

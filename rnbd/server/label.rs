@@ -60,7 +60,7 @@ impl Found {
 /// Takes any failure for absence, but a lack of memory: that would give the disk another name.
 fn present<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
-        Err(error) if error == ENOMEM => Err(error),
+        Err(ENOMEM) => Err(ENOMEM),
         result => Ok(result.ok()),
     }
 }

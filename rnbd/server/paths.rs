@@ -19,17 +19,10 @@ use crate::{
 /// Twice the paths that a session can have at once.
 const MAX_SEEN: usize = 256;
 
-/// What the session's first path has told of it.
-#[derive(Clone, Copy)]
-pub(crate) struct Origin {
-    pub(crate) uuid: [u8; 16],
-    /// The client has had the session before, with this server or another.
-    pub(crate) returning: bool,
-}
-
 #[derive(Default)]
 pub(crate) struct Paths {
-    pub(crate) origin: Option<Origin>,
+    /// The first path has told that the client had the session before, with this server or another.
+    pub(crate) returning: bool,
     all: KVec<Path>,
     /// The address of the path that went last. It stands for the session until the next comes.
     last: Option<Clients>,
@@ -50,16 +43,15 @@ impl Paths {
             return Err(EACCES);
         }
         let client = client_of(path.address());
+        if self.seen.is_empty() {
+            self.returning = path.is_reconnect();
+        }
         if !self.seen.contains(&client) {
             if self.seen.len() == MAX_SEEN {
                 self.seen.remove(0)?;
             }
             self.seen.push(client, GFP_KERNEL)?;
         }
-        self.origin.get_or_insert(Origin {
-            uuid: path.session_uuid(),
-            returning: path.is_reconnect(),
-        });
         Ok(self.all.push(path, GFP_KERNEL)?)
     }
 
@@ -88,22 +80,18 @@ impl Paths {
     ///
     /// Returns whether the session has ever had such a path, whose I/O may still be under way.
     pub(crate) fn require(&mut self, name: &Name, needed: Right, policy: &Policy) -> Result<bool> {
-        match self.needs.get_mut(name) {
-            Some(old) => *old = needed,
-            None => drop(
-                self.needs
-                    .try_create_and_insert(name.clone(), needed, GFP_KERNEL)?,
-            ),
+        if let Some(old) = self.needs.get_mut(name) {
+            *old = needed;
+        } else {
+            (self.needs).try_create_and_insert(name.clone(), needed, GFP_KERNEL)?;
         }
         let lacks = |client: &Clients| policy.right(client, name) < needed;
         let mut any = self.seen.iter().any(lacks);
-        for path in self
-            .all
-            .iter()
-            .filter(|path| lacks(&client_of(path.address())))
-        {
-            path.bar();
-            any = true;
+        for path in &self.all {
+            if lacks(&client_of(path.address())) {
+                path.bar();
+                any = true;
+            }
         }
         Ok(any)
     }

@@ -222,7 +222,7 @@ impl Register {
         let open = file.begin(|| entries.values_mut().for_each(|entry| entry.unsaved = true));
         let result = open.and_then(|open| write(file, &open, entries, &self.draft));
         match result {
-            Err(error) if error == ENOMEM => return Err(error),
+            Err(ENOMEM) => return Err(ENOMEM),
             Err(error) if !file.failing => pr_err!("cannot write claims_file: {error:?}\n"),
             Err(_) | Ok(()) => {}
         }

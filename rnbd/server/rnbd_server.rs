@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The RNBD server: block devices for remote clients.
+//!
+//! Locks are taken in this order: `Server::staged`, a session's `ids`, the claims or that session's
+//! `paths`, `Exporter::policy`. Nothing is taken under `Server::sessions` or the lock of `Shares`.
+//! I/O takes none of them.
 
 #![deny(unsafe_code)]
 
@@ -10,10 +14,12 @@ use base::sysfs::{Class, Dir};
 mod claims;
 mod claims_file;
 mod export;
+mod exporter;
 mod handler;
 mod ids;
 mod io;
 mod label;
+mod open;
 mod paths;
 mod policy;
 #[allow(dead_code, unreachable_pub, reason = "shared with the client")]
@@ -32,6 +38,7 @@ mod watch;
 
 use handler::Service;
 use server::Server;
+use shares::Shares;
 use watch::Watch;
 
 base::display!(proto::name::Name);
@@ -81,41 +88,44 @@ base::module! {
     },
 }
 
+/// The fields are in the order of their removal.
 struct RnbdServer {
-    listener: Option<rtrs_server::Server>,
-    watch: Option<Watch>,
+    _listener: rtrs_server::Server,
+    _watch: Watch,
+    _ctl: Ctl,
+}
+
+/// From when `ctl` exists, devices may be held.
+struct Ctl {
     server: Arc<Server>,
-    ctl: Dir,
+    dir: Dir,
 }
 
 impl base::linux::Module for RnbdServer {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let server = Server::new()?;
         let class = Class::new(c"rnbd-server", module)?;
-        let mut this = Self {
-            listener: None,
-            watch: None,
+        let mut ctl = Ctl {
             server: server.clone(),
-            ctl: class.device(b"ctl", Arc::new(server.clone(), GFP_KERNEL)?, &sysfs::CTL)?,
+            dir: class.device(b"ctl", Arc::new(server.clone(), GFP_KERNEL)?, &sysfs::CTL)?,
         };
-        sysfs::add_listings(&mut this.ctl, &server)?;
-        (server.shares).set_dir(Some(this.ctl.empty_child(b"devices")?));
+        sysfs::add_listings(&mut ctl.dir, &server)?;
+        let shares = Shares::new(ctl.dir.empty_child(b"devices")?)?;
         // The devices that are there are held again by the time that the load returns.
         server.tend()?;
-        this.watch = Some(Watch::start(server.clone())?);
-        let service = Arc::new(Service(server), GFP_KERNEL)?;
-        let port = params::port_nr.get();
-        this.listener = Some(rtrs_server::Server::listen(port, service)?);
-        Ok(this)
+        let watch = Watch::start(server.clone())?;
+        let service = Arc::new(Service { server, shares }, GFP_KERNEL)?;
+        Ok(Self {
+            _listener: rtrs_server::Server::listen(params::port_nr.get(), service)?,
+            _watch: watch,
+            _ctl: ctl,
+        })
     }
 }
 
-impl Drop for RnbdServer {
+impl Drop for Ctl {
     fn drop(&mut self) {
-        self.listener = None;
-        self.watch = None;
-        self.server.claims.close();
-        self.server.shares.set_dir(None);
+        self.server.exporter.claims.close();
         // The last bio may have ended in a task that is still in our code.
         base::thread::wait_for_preempted();
     }

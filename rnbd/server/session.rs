@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One client's session: how its devices are opened, changed and closed.
+//! One client's session: its paths, and how its open devices are restricted and closed.
 
 use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -12,31 +12,23 @@ use rtrs_server::{Address, Path};
 
 use crate::{
     claims::Parting,
-    export::{self, Export, Info},
+    export::{Export, Info},
+    exporter::Exporter,
     ids::Ids,
     io::Dispatcher,
-    label::Found,
-    paths::{Origin, Paths},
+    paths::Paths,
     policy::{Enforcement, Policy},
-    proto::{
-        allow::Right,
-        attach::{AttachReply, Intent},
-        digest::Digest,
-        identity::Marks,
-        message::{Open, OpenReply},
-        name::Name,
-        record::{self, Motive, Tenure, Writer, MAX_ADDRESSES},
-    },
-    quota::Ticket,
+    proto::{allow::Right, digest::Digest, message::Open, name::Name, record::MAX_ADDRESSES},
     refused::Refused,
-    server::Server,
+    shares::Shares,
     trace::Tracer,
 };
 
 #[pin_data]
 pub(crate) struct Session {
     pub(crate) name: Name,
-    pub(crate) server: Arc<Server>,
+    pub(crate) exporter: Arc<Exporter>,
+    pub(crate) shares: Arc<Shares>,
     pub(crate) dispatcher: Dispatcher,
     pub(crate) tracer: Tracer,
     /// The allow-list has denied it something since it was last told to look.
@@ -45,18 +37,24 @@ pub(crate) struct Session {
     new_path: AtomicBool,
     /// Never taken for I/O, but held while waiting for some.
     #[pin]
-    ids: Mutex<Ids>,
+    pub(crate) ids: Mutex<Ids>,
     /// Never held while waiting, so that a stuck device keeps no path from connecting.
     #[pin]
-    paths: Mutex<Paths>,
+    pub(crate) paths: Mutex<Paths>,
 }
 
 impl Session {
-    pub(crate) fn new(server: Arc<Server>, name: Name, queue_depth: usize) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        exporter: Arc<Exporter>,
+        shares: Arc<Shares>,
+        name: Name,
+        queue_depth: usize,
+    ) -> Result<Arc<Self>> {
         Arc::pin_init(
             try_pin_init!(Self {
                 name,
-                server,
+                exporter,
+                shares,
                 dispatcher: Dispatcher::new(queue_depth)?,
                 tracer: Tracer::new(queue_depth),
                 denied: AtomicBool::new(false),
@@ -69,7 +67,7 @@ impl Session {
     }
 
     fn with_paths<R>(&self, f: impl FnOnce(&mut Paths, &Policy) -> R) -> R {
-        f(&mut self.paths.lock(), &self.server.policy.lock())
+        f(&mut self.paths.lock(), &self.exporter.policy.lock())
     }
 
     pub(crate) fn admits(&self, address: Address) -> bool {
@@ -90,15 +88,6 @@ impl Session {
         self.paths.lock().remove(path);
     }
 
-    /// Known before any request comes.
-    pub(crate) fn origin(&self) -> Result<Origin> {
-        self.paths.lock().origin.ok_or(ENOTCONN)
-    }
-
-    fn mapping_of(&self, name: &Name) -> Result<Digest> {
-        Ok(record::mapping_of(&self.origin()?.uuid, name))
-    }
-
     /// Checks that some path has the right to make this open.
     pub(crate) fn authorize(&self, open: &Open) -> Result<(), Refused> {
         self.with_paths(|paths, policy| {
@@ -115,188 +104,17 @@ impl Session {
         })
     }
 
-    /// Opens a device, or opens it again. With an `intent`, a bar is an answer and not an error.
-    pub(crate) fn open(
-        self: &Arc<Self>,
-        open: &Open,
-        intent: Option<Intent>,
-    ) -> Result<AttachReply, Refused> {
-        let returning = self.origin()?.returning;
-        let motive = intent.map_or(Motive::Plain { returning }, Motive::Stated);
-        let mut found = None;
-        loop {
-            // The rights are read under this lock, so a change of the list cannot miss the export.
-            let mut ids = self.ids.lock();
-            self.authorize(open)?;
-            if let Some(export) = ids.named(&open.name) {
-                let id = export.info.id;
-                if !export.found.device.is_present() {
-                    self.close(&mut ids, id, Parting::Away, ENODEV);
-                } else if export.info.opened_as == open.mode {
-                    return self.reopen(&mut ids, id, motive);
-                }
-            }
-            match found {
-                Some(found) => return self.open_anew(&mut ids, open, found, motive),
-                None => drop(ids),
-            }
-            // This reads sysfs. Stores there take `ids`, so lockdep forbids it under that lock.
-            found = Some(
-                self.server
-                    .find(&self.name, &open.name, open.mode.writes())?,
-            );
-        }
-    }
-
-    /// The client has lost every path, or wants back the right to write.
-    fn reopen(&self, ids: &mut Ids, id: u32, motive: Motive) -> Result<AttachReply, Refused> {
-        let export = ids.export(id).ok_or(EINVAL)?;
-        if export.info.opened_as.writes() && export.found.device.is_read_only() {
-            return Err(Refused::new(EACCES, "the device is read-only"));
-        }
-        // It has given up on its I/O, none of which may land after what it sends next. And a flush
-        // that it gave up on may have been taken for done, as by jbd2.
-        self.dispatcher.drain(&export.found.device);
-        self.flush(export);
-        let was_demoted = export.info.demoted.load(Relaxed);
-        let (reply, _) = self.enter(export, motive)?;
-        if was_demoted && reply.bar.is_none() {
-            export.info.demoted.store(false, Relaxed);
-            let started = self.start(export);
-            started.inspect_err(|&error| self.close(ids, id, Parting::Away, error))?;
-        }
-        Ok(reply)
-    }
-
-    fn open_anew(
-        self: &Arc<Self>,
-        ids: &mut Ids,
-        open: &Open,
-        found: Found,
-        motive: Motive,
-    ) -> Result<AttachReply, Refused> {
-        // A loop device before its set-up, or an array that is being assembled, is not another one.
-        if motive.may_be_reopen() && found.device.sectors() == 0 {
-            return Err(Refused::new(ENODEV, "the device is empty"));
-        }
-        let ticket = Ticket::take()?;
-        if let Some(in_another_mode) = ids.named(&open.name).map(|export| export.info.id) {
-            self.close(ids, in_another_mode, Parting::Unmapped, ENOTCONN);
-        }
-        let id = ids.next()?;
-        let info = Info {
-            session: self.clone(),
-            name: open.name.clone(),
-            id,
-            opened_as: open.mode,
-            mapping: self.mapping_of(&open.name)?,
-            demoted: AtomicBool::new(false),
-        };
-        let export = Export {
-            info: Arc::new(info, GFP_KERNEL)?,
-            claim: None,
-            write_through: !found.device.has_write_cache(),
-            written: Arc::new(AtomicBool::new(false), GFP_KERNEL)?,
-            announced: Ok(()),
-            seat: None,
-            found,
-        };
-        let export = ids.insert(export, ticket)?;
-
-        let mut parting = Parting::Away;
-        let result = self.enter(export, motive).and_then(|(reply, is_new)| {
-            if is_new {
-                parting = Parting::Unmapped;
-            }
-            if reply.bar.is_none() {
-                export.seat = Some(
-                    self.server
-                        .shares
-                        .join(&export.found.device, &export.info)?,
-                );
-                self.start(export)?;
-            }
-            Ok(reply)
-        });
-        if !result.as_ref().is_ok_and(|reply| reply.bar.is_none()) {
-            self.close(ids, id, parting, ENOTCONN);
-            ids.free(id);
-        }
-        result
-    }
-
-    /// Makes the export a writer of its device if its mode asks for that, and describes it.
-    ///
-    /// Returns also whether the writer is a new one.
-    fn enter(&self, export: &mut Export, motive: Motive) -> Result<(AttachReply, bool), Refused> {
-        let (claims, info) = (&self.server.claims, &export.info);
-        let limits = export::describe(&export.found.device)
-            .map_err(|error| Refused::new(error, "its limits cannot be sent"))?;
-        let (mut failed_flushes, mut bar, mut is_new) = (0, None, false);
-        if info.opened_as.writes() {
-            let mut writer = KBox::new(
-                Writer {
-                    mapping: info.mapping,
-                    mode: info.opened_as,
-                    tenure: Tenure::Attached,
-                    plain: matches!(motive, Motive::Plain { .. }),
-                    write_through: export.write_through,
-                    addresses: [None; MAX_ADDRESSES],
-                    session: self.name.clone(),
-                    device: info.name.clone(),
-                },
-                GFP_KERNEL,
-            )?;
-            for address in self.paths.lock().addresses() {
-                writer.add_address(address);
-            }
-            match claims.attach(&export.found, &writer, motive) {
-                Ok(grant) => {
-                    export.claim = Some(grant.key);
-                    export.write_through |= grant.write_through;
-                    (failed_flushes, is_new) = (grant.failed_flushes, grant.is_new);
-                }
-                Err(refused) if refused.bar.is_some() && !writer.plain => bar = refused.bar,
-                Err(refused) => return Err(refused),
-            }
-        }
-        let reply = AttachReply {
-            open: OpenReply {
-                device: info.id,
-                write_cache: !export.write_through,
-                ..limits
-            },
-            marks: Marks {
-                failed_flushes,
-                ..export.found.marks
-            },
-            keeps_record: claims.keeps_record(),
-            bar,
-        };
-        Ok((reply, is_new))
-    }
-
-    /// Lets the I/O in that the export's mode allows, from the paths that have the right to it.
-    fn start(&self, export: &mut Export) -> Result {
-        self.bar_paths(&export.info)?;
-        export.announced = Ok(());
-        export.publish(&self.dispatcher)
-    }
-
     /// Returns whether I/O without the right may be under way.
-    fn bar_paths(&self, info: &Info) -> Result<bool> {
+    pub(crate) fn bar_paths(&self, info: &Info) -> Result<bool> {
         let needed = Right::needed_for(info.mode());
         self.with_paths(|paths, policy| paths.require(&info.name, needed, policy))
     }
 
-    fn flush(&self, export: &Export) {
+    pub(crate) fn flush(&self, export: &Export) {
         if let (Err(error), Some(key)) = (export.flush(), &export.claim) {
-            base::err_limited!(
-                "{}: cannot flush {}: {error:?}\n",
-                self.name,
-                export.info.name
-            );
-            self.server.claims.flush_failed(key);
+            let name = &export.info.name;
+            base::err_limited!("{}: cannot flush {name}: {error:?}\n", self.name);
+            self.exporter.claims.flush_failed(key);
         }
     }
 
@@ -306,12 +124,12 @@ impl Session {
         self.flush(export);
         if let Some(key) = export.claim.take() {
             let (mapping, device) = (&export.info.mapping, &export.found.device);
-            self.server.claims.detach(&key, mapping, device, parting);
+            self.exporter.claims.detach(&key, mapping, device, parting);
         }
     }
 
     /// Closes `id`, and keeps it taken. A client that asks is told `why`.
-    fn close(&self, ids: &mut Ids, id: u32, parting: Parting, why: Error) {
+    pub(crate) fn close(&self, ids: &mut Ids, id: u32, parting: Parting, why: Error) {
         // To a client, ENOMEM means that its question has failed, and it would only ask again.
         let why = if why == ENOMEM { ENOBUFS } else { why };
         let Some(mut export) = ids.take(id, why) else {
@@ -323,11 +141,18 @@ impl Session {
         self.stop_writing(&mut export, parting);
         if parting == Parting::Unmapped && !was_writer {
             // A plain client gives up a claim without its id by opening the device `ro`.
-            (self.server.claims).forget(&export.found, &export.info.mapping);
+            self.exporter
+                .claims
+                .forget(&export.found, &export.info.mapping);
         }
         if export.seat.is_some() {
             base::info_limited!("{}: closed {}\n", self.name, export.info.name);
         }
+    }
+
+    pub(crate) fn close_and_free(&self, ids: &mut Ids, id: u32, parting: Parting) {
+        self.close(ids, id, parting, ENOTCONN);
+        ids.free(id);
     }
 
     /// The client has unmapped the disk that had `id`.
@@ -338,23 +163,20 @@ impl Session {
         };
         let (info, is_open) = (slot.info.clone(), slot.export.is_ok());
         if !is_open && ids.named(&info.name).is_none() {
-            self.server.claims.forget_anywhere(&info.mapping);
+            self.exporter.claims.forget_anywhere(&info.mapping);
         }
-        self.close(&mut ids, id, Parting::Unmapped, ENOTCONN);
-        ids.free(id);
+        self.close_and_free(&mut ids, id, Parting::Unmapped);
     }
 
     /// The client has unmapped its disk of the device called `name`, and has no id for it.
-    pub(crate) fn left(&self, name: &Name) -> Result {
+    pub(crate) fn left(&self, name: &Name, mapping: &Digest) {
         let mut ids = self.ids.lock();
         for id in ids.all() {
             if ids.slot(id).is_some_and(|slot| slot.info.name == *name) {
-                self.close(&mut ids, id, Parting::Unmapped, ENOTCONN);
-                ids.free(id);
+                self.close_and_free(&mut ids, id, Parting::Unmapped);
             }
         }
-        self.server.claims.forget_anywhere(&self.mapping_of(name)?);
-        Ok(())
+        self.exporter.claims.forget_anywhere(mapping);
     }
 
     /// Says whether `id` is open as the client asked for it.
@@ -384,22 +206,20 @@ impl Session {
             let Some(export) = ids.export(id).filter(|e| affected(&e.info.name)) else {
                 continue;
             };
-            // Running out of memory closes it too, so that a revoke cannot fail.
-            changed |= self.restrict(export).unwrap_or_else(|error| {
-                let name = ids.slot(id).map(|slot| slot.info.name.clone());
-                name.inspect(|name| {
-                    pr_warn!(
-                        "{}: the allow-list takes {name} away ({error:?})\n",
-                        self.name
-                    )
-                });
-                let parting = match error == EACCES {
-                    true => Parting::Ended,
-                    false => Parting::Away,
-                };
-                self.close(&mut ids, id, parting, error);
-                true
-            });
+            match self.restrict(export) {
+                Ok(demoted) => changed |= demoted,
+                // Running out of memory closes it too, so that a revoke cannot fail.
+                Err(error) => {
+                    let (session, name) = (&self.name, &export.info.name);
+                    pr_warn!("{session}: the allow-list takes {name} away ({error:?})\n");
+                    let parting = match error {
+                        EACCES => Parting::Ended,
+                        _ => Parting::Away,
+                    };
+                    self.close(&mut ids, id, parting, error);
+                    changed = true;
+                }
+            }
         }
         if self.denied.swap(changed, Relaxed) || changed {
             self.paths.lock().notify();
@@ -444,17 +264,14 @@ impl Session {
                     *to = Some(address);
                 }
                 for address in addresses.into_iter().flatten() {
-                    (self.server.claims).add_address(&key, &export.info.mapping, address);
+                    (self.exporter.claims).add_address(&key, &export.info.mapping, address);
                 }
             }
             let condition = export.condition();
             changed |= core::mem::replace(&mut export.announced, condition) != condition;
             if condition == Err(ENODEV) {
-                pr_warn!(
-                    "{}: the device of {} is gone\n",
-                    self.name,
-                    export.info.name
-                );
+                let name = &export.info.name;
+                pr_warn!("{}: the device of {name} is gone\n", self.name);
                 self.close(&mut ids, id, Parting::Away, ENODEV);
             }
         }
@@ -467,8 +284,7 @@ impl Session {
     pub(crate) fn end(&self) {
         let mut ids = self.ids.lock();
         for id in ids.all() {
-            self.close(&mut ids, id, Parting::Away, ENOTCONN);
-            ids.free(id);
+            self.close_and_free(&mut ids, id, Parting::Away);
         }
     }
 }

@@ -7,10 +7,10 @@ use base::linux::{
     rbtree::RBTree,
     sync::{new_mutex, Arc, Mutex},
 };
-use base::sysfs::{Dir, Link};
+use base::sysfs::{Attr, Dir, Link};
 use block::device::{BlockDevice, Number};
 
-use crate::{export::Info, refused::Refused, sysfs};
+use crate::{proto::name::Name, refused::Refused};
 
 /// `ctl/devices/<name>`. The fields are in the order of their removal.
 struct Share {
@@ -20,61 +20,46 @@ struct Share {
     _dir: Dir,
 }
 
-struct Inner {
-    /// `ctl/devices`.
-    dir: Option<Dir>,
-    shares: RBTree<Number, Share>,
-}
-
 #[pin_data]
 pub(crate) struct Shares {
     #[pin]
-    inner: Mutex<Inner>,
+    shares: Mutex<RBTree<Number, Share>>,
+    /// `ctl/devices`.
+    dir: Dir,
 }
 
 impl Shares {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        let inner = Inner {
-            dir: None,
-            shares: RBTree::new(),
-        };
-        Arc::pin_init(
-            pin_init!(Self {
-                inner <- new_mutex!(inner),
-            }),
-            GFP_KERNEL,
-        )
+    pub(crate) fn new(dir: Dir) -> Result<Arc<Self>> {
+        let this = pin_init!(Self {
+            shares <- new_mutex!(RBTree::new()),
+            dir,
+        });
+        Arc::pin_init(this, GFP_KERNEL)
     }
 
-    pub(crate) fn set_dir(&self, dir: Option<Dir>) {
-        self.inner.lock().dir = dir;
-    }
-
-    /// Adds a session to the users of `device`.
-    pub(crate) fn join(
+    /// Gives `session` a directory of `files` among the users of `device`.
+    pub(crate) fn join<T: Send + Sync>(
         self: &Arc<Self>,
         device: &BlockDevice,
-        info: &Arc<Info>,
+        session: &Name,
+        data: Arc<T>,
+        files: &'static [Attr<T>],
     ) -> Result<Seat, Refused> {
         let number = device.number();
-        let mut inner = self.inner.lock();
-        if inner.shares.get(&number).is_none() {
-            let share = Self::new_share(inner.dir.as_ref().ok_or(ENODEV)?, device)?;
-            inner
-                .shares
-                .try_create_and_insert(number, share, GFP_KERNEL)?;
+        let mut shares = self.shares.lock();
+        if shares.get(&number).is_none() {
+            shares.try_create_and_insert(number, self.new_share(device)?, GFP_KERNEL)?;
         }
-        let share = inner.shares.get_mut(&number).ok_or(ENODEV)?;
-        let name = info.session.name.as_bytes();
-        let dir = share.sessions.child(name, info.clone(), &sysfs::EXPORT);
+        let share = shares.get_mut(&number).ok_or(ENODEV)?;
+        let dir = share.sessions.child(session.as_bytes(), data, files);
         if dir.is_ok() {
             share.users += 1;
         } else if share.users == 0 {
-            inner.shares.remove(&number);
+            shares.remove(&number);
         }
-        let dir = dir.map_err(|error| match error == EEXIST {
-            true => Refused::new(error, "the session has it open by another name"),
-            false => error.into(),
+        let dir = dir.map_err(|error| match error {
+            EEXIST => Refused::new(error, "the session has it open by another name"),
+            _ => error.into(),
         })?;
         Ok(Seat {
             dir: Some(dir),
@@ -83,14 +68,14 @@ impl Shares {
         })
     }
 
-    fn new_share(parent: &Dir, device: &BlockDevice) -> Result<Share> {
+    fn new_share(&self, device: &BlockDevice) -> Result<Share> {
         let mut buffer = [0; 48];
         let len = device.name(&mut buffer).len();
         let name = buffer.get_mut(..len).ok_or(EINVAL)?;
         for slash in name.iter_mut().filter(|byte| **byte == b'/') {
             *slash = b'!';
         }
-        let dir = parent.empty_child(name)?;
+        let dir = self.dir.empty_child(name)?;
         Ok(Share {
             users: 0,
             sessions: dir.empty_child(b"sessions")?,
@@ -111,10 +96,10 @@ pub(crate) struct Seat {
 impl Drop for Seat {
     fn drop(&mut self) {
         self.dir = None;
-        let mut inner = self.shares.inner.lock();
-        match inner.shares.get_mut(&self.number) {
+        let mut shares = self.shares.shares.lock();
+        match shares.get_mut(&self.number) {
             Some(share) if share.users > 1 => share.users -= 1,
-            _ => drop(inner.shares.remove(&self.number)),
+            _ => drop(shares.remove(&self.number)),
         }
     }
 }

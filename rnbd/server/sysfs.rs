@@ -24,6 +24,7 @@ use crate::{
         text,
     },
     server::{Loading, Server},
+    session::Session,
 };
 
 /// How much of its page `allow` fills with rules. The rest is for saying that some are left out.
@@ -64,7 +65,7 @@ pub(crate) static CTL: [Attr<Arc<Server>>; 7] = [
         },
     ),
     Attr::ro(c"record", |server, page| {
-        writeln!(page, "{}", server.claims.condition())
+        writeln!(page, "{}", server.exporter.claims.condition())
     }),
     Attr::rw_detached(
         c"release",
@@ -80,21 +81,21 @@ pub(crate) static CTL: [Attr<Arc<Server>>; 7] = [
 
 /// Adds the files that may be longer than a page.
 pub(crate) fn add_listings(ctl: &mut Dir, server: &Arc<Server>) -> Result {
-    let (of_rules, of_claims) = (server.clone(), server.clone());
+    let (of_rules, of_claims) = (server.exporter.clone(), server.exporter.clone());
     ctl.add_listing(c"rules", move |lines| {
         (of_rules.policy.lock().rules.iter()).try_for_each(|rule| writeln!(lines, "{rule}"))
     })?;
     ctl.add_listing(c"claims", move |lines| of_claims.claims.list(lines))
 }
 
-pub(crate) static EXPORT: [Attr<Info>; 4] = [
-    Attr::ro(c"read_only", |info, page| {
+pub(crate) static EXPORT: [Attr<(Arc<Session>, Arc<Info>)>; 4] = [
+    Attr::ro(c"read_only", |(_, info), page| {
         writeln!(page, "{}", u8::from(!info.mode().writes()))
     }),
-    Attr::ro(c"access_mode", |info, page| {
+    Attr::ro(c"access_mode", |(_, info), page| {
         writeln!(page, "{}", info.mode().keyword())
     }),
-    Attr::ro(c"mapping_path", |info, page| {
+    Attr::ro(c"mapping_path", |(_, info), page| {
         page.put(info.name.as_bytes())?;
         page.put(b"\n")
     }),
@@ -111,7 +112,7 @@ fn refuse(file: &str, bad: BadRule) -> Error {
 }
 
 fn show_enforcement(server: &Server, page: &mut Page<'_>) -> Result {
-    page.put(match server.policy.lock().enforcement {
+    page.put(match server.exporter.policy.lock().enforcement {
         Enforcement::Off => b"off\n",
         Enforcement::Pending => b"pending\n",
         Enforcement::On => b"on\n",
@@ -119,10 +120,10 @@ fn show_enforcement(server: &Server, page: &mut Page<'_>) -> Result {
 }
 
 fn set_enforcement(server: &Server, input: &[u8]) -> Result {
-    let enforcement = match text::only_word(input) {
-        Some(word) if word.eq_ignore_ascii_case(b"on") => Enforcement::On,
-        Some(word) if word.eq_ignore_ascii_case(b"off") => Enforcement::Off,
-        _ => {
+    let enforcement = match text::either(input, "on", "off") {
+        Some(true) => Enforcement::On,
+        Some(false) => Enforcement::Off,
+        None => {
             base::err_limited!("access_control takes on or off\n");
             return Err(EINVAL);
         }
@@ -132,7 +133,7 @@ fn set_enforcement(server: &Server, input: &[u8]) -> Result {
 }
 
 fn show_rules(server: &Server, page: &mut Page<'_>) -> Result {
-    let policy = server.policy.lock();
+    let policy = server.exporter.policy.lock();
     let mut bytes = 0;
     for (shown, rule) in policy.rules.iter().enumerate() {
         let line = CString::try_from_fmt(fmt!("{rule}\n"))?;
@@ -151,32 +152,30 @@ fn load_rules(server: &Server, input: &[u8]) -> Result {
         return Err(EINVAL);
     }
     for line in input.split(|&byte| byte == b'\n') {
-        match text::only_word(line) {
-            Some(word) if word.eq_ignore_ascii_case(b"begin") => server.load(Loading::Begin)?,
-            Some(word) if word.eq_ignore_ascii_case(b"commit") => server.load(Loading::Commit)?,
-            _ if text::words(line).next().is_none() => {}
-            _ => {
-                let rule = Rule::parse(line).map_err(|bad| refuse("load_rules", bad))?;
-                server.load(Loading::Add(&rule))?;
-            }
+        if text::is_word(line, "begin") {
+            server.load(Loading::Begin)?;
+        } else if text::is_word(line, "commit") {
+            server.load(Loading::Commit)?;
+        } else if text::words(line).next().is_some() {
+            let rule = Rule::parse(line).map_err(|bad| refuse("load_rules", bad))?;
+            server.load(Loading::Add(&rule))?;
         }
     }
     Ok(())
 }
 
 fn release(server: &Server, input: &[u8]) -> Result {
-    let word = text::only_word(input).unwrap_or_default();
-    if word.eq_ignore_ascii_case(b"damaged") {
-        return server.claims.drop_damaged();
+    if text::is_word(input, "damaged") {
+        return server.exporter.claims.drop_damaged();
     }
-    let Some(key) = Digest::parse(word) else {
+    let Some(key) = text::only_word(input).and_then(Digest::parse) else {
         base::err_limited!("release takes a key from claims, or damaged\n");
         return Err(EINVAL);
     };
-    server.claims.release(&key).inspect_err(|&error| {
+    server.exporter.claims.release(&key).inspect_err(|&error| {
         let why = match error {
-            _ if error == ENOENT => "there is no such record",
-            _ if error == EBUSY => "a session has the device open for writing",
+            ENOENT => "there is no such record",
+            EBUSY => "a session has the device open for writing",
             _ => "the record cannot be stored",
         };
         base::err_limited!("release: {why}\n");
@@ -194,16 +193,16 @@ fn reclaim(server: &Arc<Server>, input: &[u8]) -> Result {
     let outcome = result.clone();
     // To lockdep, a store must not read sysfs. Dropping the thread waits for it.
     drop(Thread::spawn(fmt!("rnbd_reclaim"), move || {
-        outcome.populate(without_io(|| server.reclaim(&path)));
+        outcome.populate(without_io(|| server.exporter.reclaim(&path)));
     })?);
     result.copy().unwrap_or(Err(EIO))
 }
 
-fn force_close(info: &Info, input: &[u8]) -> Result {
-    if text::only_word(input) != Some(b"1") {
+fn force_close((session, info): &(Arc<Session>, Arc<Info>), input: &[u8]) -> Result {
+    if !text::is_word(input, "1") {
         base::err_limited!("force_close takes 1\n");
         return Err(EINVAL);
     }
-    without_io(|| info.session.force_close(info));
+    without_io(|| session.force_close(info));
     Ok(())
 }

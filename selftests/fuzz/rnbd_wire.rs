@@ -5,13 +5,14 @@
 use crate::{take, take_u32, Parser};
 use rnbd_proto::{
     access::AccessMode,
-    attach::{self, Attach, AttachReply, Intent},
+    attach::{Attach, AttachReply, Intent},
     digest::Digest,
     identity::{Backing, Cache, Marks},
     io::{flag, Io, Operation},
-    message::{Check, Close, Kind, Leave, Open, OpenReply, SessionInfo, SessionInfoReply, VERSION},
+    message::{Check, Close, Leave, Open, OpenReply, SessionInfo, SessionInfoReply, VERSION},
     name::Name,
     search_path::{SearchPath, PATH_MAX},
+    wire::{Call as _, Kind, Reply as _},
 };
 
 /// The parsers.
@@ -159,7 +160,7 @@ fn attach_reply(input: &[u8]) -> Option<()> {
     let first = AttachReply::decode(input).ok()?;
     assert_eq!(AttachReply::decode(&first.encode()), Ok(first));
 
-    let second = AttachReply::decode(&input[attach::REPLY_LEN..]).ok()?;
+    let second = AttachReply::decode(&input[first.encode().len()..]).ok()?;
     let mut backing = Backing::new(&first.open, Some(first.marks));
     let cache = backing
         .reopened(&second.open, Some(second.marks), first.open.sectors)

@@ -7,6 +7,7 @@ use rnbd_proto::{
     io::{Io, Operation},
     message::*,
     name::Name,
+    wire::*,
 };
 use std::fs;
 

@@ -11,6 +11,7 @@ use rnbd_proto::{
     io::{flag, Io, Operation},
     message::*,
     name::Name,
+    wire::*,
 };
 
 fn operation() -> impl Strategy<Value = Operation> {

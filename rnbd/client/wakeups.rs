@@ -1,0 +1,72 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! How RTRS, sysfs and the I/O path wake a session's threads.
+
+use base::sync::atomic::{
+    AtomicBool, AtomicU32,
+    Ordering::{Acquire, Release},
+};
+
+use base::linux::{prelude::*, sync::Arc};
+use base::sync::Bell;
+use block::mq::Backlog;
+
+#[pin_data]
+pub(crate) struct Signals {
+    pub(crate) backlog: Arc<Backlog>,
+    #[pin]
+    pub(crate) watch: Bell,
+    #[pin]
+    pub(crate) admin: Bell,
+    /// Some device may have to be reopened.
+    pub(crate) stirred: AtomicBool,
+    /// Counts the times that the server has said that something has changed, or acted as if it had.
+    notices: AtomicU32,
+    pub(crate) stopping: AtomicBool,
+}
+
+impl Signals {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        Arc::pin_init(
+            try_pin_init!(Self {
+                backlog: Backlog::new()?,
+                watch <- Bell::new(),
+                admin <- Bell::new(),
+                stirred: AtomicBool::new(false),
+                notices: AtomicU32::new(0),
+                stopping: AtomicBool::new(false),
+            }),
+            GFP_KERNEL,
+        )
+    }
+
+    pub(crate) fn wake_both(&self) {
+        self.stirred.store(true, Release);
+        self.watch.ring();
+        self.admin.ring();
+    }
+
+    /// Any context.
+    pub(crate) fn notice(&self) {
+        self.notices.fetch_add(1, Release);
+        self.admin.ring();
+    }
+
+    pub(crate) fn notices(&self) -> u32 {
+        self.notices.load(Acquire)
+    }
+}
+
+impl rtrs_client::Events for Signals {
+    fn connectivity_changed(&self) {
+        self.wake_both();
+    }
+
+    fn noticed(&self) {
+        self.notice();
+    }
+
+    fn room(&self) {
+        self.backlog.restart_one();
+    }
+}

@@ -1,0 +1,103 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What all sessions share: the search path, the allow-list and the claims.
+
+use base::linux::{
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
+use block::device::Number;
+
+use crate::{
+    claims::Claims,
+    label::Found,
+    params,
+    policy::{Enforcement, Policy},
+    proto::{
+        allow::Subject,
+        digest::Digest,
+        name::Name,
+        search_path::{SearchPath, PATH_MAX},
+    },
+    refused::Refused,
+};
+
+#[pin_data]
+pub(crate) struct Exporter {
+    boot: Digest,
+    search_path: SearchPath<'static>,
+    #[pin]
+    pub(crate) claims: Claims,
+    #[pin]
+    pub(crate) policy: Mutex<Policy>,
+}
+
+impl Exporter {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let search_path = SearchPath::new(params::dev_search_path.get());
+        if search_path.has_ignored_text() {
+            pr_warn!("dev_search_path: what follows %SESSNAME% is ignored\n");
+        }
+        let boot = boot_id()?;
+        let claims = Claims::load(&boot)?;
+        let policy = Policy::new(match params::access_control.get() {
+            true => Enforcement::Pending,
+            false => Enforcement::Off,
+        });
+        let this = pin_init!(Self {
+            boot,
+            search_path,
+            claims <- claims,
+            policy <- new_mutex!(policy),
+        });
+        Arc::pin_init(this, GFP_KERNEL)
+    }
+
+    /// Opens the device that `session` calls `name`. It reads sysfs: see [`crate::label`].
+    pub(crate) fn find(
+        &self,
+        session: &Name,
+        name: &Name,
+        writable: bool,
+    ) -> Result<Found, Refused> {
+        let mut buffer = KVec::from_elem(0, PATH_MAX, GFP_KERNEL)?;
+        let path = self
+            .search_path
+            .resolve(session.as_bytes(), name.as_bytes(), &mut buffer)
+            .map_err(|bad| Refused::new(EINVAL, bad.reason()))?;
+        Found::open(path, writable, self.boot).map_err(|error| match error {
+            ENOMEM => error.into(),
+            _ => Refused::new(error, "no such block device, or it refuses"),
+        })
+    }
+
+    /// Takes hold of the device at `path` if a claim on it stands. It reads sysfs too.
+    pub(crate) fn reclaim(&self, path: &CStr) -> Result {
+        self.claims.reclaim(&Found::open(path, false, self.boot)?)
+    }
+
+    /// Whether two rules reach one device, by whatever names.
+    pub(crate) fn may_be_same(&self, a: &Subject, b: &Subject) -> bool {
+        let (Some(a), Some(b)) = (&a.device, &b.device) else {
+            return true;
+        };
+        a.same_path(b) || self.look_up(a).is_some_and(|a| Some(a) == self.look_up(b))
+    }
+
+    /// Finds a device by name, unless that depends on the session.
+    fn look_up(&self, name: &Name) -> Option<Number> {
+        let mut buffer = KVec::from_elem(0, PATH_MAX, GFP_KERNEL).ok()?;
+        let path = self.search_path.resolve(b"", name.as_bytes(), &mut buffer);
+        Number::look_up(path.ok()?).ok()
+    }
+}
+
+/// Linux tells its boot id to user space only. Without it, each load counts as a boot.
+fn boot_id() -> Result<Digest> {
+    let mut boot = Digest::default();
+    base::random::fill(&mut boot.0);
+    match block::fs::read_attribute(c"/proc/sys/kernel/random/boot_id", &mut [0; 64]) {
+        Err(ENOMEM) => Err(ENOMEM),
+        text => Ok(text.ok().and_then(Digest::parse).unwrap_or(boot)),
+    }
+}

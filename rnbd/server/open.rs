@@ -1,0 +1,191 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! How a session opens a device, for the first time or again.
+
+use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use base::linux::{prelude::*, sync::Arc};
+
+use crate::{
+    claims::Parting,
+    export::{self, Export, Info},
+    ids::Ids,
+    label::Found,
+    proto::{
+        attach::{AttachReply, Intent},
+        digest::Digest,
+        identity::Marks,
+        message::{Open, OpenReply},
+        record::{Motive, Tenure, Writer, MAX_ADDRESSES},
+    },
+    quota::Ticket,
+    refused::Refused,
+    session::Session,
+    sysfs::EXPORT,
+};
+
+impl Session {
+    /// Opens a device, or opens it again. With an `intent`, a bar is an answer and not an error.
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        open: &Open,
+        mapping: Digest,
+        intent: Option<Intent>,
+    ) -> Result<AttachReply, Refused> {
+        let returning = self.paths.lock().returning;
+        let motive = intent.map_or(Motive::Plain { returning }, Motive::Stated);
+        let mut found = None;
+        loop {
+            // The rights are read under this lock, so a change of the list cannot miss the export.
+            let mut ids = self.ids.lock();
+            self.authorize(open)?;
+            if let Some(export) = ids.named(&open.name) {
+                let id = export.info.id;
+                if !export.found.device.is_present() {
+                    self.close(&mut ids, id, Parting::Away, ENODEV);
+                } else if export.info.opened_as == open.mode {
+                    return self.reopen(&mut ids, id, motive);
+                }
+            }
+            match found {
+                Some(found) => return self.open_anew(&mut ids, open, mapping, found, motive),
+                None => drop(ids),
+            }
+            // This reads sysfs. Stores there take `ids`, so lockdep forbids it under that lock.
+            let writable = open.mode.writes();
+            found = Some(self.exporter.find(&self.name, &open.name, writable)?);
+        }
+    }
+
+    /// The client has lost every path, or wants back the right to write.
+    fn reopen(&self, ids: &mut Ids, id: u32, motive: Motive) -> Result<AttachReply, Refused> {
+        let export = ids.export(id).ok_or(EINVAL)?;
+        if export.info.opened_as.writes() && export.found.device.is_read_only() {
+            return Err(Refused::new(EACCES, "the device is read-only"));
+        }
+        // It has given up on its I/O, none of which may land after what it sends next. And a flush
+        // that it gave up on may have been taken for done, as by jbd2.
+        self.dispatcher.drain(&export.found.device);
+        self.flush(export);
+        let was_demoted = export.info.demoted.load(Relaxed);
+        let (reply, _) = self.enter(export, motive)?;
+        if was_demoted && reply.bar.is_none() {
+            export.info.demoted.store(false, Relaxed);
+            let started = self.start(export);
+            started.inspect_err(|&error| self.close(ids, id, Parting::Away, error))?;
+        }
+        Ok(reply)
+    }
+
+    fn open_anew(
+        self: &Arc<Self>,
+        ids: &mut Ids,
+        open: &Open,
+        mapping: Digest,
+        found: Found,
+        motive: Motive,
+    ) -> Result<AttachReply, Refused> {
+        // A loop device before its set-up, or an array that is being assembled, is not another one.
+        if motive.may_be_reopen() && found.device.sectors() == 0 {
+            return Err(Refused::new(ENODEV, "the device is empty"));
+        }
+        let ticket = Ticket::take()?;
+        if let Some(in_another_mode) = ids.named(&open.name).map(|export| export.info.id) {
+            self.close(ids, in_another_mode, Parting::Unmapped, ENOTCONN);
+        }
+        let id = ids.next()?;
+        let info = Info {
+            name: open.name.clone(),
+            id,
+            opened_as: open.mode,
+            mapping,
+            demoted: AtomicBool::new(false),
+        };
+        let export = Export {
+            info: Arc::new(info, GFP_KERNEL)?,
+            claim: None,
+            write_through: !found.device.has_write_cache(),
+            written: Arc::new(AtomicBool::new(false), GFP_KERNEL)?,
+            announced: Ok(()),
+            seat: None,
+            found,
+        };
+        let export = ids.insert(export, ticket)?;
+
+        let mut parting = Parting::Away;
+        let result = self.enter(export, motive).and_then(|(reply, is_new)| {
+            if is_new {
+                parting = Parting::Unmapped;
+            }
+            if reply.bar.is_none() {
+                let data = Arc::new((self.clone(), export.info.clone()), GFP_KERNEL)?;
+                let device = &export.found.device;
+                export.seat = Some(self.shares.join(device, &self.name, data, &EXPORT)?);
+                self.start(export)?;
+            }
+            Ok(reply)
+        });
+        if !result.as_ref().is_ok_and(|reply| reply.bar.is_none()) {
+            self.close_and_free(ids, id, parting);
+        }
+        result
+    }
+
+    /// Makes the export a writer of its device if its mode asks for that, and describes it.
+    ///
+    /// Returns also whether the writer is a new one.
+    fn enter(&self, export: &mut Export, motive: Motive) -> Result<(AttachReply, bool), Refused> {
+        let (claims, info) = (&self.exporter.claims, &export.info);
+        let limits = export::describe(&export.found.device)
+            .map_err(|error| Refused::new(error, "its limits cannot be sent"))?;
+        let (mut failed_flushes, mut bar, mut is_new) = (0, None, false);
+        if info.opened_as.writes() {
+            let mut writer = KBox::new(
+                Writer {
+                    mapping: info.mapping,
+                    mode: info.opened_as,
+                    tenure: Tenure::Attached,
+                    plain: matches!(motive, Motive::Plain { .. }),
+                    write_through: export.write_through,
+                    addresses: [None; MAX_ADDRESSES],
+                    session: self.name.clone(),
+                    device: info.name.clone(),
+                },
+                GFP_KERNEL,
+            )?;
+            for address in self.paths.lock().addresses() {
+                writer.add_address(address);
+            }
+            match claims.attach(&export.found, &writer, motive) {
+                Ok(grant) => {
+                    export.claim = Some(grant.key);
+                    export.write_through |= grant.write_through;
+                    (failed_flushes, is_new) = (grant.failed_flushes, grant.is_new);
+                }
+                Err(refused) if refused.bar.is_some() && !writer.plain => bar = refused.bar,
+                Err(refused) => return Err(refused),
+            }
+        }
+        let reply = AttachReply {
+            open: OpenReply {
+                device: info.id,
+                write_cache: !export.write_through,
+                ..limits
+            },
+            marks: Marks {
+                failed_flushes,
+                ..export.found.marks
+            },
+            keeps_record: claims.keeps_record(),
+            bar,
+        };
+        Ok((reply, is_new))
+    }
+
+    /// Lets the I/O in that the export's mode allows, from the paths that have the right to it.
+    fn start(&self, export: &mut Export) -> Result {
+        self.bar_paths(&export.info)?;
+        export.announced = Ok(());
+        export.publish(&self.dispatcher)
+    }
+}
