@@ -22,6 +22,8 @@ use crate::{
 
 /// How long a forced unmap waits for the server to confirm.
 const FORCED_CLOSE_MS: u64 = 5000;
+/// No pair of addresses is longer.
+const MAX_PATH_TEXT: usize = 192;
 
 /// Logs why a map is refused, and evaluates to the error.
 macro_rules! refused {
@@ -55,15 +57,13 @@ pub(crate) struct Client {
 
 impl Client {
     pub(crate) fn new(module: &'static ThisModule) -> Result<Arc<Self>> {
-        Arc::pin_init(
-            try_pin_init!(Self {
-                major: Major::register(c"rnbd", module)?,
-                links <- new_mutex!(None),
-                sessions <- new_mutex!(RBTree::new()),
-                settled <- new_condvar!(),
-            }),
-            GFP_KERNEL,
-        )
+        let this = try_pin_init!(Self {
+            major: Major::register(c"rnbd", module)?,
+            links <- new_mutex!(None),
+            sessions <- new_mutex!(RBTree::new()),
+            settled <- new_condvar!(),
+        });
+        Arc::pin_init(this, GFP_KERNEL)
     }
 
     /// Finds or connects the session for a map.
@@ -175,14 +175,14 @@ impl Drop for Lease<'_> {
 fn addresses(options: &MapOptions<'_>) -> Result<KVec<PathAddress>> {
     let mut addresses = KVec::new();
     for path in options.paths() {
-        let address = path
-            .normalized(&mut [0; 192])
-            .ok_or(EINVAL)
-            .and_then(|text| PathAddress::parse(text, path.port))
-            .map_err(|error| {
-                let text = Escaped(path.text.get(..192).unwrap_or(path.text));
-                refused!(error, "option 'path' has a bad address: {text}")
-            })?;
+        let text = path.text.get(..MAX_PATH_TEXT).unwrap_or(path.text);
+        let address = match text == path.text {
+            true => PathAddress::parse(text, path.port),
+            false => Err(EINVAL),
+        };
+        let address = address.map_err(|error| {
+            refused!(error, "option 'path' has a bad address: {}", Escaped(text))
+        })?;
         addresses.push(address, GFP_KERNEL)?;
     }
     Ok(addresses)

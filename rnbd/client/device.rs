@@ -84,17 +84,15 @@ impl Device {
             losses: 0,
             mapped: Some(Mapped { link, dir, disk }),
         };
-        Arc::pin_init(
-            pin_init!(Self {
-                session: options.session.clone(),
-                name: options.device.clone(),
-                mode: options.mode,
-                channel,
-                index,
-                state <- new_mutex!(state),
-            }),
-            GFP_KERNEL,
-        )
+        let this = pin_init!(Self {
+            session: options.session.clone(),
+            name: options.device.clone(),
+            mode: options.mode,
+            channel,
+            index,
+            state <- new_mutex!(state),
+        });
+        Arc::pin_init(this, GFP_KERNEL)
     }
 
     /// Gives the disk its directory of `files`, and its link in `links`.

@@ -42,17 +42,15 @@ impl Session {
         transport: &Arc<Transport>,
         signals: Arc<Signals>,
     ) -> Result<Arc<Self>> {
-        Arc::pin_init(
-            pin_init!(Self {
-                name: name.clone(),
-                poll_queues,
-                transport: transport.clone(),
-                errands <- Errands::new(signals.clone()),
-                signals,
-                devices <- new_mutex!(RBTree::new()),
-            }),
-            GFP_KERNEL,
-        )
+        let this = pin_init!(Self {
+            name: name.clone(),
+            poll_queues,
+            transport: transport.clone(),
+            errands <- Errands::new(signals.clone()),
+            signals,
+            devices <- new_mutex!(RBTree::new()),
+        });
+        Arc::pin_init(this, GFP_KERNEL)
     }
 
     pub(crate) fn is_empty(&self) -> bool {

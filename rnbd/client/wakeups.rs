@@ -27,17 +27,15 @@ pub(crate) struct Signals {
 
 impl Signals {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        Arc::pin_init(
-            try_pin_init!(Self {
-                backlog: Backlog::new()?,
-                watch <- Bell::new(),
-                admin <- Bell::new(),
-                stirred: AtomicBool::new(false),
-                notices: AtomicU32::new(0),
-                stopping: AtomicBool::new(false),
-            }),
-            GFP_KERNEL,
-        )
+        let this = try_pin_init!(Self {
+            backlog: Backlog::new()?,
+            watch <- Bell::new(),
+            admin <- Bell::new(),
+            stirred: AtomicBool::new(false),
+            notices: AtomicU32::new(0),
+            stopping: AtomicBool::new(false),
+        });
+        Arc::pin_init(this, GFP_KERNEL)
     }
 
     pub(crate) fn wake_both(&self) {

@@ -64,20 +64,6 @@ pub struct Path<'a> {
     pub port: u16,
 }
 
-impl Path<'_> {
-    /// Copies the value into `buffer` with `ip:` and `gid:` in lower case, if it fits.
-    pub fn normalized<'b>(&self, buffer: &'b mut [u8]) -> Option<&'b [u8]> {
-        let copy = buffer.get_mut(..self.text.len())?;
-        copy.copy_from_slice(self.text);
-        for address in copy.split_mut(|byte| b",@".contains(byte)) {
-            if let Some(keyword) = address.split_mut(|&byte| byte == b':').next() {
-                keyword.make_ascii_lowercase();
-            }
-        }
-        Some(copy)
-    }
-}
-
 /// A whole, valid line.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MapOptions<'a> {

@@ -311,12 +311,9 @@ impl Record {
             };
             *place = None;
             // To forget a plain client is to let it back in. Others stop if they are not known.
+            let not_plain = |old: &Option<Ousted>| old.is_some_and(|old| !old.plain);
             let spare = (self.ousted.iter().rposition(Option::is_none))
-                .or_else(|| {
-                    self.ousted
-                        .iter()
-                        .rposition(|old| old.is_some_and(|old| !old.plain))
-                })
+                .or_else(|| self.ousted.iter().rposition(not_plain))
                 .unwrap_or(MAX_OUSTED - 1);
             self.ousted[..=spare].rotate_right(1);
             self.ousted[0] = Some(Ousted {

@@ -40,15 +40,16 @@ impl Exporter {
         }
         let boot = boot_id()?;
         let claims = Claims::load(&boot)?;
-        let policy = Policy::new(match params::access_control.get() {
+        let enforcement = match params::access_control.get() {
             true => Enforcement::Pending,
             false => Enforcement::Off,
-        });
+        };
+        let rules = KVVec::new();
         let this = pin_init!(Self {
             boot,
             search_path,
             claims <- claims,
-            policy <- new_mutex!(policy),
+            policy <- new_mutex!(Policy { enforcement, rules }),
         });
         Arc::pin_init(this, GFP_KERNEL)
     }

@@ -205,7 +205,7 @@ impl SessionHandler for Handler {
     }
 
     fn path_down(&self, path: &Path) {
-        self.session.remove_path(path);
+        self.session.paths.lock().remove(path);
     }
 
     fn closed(&self) {

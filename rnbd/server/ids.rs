@@ -41,12 +41,8 @@ impl Ids {
     }
 
     pub(crate) fn export(&mut self, id: u32) -> Option<&mut Export> {
-        self.slots
-            .get_mut(id as usize)?
-            .as_mut()?
-            .export
-            .as_deref_mut()
-            .ok()
+        let slot = self.slots.get_mut(id as usize)?.as_mut()?;
+        slot.export.as_deref_mut().ok()
     }
 
     pub(crate) fn named(&mut self, name: &Name) -> Option<&mut Export> {

@@ -24,13 +24,6 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
-    pub(crate) fn new(enforcement: Enforcement) -> Self {
-        Self {
-            enforcement,
-            rules: KVVec::new(),
-        }
-    }
-
     /// Adds `rule`, in place of any with the same subject.
     pub(crate) fn allow(&mut self, rule: &Rule) -> Result {
         let mut replaced = false;

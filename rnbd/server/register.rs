@@ -151,14 +151,10 @@ impl Register {
         let mut entry = Entry::new(&self.draft, None)?;
         clear(&mut entry.record, self.draft.marks);
         let idle = |(_, old): &(&Digest, &Entry)| old.record.writers().next().is_none();
-        let oldest = (self.len >= ROOMY)
-            .then(|| {
-                self.entries
-                    .iter()
-                    .filter(idle)
-                    .min_by_key(|(_, old)| old.turn)
-            })
-            .flatten();
+        let oldest = match self.len >= ROOMY {
+            true => (self.entries.iter().filter(idle)).min_by_key(|(_, old)| old.turn),
+            false => None,
+        };
         entry.slot = oldest.and_then(|(_, old)| old.slot);
         let oldest = oldest.map(|(key, _)| *key);
         self.entries

@@ -50,20 +50,18 @@ impl Session {
         name: Name,
         queue_depth: usize,
     ) -> Result<Arc<Self>> {
-        Arc::pin_init(
-            try_pin_init!(Self {
-                name,
-                exporter,
-                shares,
-                dispatcher: Dispatcher::new(queue_depth)?,
-                tracer: Tracer::new(queue_depth),
-                denied: AtomicBool::new(false),
-                new_path: AtomicBool::new(false),
-                ids <- new_mutex!(Ids::default()),
-                paths <- new_mutex!(Paths::default()),
-            }),
-            GFP_KERNEL,
-        )
+        let this = try_pin_init!(Self {
+            name,
+            exporter,
+            shares,
+            dispatcher: Dispatcher::new(queue_depth)?,
+            tracer: Tracer::new(queue_depth),
+            denied: AtomicBool::new(false),
+            new_path: AtomicBool::new(false),
+            ids <- new_mutex!(Ids::default()),
+            paths <- new_mutex!(Paths::default()),
+        });
+        Arc::pin_init(this, GFP_KERNEL)
     }
 
     fn with_paths<R>(&self, f: impl FnOnce(&mut Paths, &Policy) -> R) -> R {
@@ -82,10 +80,6 @@ impl Session {
             self.paths.lock().notify();
         }
         Ok(())
-    }
-
-    pub(crate) fn remove_path(&self, path: &Path) {
-        self.paths.lock().remove(path);
     }
 
     /// Checks that some path has the right to make this open.

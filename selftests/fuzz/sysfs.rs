@@ -78,10 +78,7 @@ fn map_device(input: &[u8]) -> Option<()> {
     assert!(options.poll_queues <= CPUS && options.tos.is_none_or(|tos| tos <= 255));
     assert!(options.paths().count() <= MAX_PATHS);
     for path in options.paths() {
-        let mut buffer = [0; 128];
-        let normalized = path.normalized(&mut buffer)?;
-        assert!(normalized.eq_ignore_ascii_case(path.text));
-        add_path(normalized)?;
+        add_path(path.text)?;
     }
     Some(())
 }

@@ -102,15 +102,6 @@ fn a_refusal_names_its_option() {
     assert_eq!(bad.to_string(), "option 'device_path' is missing");
 }
 
-#[test]
-fn only_the_keyword_of_an_address_changes_case() {
-    let options = parse("sessname=s device_path=d path=IP:FE80::1%Eth0@Gid:A::1");
-    let path = options.paths().next().unwrap();
-    let expected = &b"ip:FE80::1%Eth0@gid:A::1"[..];
-    assert_eq!(path.normalized(&mut [0; 64]), Some(expected));
-    assert_eq!(path.normalized(&mut [0; 8]), None);
-}
-
 proptest! {
     #[test]
     fn order_spacing_and_keyword_case_do_not_matter(
