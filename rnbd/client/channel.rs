@@ -18,11 +18,11 @@ use rtrs_client::{Direction, Epoch, Queue, Refusal, Transport};
 use crate::{
     histogram::Histogram,
     proto::{
-        flush::{Ledger, Ticket, WritesLost},
+        flush::{FlushSeq, FlushTracker, WritesLost},
         io::{flag, Io, Operation, SECTOR_SIZE},
         message::OpenReply,
     },
-    wakeups::Signals,
+    wakeups::Wakeups,
 };
 
 /// A device id, with the only epoch in which it means this device.
@@ -30,15 +30,15 @@ use crate::{
 /// The two are read as one word and RTRS refuses another epoch, so a request cannot reach the
 /// device that has the id after a reconnect.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Route {
+pub(crate) struct DeviceHandle {
     pub(crate) epoch: Epoch,
     pub(crate) device: u32,
 }
 
 /// No epoch is zero.
-const NO_ROUTE: u64 = 0;
+const NO_HANDLE: u64 = 0;
 
-impl Route {
+impl DeviceHandle {
     #[inline]
     fn pack(self) -> u64 {
         (u64::from(self.epoch.to_bits()) << 32) | u64::from(self.device)
@@ -58,7 +58,7 @@ impl Route {
 pub(crate) struct Note {
     start_ns: u64,
     end_sector: u64,
-    route: u64,
+    handle: u64,
     operation: Operation,
     effect: Effect,
 }
@@ -68,32 +68,32 @@ pub(crate) struct Note {
 enum Effect {
     None,
     Dirties,
-    Cleans(Ticket),
+    Cleans(FlushSeq),
 }
 
 #[pin_data]
 pub(crate) struct Channel {
     pub(crate) transport: Arc<Transport>,
-    pub(crate) signals: Arc<Signals>,
-    route: AtomicU64,
-    /// The last route whose device id the server did not know.
-    disowned: AtomicU64,
+    pub(crate) wakeups: Arc<Wakeups>,
+    handle: AtomicU64,
+    /// The last handle whose device id the server did not know.
+    unknown_id: AtomicU64,
     /// And the last on which it refused a write as read-only.
     demoted: AtomicU64,
-    /// Whether I/O without a route waits or fails.
+    /// Whether I/O without a handle waits or fails.
     waits: AtomicBool,
     /// Whether the disk asks for flushes. That is settled when it is mapped.
     takes_flushes: bool,
-    /// Whether the device on the present route has a write cache.
+    /// Whether the device on the present handle has a write cache.
     server_caches: AtomicBool,
     /// The size that the device is known to have, from the server's word or from I/O that worked.
     known_sectors: AtomicU64,
-    /// Set while another `Ledger::cached_write` would change nothing, which spares writes the lock.
+    /// Set while another `cached_write` would change nothing, which spares writes the lock.
     dirty: AtomicBool,
-    /// Set while [`Ledger::is_clear`], which spares all requests the lock.
+    /// Set while [`FlushTracker::is_clear`], which spares all requests the lock.
     clear: AtomicBool,
     #[pin]
-    ledger: SpinLockIrq<Ledger>,
+    flushes: SpinLockIrq<FlushTracker>,
     pub(crate) latency: Histogram,
     /// Reads, writes and others that have ended with an error.
     failed: [AtomicU64; 3],
@@ -102,17 +102,17 @@ pub(crate) struct Channel {
 impl Channel {
     pub(crate) fn new(
         transport: Arc<Transport>,
-        signals: Arc<Signals>,
+        wakeups: Arc<Wakeups>,
         epoch: Epoch,
         reply: &OpenReply,
     ) -> Result<Arc<Self>> {
         let this = Arc::pin_init(
             try_pin_init!(Self {
                 transport,
-                signals,
-                route: AtomicU64::new(NO_ROUTE),
-                disowned: AtomicU64::new(NO_ROUTE),
-                demoted: AtomicU64::new(NO_ROUTE),
+                wakeups,
+                handle: AtomicU64::new(NO_HANDLE),
+                unknown_id: AtomicU64::new(NO_HANDLE),
+                demoted: AtomicU64::new(NO_HANDLE),
                 waits: AtomicBool::new(false),
                 takes_flushes: reply.write_cache,
                 server_caches: AtomicBool::new(false),
@@ -120,7 +120,7 @@ impl Channel {
                 dirty: AtomicBool::new(false),
                 clear: AtomicBool::new(true),
                 failed: Default::default(),
-                ledger <- new_spinlock_irq!(Ledger::default()),
+                flushes <- new_spinlock_irq!(FlushTracker::default()),
                 latency: Histogram::new()?,
             }),
             GFP_KERNEL,
@@ -129,33 +129,34 @@ impl Channel {
         Ok(this)
     }
 
-    pub(crate) fn route(&self) -> Option<Route> {
-        Route::unpack(self.route.load(Acquire))
+    pub(crate) fn handle(&self) -> Option<DeviceHandle> {
+        DeviceHandle::unpack(self.handle.load(Acquire))
     }
 
     /// Sends I/O to the device that `reply` opened.
     pub(crate) fn connect(&self, epoch: Epoch, reply: &OpenReply) {
         self.server_caches.store(reply.write_cache, Relaxed);
         self.known_sectors.store(reply.sectors, Relaxed);
-        self.disowned.store(NO_ROUTE, Relaxed);
-        self.demoted.store(NO_ROUTE, Relaxed);
+        self.unknown_id.store(NO_HANDLE, Relaxed);
+        self.demoted.store(NO_HANDLE, Relaxed);
         let device = reply.device;
-        self.route.store(Route { epoch, device }.pack(), Release);
+        let handle = DeviceHandle { epoch, device };
+        self.handle.store(handle.pack(), Release);
     }
 
     /// Stops sending I/O, and returns where it went.
-    pub(crate) fn disconnect(&self) -> Option<Route> {
-        Route::unpack(self.route.swap(NO_ROUTE, Relaxed))
+    pub(crate) fn disconnect(&self) -> Option<DeviceHandle> {
+        DeviceHandle::unpack(self.handle.swap(NO_HANDLE, Relaxed))
     }
 
     fn refusals(&self) -> [(&AtomicU64, Error); 2] {
-        [(&self.disowned, ENOTCONN), (&self.demoted, EROFS)]
+        [(&self.unknown_id, ENOTCONN), (&self.demoted, EROFS)]
     }
 
-    /// What the server's refusals of requests say of `route`, in the terms of a check.
-    pub(crate) fn hearsay(&self, route: Route) -> Result {
+    /// What the server's refusals of requests say of `handle`, in the terms of a check.
+    pub(crate) fn last_refusal(&self, handle: DeviceHandle) -> Result {
         let mut refusals = self.refusals().into_iter();
-        let refusal = refusals.find(|(last, _)| last.load(Relaxed) == route.pack());
+        let refusal = refusals.find(|(last, _)| last.load(Relaxed) == handle.pack());
         refusal.map_or(Ok(()), |(_, error)| Err(error))
     }
 
@@ -172,22 +173,22 @@ impl Channel {
     }
 
     pub(crate) fn losses(&self) -> u64 {
-        self.with_ledger(|ledger| ledger.losses())
+        self.with_flushes(|flushes| flushes.losses())
     }
 
-    pub(crate) fn with_ledger<R>(&self, f: impl FnOnce(&mut Ledger) -> R) -> R {
-        let mut ledger = self.ledger.lock();
+    pub(crate) fn with_flushes<R>(&self, f: impl FnOnce(&mut FlushTracker) -> R) -> R {
+        let mut flushes = self.flushes.lock();
         self.dirty.store(false, Relaxed);
-        let result = f(&mut ledger);
-        self.clear.store(ledger.is_clear(), Release);
+        let result = f(&mut flushes);
+        self.clear.store(flushes.is_clear(), Release);
         result
     }
 
     #[inline]
     fn note_cached_write(&self) {
         if !self.dirty.load(Acquire) {
-            let mut ledger = self.ledger.lock();
-            ledger.cached_write();
+            let mut flushes = self.flushes.lock();
+            flushes.cached_write();
             self.dirty.store(true, Release);
         }
     }
@@ -200,7 +201,7 @@ impl Channel {
             Operation::Read | Operation::Discard => Ok(Effect::None),
             Operation::Flush => {
                 io.flags |= flag::FUA;
-                self.with_ledger(|ledger| ledger.begin_flush(command.tenancy()))
+                self.with_flushes(|flushes| flushes.begin_flush(command.tenancy()))
                     .map(Effect::Cleans)
                     .map_err(|WritesLost| EIO)
             }
@@ -216,7 +217,7 @@ impl Channel {
         }
     }
 
-    /// Whether a request that finds no route is held.
+    /// Whether a request that finds no handle is held.
     fn holds(&self, command: &Command<'_>) -> bool {
         self.waits.load(Relaxed) && !command.fails_fast()
     }
@@ -250,14 +251,15 @@ impl Channel {
     fn note_failure(&self, command: &Command<'_>, note: &Note, error: Error) {
         self.count_failure(command);
         for (last, refusal) in self.refusals() {
-            if error == refusal && last.swap(note.route, Relaxed) != note.route {
-                self.signals.notice();
+            if error == refusal && last.swap(note.handle, Relaxed) != note.handle {
+                self.wakeups.notice();
             }
         }
         // A flush that has not reached the device is made up for, or found wanting, at the reopen.
         let reached = error != ENOTCONN && error != ECONNABORTED;
-        if reached && note.operation == Operation::Flush && self.with_ledger(Ledger::cache_lost) {
-            self.signals.watch.ring();
+        let flush_failed = reached && note.operation == Operation::Flush;
+        if flush_failed && self.with_flushes(FlushTracker::cache_lost) {
+            self.wakeups.watch.ring();
         }
     }
 }
@@ -298,22 +300,22 @@ impl Driver for Channel {
 
     #[inline]
     fn queue<'r>(&self, request: Request<'r, Self>, queue: HwQueue, more: bool) -> Verdict<'r> {
-        // A reopen tells the ledger of a loss before it gives the route.
-        let word = self.route.load(Acquire);
+        // A reopen tells the flush tracker of a loss before it gives the handle.
+        let word = self.handle.load(Acquire);
         if !self.clear.load(Acquire)
             && self
-                .with_ledger(|ledger| ledger.admit(request.tenancy()))
+                .with_flushes(|flushes| flushes.admit(request.tenancy()))
                 .is_err()
         {
             return self.fail(request, EIO);
         }
-        let Some(route) = Route::unpack(word) else {
+        let Some(handle) = DeviceHandle::unpack(word) else {
             return self.no_path(request);
         };
         let Some(io) = request.io() else {
             return self.fail(request, EOPNOTSUPP);
         };
-        let mut io = message_for(&io, route.device);
+        let mut io = message_for(&io, handle.device);
         let effect = match self.plan_caching(&mut io, &request) {
             Ok(effect) => effect,
             Err(error) => return self.fail(request, error),
@@ -321,7 +323,7 @@ impl Driver for Channel {
         let note = Note {
             start_ns: request.start_time_ns().unwrap_or_else(now_ns),
             end_sector: io.sector.wrapping_add((io.bytes / SECTOR_SIZE).into()),
-            route: word,
+            handle: word,
             operation: io.operation,
             effect,
         };
@@ -333,7 +335,7 @@ impl Driver for Channel {
         let (queue, message) = (queue_for(queue), io.encode());
         match request.lend(note, |payload| {
             self.transport
-                .submit(route.epoch, queue, direction, &message, payload, more)
+                .submit(handle.epoch, queue, direction, &message, payload, more)
         }) {
             Ok(verdict) => verdict,
             Err((Refusal::Busy, request)) => request.busy(),
@@ -358,11 +360,11 @@ impl Driver for Channel {
             }
             match note.effect {
                 Effect::None => {}
-                Effect::Cleans(ticket) => self.with_ledger(|ledger| ledger.flushed(ticket)),
+                Effect::Cleans(seq) => self.with_flushes(|flushes| flushes.flushed(seq)),
                 Effect::Dirties => {
                     self.note_cached_write();
-                    // The reopen may have looked at the ledger before this write was in it.
-                    if self.route.load(Relaxed) != note.route {
+                    // The reopen may have looked at the flush tracker before this write was in it.
+                    if self.handle.load(Relaxed) != note.handle {
                         result = Err(ECONNABORTED);
                     }
                 }

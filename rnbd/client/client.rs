@@ -16,7 +16,7 @@ use crate::{
     errors::explain_connect,
     proto::{name::Name, options::MapOptions},
     session::Session,
-    wakeups::Signals,
+    wakeups::Wakeups,
     workers::Running,
 };
 
@@ -100,13 +100,13 @@ impl Client {
 
     /// Removes the disk of `device`. Without `force`, only if nobody has it open.
     pub(crate) fn unmap(&self, session: &Arc<Session>, device: &Device, force: bool) -> Result {
-        let route = device.remove_disk(force)?;
-        // So far the device's name has kept the session, which must last until the server has heard.
+        let handle = device.remove_disk(force)?;
+        // The device's name has kept the session so far. It must last until the server has heard.
         if let Some(Entry::Ready { users, .. }) = self.sessions.lock().get_mut(&session.name) {
             *users += 1;
         }
         let lease = Lease(self, session.clone());
-        let closing = session.close(&device.name, route);
+        let closing = session.close(&device.name, handle);
         // The disk is gone whatever comes of this. At worst, the session's end closes the device.
         let _ = closing.and_then(|answer| answer.wait(force.then_some(FORCED_CLOSE_MS)));
         drop(lease);
@@ -217,9 +217,9 @@ fn connect(options: &MapOptions<'_>, paths: &[PathAddress]) -> Result<Running> {
     config.retry_delay_ms = options.retry_delay_ms;
     config.tos = options.tos;
 
-    let signals = Signals::new()?;
-    let connection = rtrs_client::Session::open(&config, signals.clone())?;
+    let wakeups = Wakeups::new()?;
+    let connection = rtrs_client::Session::open(&config, wakeups.clone())?;
     let transport = connection.transport();
-    let session = Session::new(&options.session, options.poll_queues, transport, signals)?;
+    let session = Session::new(&options.session, options.poll_queues, transport, wakeups)?;
     Running::start(session, connection)
 }

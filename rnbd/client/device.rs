@@ -2,7 +2,7 @@
 
 //! The life of a mapped device: outage, reopen and unmap.
 //!
-//! [`Standing`] decides. This asks the server for it, and makes the I/O path follow.
+//! [`DiskStatus`] decides. This asks the server for it, and makes the I/O path follow.
 
 use core::fmt;
 
@@ -18,19 +18,19 @@ use block::mq::Disk;
 use rtrs_client::Epoch;
 
 use crate::{
-    channel::{Channel, Route},
-    control::{Control, Opened},
+    admin::{AdminClient, Opened},
+    channel::{Channel, DeviceHandle},
     errors::cause_of,
     proto::{
         access::AccessMode,
         attach::{Attach, Intent},
-        flush::Ledger,
+        flush::FlushTracker,
         identity::Cache,
         message::Open,
         name::Name,
         options::MapOptions,
         outage::{NoPathTimeout, Phase},
-        standing::{Cause, Due, Flow, News, Standing},
+        status::{Cause, DiskStatus, Due, IoState, News},
     },
 };
 
@@ -42,7 +42,7 @@ struct Mapped {
 }
 
 struct State {
-    standing: Standing,
+    status: DiskStatus,
     /// The epoch in which the server last answered about the device.
     answered_in: Epoch,
     /// How many losses of writes have been logged.
@@ -53,7 +53,7 @@ struct State {
 
 impl State {
     fn phase(&self) -> Phase {
-        self.standing.outage().phase()
+        self.status.outage().phase()
     }
 }
 
@@ -79,7 +79,7 @@ impl Device {
     ) -> Result<Arc<Self>> {
         let (link, dir, index) = (None, None, disk.index());
         let state = State {
-            standing: Standing::new(&opened.offer),
+            status: DiskStatus::new(&opened.offer),
             answered_in: opened.epoch,
             losses: 0,
             mapped: Some(Mapped { link, dir, disk }),
@@ -126,13 +126,13 @@ impl Device {
     }
 
     fn apply_timeout(&self, state: &mut State, timeout: NoPathTimeout) {
-        let turns_on = timeout != NoPathTimeout::OFF
-            && state.standing.outage().timeout() == NoPathTimeout::OFF;
+        let turns_on =
+            timeout != NoPathTimeout::OFF && state.status.outage().timeout() == NoPathTimeout::OFF;
         if let Some(mapped) = state.mapped.as_ref().filter(|_| turns_on) {
             // While writeback waits, dirty pages could fill the memory that a reconnect needs.
             mapped.disk.limit_dirty_pages();
         }
-        self.change(state, |standing| standing.set_timeout(timeout, now_ms()));
+        self.change(state, |status| status.set_timeout(timeout, now_ms()));
     }
 
     /// The state, for a sysfs file. Fails while [`Self::publish`] is still making the others.
@@ -144,40 +144,40 @@ impl Device {
         Ok(state)
     }
 
-    /// Lets `f` change the standing, makes the I/O path follow, and says what has changed.
-    fn change<R>(&self, state: &mut State, f: impl FnOnce(&mut Standing) -> R) -> R {
-        let (was, why_before) = state.standing.report(false);
-        let result = f(&mut state.standing);
-        let (flow, why) = state.standing.report(false);
-        self.channel.set_waits(state.standing.outage().io_waits());
-        if flow != Flow::Running {
+    /// Lets `f` change the status, makes the I/O path follow, and says what has changed.
+    fn change<R>(&self, state: &mut State, f: impl FnOnce(&mut DiskStatus) -> R) -> R {
+        let (was, why_before) = state.status.report(false);
+        let result = f(&mut state.status);
+        let (io, why) = state.status.report(false);
+        self.channel.set_waits(state.status.outage().io_waits());
+        if io != IoState::Running {
             self.channel.disconnect();
         }
         let Some(Mapped { disk, .. }) = &state.mapped else {
             return result;
         };
-        disk.set_paused(flow == Flow::Waiting);
+        disk.set_paused(io == IoState::Waiting);
         if state.phase() == Phase::Unmapped {
             return result;
         }
-        if (flow == Flow::Running) != (was == Flow::Running) {
-            disk.announce(flow == Flow::Running);
+        if (io == IoState::Running) != (was == IoState::Running) {
+            disk.announce(io == IoState::Running);
         }
-        let fate = match flow {
-            Flow::Running => "writes fail",
-            Flow::Waiting => "I/O waits",
-            Flow::Failing => "I/O fails",
-            Flow::Stopped => "the disk is stopped",
+        let fate = match io {
+            IoState::Running => "writes fail",
+            IoState::Waiting => "I/O waits",
+            IoState::Failing => "I/O fails",
+            IoState::Stopped => "the disk is stopped",
         };
         match why {
             None if why_before.is_some() => base::info_limited!("{}: reopened\n", *self),
             None => {}
-            Some(_) if why == why_before && (was, flow) == (Flow::Waiting, Flow::Failing) => {
+            Some(_) if why == why_before && (was, io) == (IoState::Waiting, IoState::Failing) => {
                 pr_err!("{}: no_path_timeout has passed, I/O fails\n", *self)
             }
             Some(_) if why == why_before => {}
             Some(Cause::NoPath) => base::warn_limited!("{}: lost the last path, {fate}\n", *self),
-            Some(cause) if was == Flow::Running => {
+            Some(cause) if was == IoState::Running => {
                 base::err_limited!("{}: {cause}, {fate}\n", *self)
             }
             Some(cause) => base::err_limited!("{}: cannot reopen: {cause}, {fate}\n", *self),
@@ -188,9 +188,9 @@ impl Device {
     /// Closes the device if its epoch is over, and returns the present epoch.
     fn notice_loss(&self, state: &mut State, now: u64) -> Option<Epoch> {
         let epoch = self.channel.transport.epoch();
-        let route = self.channel.route();
-        if epoch.is_none() || route.is_some_and(|route| Some(route.epoch) != epoch) {
-            self.change(state, |standing| standing.cut_off(now));
+        let handle = self.channel.handle();
+        if epoch.is_none() || handle.is_some_and(|handle| Some(handle.epoch) != epoch) {
+            self.change(state, |status| status.cut_off(now));
         }
         epoch
     }
@@ -206,35 +206,35 @@ impl Device {
     pub(crate) fn tick(&self, now: u64) -> Option<u64> {
         let mut state = self.state.lock();
         self.notice_loss(&mut state, now);
-        self.change(&mut state, |standing| standing.tick(now));
+        self.change(&mut state, |status| status.tick(now));
         self.log_losses(&mut state);
-        state.standing.outage().deadline()
+        state.status.outage().deadline()
     }
 
     /// Finds out whether the server still has an open device open, and takes writes for it.
-    pub(crate) fn check(&self, control: &mut Control) -> Result {
-        let Some(route) = self.channel.route() else {
+    pub(crate) fn check(&self, admin: &mut AdminClient) -> Result {
+        let Some(handle) = self.channel.handle() else {
             return Ok(());
         };
-        let answer = control.check(route);
-        let answer = answer.unwrap_or_else(|| self.channel.hearsay(route));
+        let answer = admin.check(handle);
+        let answer = answer.unwrap_or_else(|| self.channel.last_refusal(handle));
         let mut state = self.state.lock();
-        if self.channel.route() != Some(route) {
+        if self.channel.handle() != Some(handle) {
             return Ok(());
         }
         match answer {
-            Ok(()) => self.change(&mut state, |standing| standing.confirmed(true)),
-            Err(EROFS) => self.change(&mut state, |standing| standing.confirmed(false)),
+            Ok(()) => self.change(&mut state, |status| status.confirmed(true)),
+            Err(EROFS) => self.change(&mut state, |status| status.confirmed(false)),
             Err(error @ (ECONNABORTED | ENOMEM)) => return Err(error),
-            Err(error) => self.change(&mut state, |standing| {
-                standing.refused(cause_of(error), true, now_ms())
+            Err(error) => self.change(&mut state, |status| {
+                status.refused(cause_of(error), true, now_ms())
             }),
         }
         Ok(())
     }
 
     /// Reopens the device if that is due, and returns when it next is.
-    pub(crate) fn reopen_if_due(&self, control: &mut Control, noticed: bool) -> Option<u64> {
+    pub(crate) fn reopen_if_due(&self, admin: &mut AdminClient, noticed: bool) -> Option<u64> {
         let due = |noticed| {
             let (mut state, now) = (self.state.lock(), now_ms());
             let epoch = self.notice_loss(&mut state, now)?;
@@ -242,11 +242,11 @@ impl Device {
                 reconnected: epoch != state.answered_in,
                 noticed,
             };
-            Some(state.standing.due(news, now))
+            Some(state.status.due(news, now))
         };
         if due(noticed)? == Due::Now {
-            // The standing has the cause of a failure.
-            let _ = self.reopen(control, false);
+            // The status has the cause of a failure.
+            let _ = self.reopen(admin, false);
         }
         match due(false)? {
             // Another epoch has begun meanwhile, and will ring by itself.
@@ -261,18 +261,18 @@ impl Device {
     }
 
     /// Carries out a write to `remap_device`.
-    pub(crate) fn remap(&self, control: &mut Control, force: bool) -> Result {
-        let result = match self.check(control) {
+    pub(crate) fn remap(&self, admin: &mut AdminClient, force: bool) -> Result {
+        let result = match self.check(admin) {
             Err(ENOMEM) => Err(ENOMEM),
-            _ => self.reopen(control, force),
+            _ => self.reopen(admin, force),
         };
         // A refusal may be due for another try.
-        self.channel.signals.wake_both();
+        self.channel.wakeups.wake_both();
         match (result, self.has_lost_writes()?) {
             (Err(error), lost) if error != EALREADY || !lost => Err(error),
             (_, true) if !force => Err(ESTALE),
             (_, true) => {
-                self.channel.with_ledger(Ledger::accept_loss);
+                self.channel.with_flushes(FlushTracker::accept_loss);
                 Ok(())
             }
             (_, false) => Ok(()),
@@ -280,8 +280,8 @@ impl Device {
     }
 
     /// Asks the server for the device again.
-    fn reopen(&self, control: &mut Control, force: bool) -> Result {
-        let is_wanted = |state: &State| match state.standing.report(false) {
+    fn reopen(&self, admin: &mut AdminClient, force: bool) -> Result {
+        let is_wanted = |state: &State| match state.status.report(false) {
             _ if state.phase() == Phase::Unmapped => Err(ENODEV),
             (_, None) => Err(EALREADY),
             (_, Some(_)) => Ok(()),
@@ -289,16 +289,16 @@ impl Device {
         let mut state = self.state.lock();
         let epoch = self.notice_loss(&mut state, now_ms());
         is_wanted(&state)?;
-        let intent = state.standing.intent(force).map_err(|_| ESTALE)?;
+        let intent = state.status.intent(force).map_err(|_| ESTALE)?;
         let epoch = epoch.ok_or(ECONNABORTED)?;
         drop(state);
 
         let (mode, name) = (self.mode, self.name.clone());
         let open = Open { mode, name };
         let attach = Attach { open, intent };
-        let result = control.open(&attach);
+        let result = admin.open(&attach);
         let mut state = self.state.lock();
-        // If it was unmapped meanwhile, the errand to close it follows.
+        // If it was unmapped meanwhile, the close follows.
         is_wanted(&state)?;
         let opened = result.inspect_err(|&error| self.note_refusal(&mut state, epoch, error))?;
         if self.resume(&mut state, &opened, &attach).is_err() {
@@ -307,52 +307,52 @@ impl Device {
             let is_own = intent == Intent::Resume && opened.offer.marks.is_some();
             if opened.offer.bar.is_none() && !is_own {
                 // Otherwise the server closes it when the session ends.
-                let _ = control.close(opened.route());
+                let _ = admin.close(opened.handle());
             }
             return Err(ESTALE);
         }
         if self.channel.transport.epoch() != Some(opened.epoch) {
-            self.channel.signals.wake_both();
+            self.channel.wakeups.wake_both();
         }
         Ok(())
     }
 
     fn note_refusal(&self, state: &mut State, epoch: Epoch, error: Error) {
         // A disk that is open stays so, without the right to write.
-        if error == ECONNABORTED || self.channel.route().is_some() {
+        if error == ECONNABORTED || self.channel.handle().is_some() {
             return;
         }
         state.answered_in = epoch;
         let cause = cause_of(error);
         // The rule may be for the address of a path that is still down.
         let settled = cause == Cause::NotAllowed && self.channel.transport.all_paths_up();
-        self.change(state, |standing| standing.refused(cause, settled, now_ms()));
+        self.change(state, |status| status.refused(cause, settled, now_ms()));
     }
 
-    /// Lets I/O go on, if the standing allows it.
+    /// Lets I/O go on, if the status allows it.
     fn resume(&self, state: &mut State, opened: &Opened, attach: &Attach) -> Result<(), Cause> {
-        let (offer, mut standing) = (&opened.offer, state.standing);
+        let (offer, mut status) = (&opened.offer, state.status);
         let Some(Mapped { disk, .. }) = &state.mapped else {
             return Ok(());
         };
         // `resize` may have made the disk smaller than the device on purpose, or larger by mistake.
         let needed = disk.sectors().min(self.channel.known_sectors());
-        let verdict = standing.offered(offer, attach.intent, needed, now_ms());
+        let verdict = status.offered(offer, attach.intent, needed, now_ms());
         if let Ok(cache) = verdict {
             if cache == Cache::Unknown {
-                self.channel.with_ledger(Ledger::cache_lost);
+                self.channel.with_flushes(FlushTracker::cache_lost);
             }
             disk.resize(offer.reply.sectors);
             self.channel.connect(opened.epoch, &offer.reply);
         }
         state.answered_in = opened.epoch;
-        self.change(state, |old| *old = standing);
+        self.change(state, |old| *old = status);
         self.log_losses(state);
         verdict.map(drop)
     }
 
     /// Succeeds once, and returns what is left to close. Without `force`, the disk must be unused.
-    pub(crate) fn remove_disk(&self, force: bool) -> Result<Option<Route>> {
+    pub(crate) fn remove_disk(&self, force: bool) -> Result<Option<DeviceHandle>> {
         let mut state = self.published()?;
         let mapped = state.mapped.as_ref().ok_or(EALREADY)?;
         if !force {
@@ -360,12 +360,12 @@ impl Device {
                 base::err_limited!("{}: cannot unmap, the disk is in use\n", *self);
             })?;
         }
-        let route = self.channel.disconnect();
-        self.change(&mut state, |standing| standing.unmap(now_ms()));
+        let handle = self.channel.disconnect();
+        self.change(&mut state, |status| status.unmap(now_ms()));
         let mapped = state.mapped.take().ok_or(EALREADY)?;
         drop(state);
         drop(mapped);
-        Ok(route)
+        Ok(handle)
     }
 
     pub(crate) fn resize(&self, sectors: u64) -> Result {
@@ -376,21 +376,21 @@ impl Device {
         Ok(())
     }
 
-    pub(crate) fn standing(&self) -> Standing {
-        self.state.lock().standing
+    pub(crate) fn status(&self) -> DiskStatus {
+        self.state.lock().status
     }
 
     /// What becomes of requests, and why.
-    pub(crate) fn report(&self) -> (Flow, Option<Cause>) {
+    pub(crate) fn report(&self) -> (IoState, Option<Cause>) {
         let state = self.state.lock();
-        state.standing.report(self.lost_writes(&state))
+        state.status.report(self.lost_writes(&state))
     }
 
     pub(crate) fn set_timeout(&self, timeout: NoPathTimeout) -> Result {
         let mut state = self.published()?;
         self.apply_timeout(&mut state, timeout);
-        if state.standing.outage().deadline().is_some() {
-            self.channel.signals.watch.ring();
+        if state.status.outage().deadline().is_some() {
+            self.channel.wakeups.watch.ring();
         }
         Ok(())
     }
@@ -401,7 +401,7 @@ impl Device {
 
     fn lost_writes(&self, state: &State) -> bool {
         let tenancy = state.mapped.as_ref().map(|mapped| mapped.disk.tenancy());
-        tenancy.is_some_and(|tenancy| self.channel.with_ledger(|ledger| ledger.has_lost(tenancy)))
+        tenancy.is_some_and(|now| self.channel.with_flushes(|flushes| flushes.has_lost(now)))
     }
 }
 

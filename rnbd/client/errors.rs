@@ -4,7 +4,7 @@
 
 use base::linux::prelude::*;
 
-use crate::proto::{attach::Bar, standing::Cause};
+use crate::proto::{attach::Bar, status::Cause};
 
 /// What it means for a disk that the server answers `error` about its device.
 pub(crate) fn cause_of(error: Error) -> Cause {

@@ -7,9 +7,9 @@ use base::{sysfs::Attr, thread::without_io};
 use block::mq::{Disk, DiskConfig};
 
 use crate::{
+    admin::Opened,
     channel::Channel,
     client::{refused, Client},
-    control::Opened,
     device::Device,
     errors::explain_open,
     proto::{
@@ -27,7 +27,7 @@ use crate::{
 const VIRTUAL_BOUNDARY_MASK: usize = 4095;
 
 /// How long a map that has failed waits for the server to close the device.
-const FAREWELL_MS: u64 = 1000;
+const ABANDON_MS: u64 = 1000;
 
 const MAP_USAGE: &[u8] = b"Usage: echo \"[dest_port=server port number] \
     sessname=<name of the rtrs session> path=<[srcaddr@]dstaddr> [path=<[srcaddr@]dstaddr>] \
@@ -62,25 +62,24 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
     session
         .reserve(name)
         .map_err(|error| refuse(error, "cannot take the name"))?;
-    let abandon = |may_be_open: bool| match may_be_open {
-        // The session must last until the server has heard, or the claim would stay.
-        true => drop((session.close(name, None)).map(|close| close.allow(FAREWELL_MS))),
-        false => session.remove(name),
+    let abandon = |may_be_open: bool| {
+        if !may_be_open {
+            session.remove(name);
+        } else if let Ok(close) = session.close(name, None) {
+            // The session must last until the server has heard, or the claim would stay.
+            close.wait_uninterruptible(ABANDON_MS);
+        }
     };
-    let notices = session.signals.notices();
-    let attach = Attach {
-        open: Open {
-            mode: options.mode,
-            name: name.clone(),
-        },
-        intent: match options.takeover {
-            true => Intent::Map,
-            false => Intent::MapIfFree,
-        },
+    let notices = session.wakeups.notices();
+    let open = Open {
+        mode: options.mode,
+        name: name.clone(),
     };
-    let opened = session
-        .errands
-        .open(attach)
+    let intent = match options.takeover {
+        true => Intent::Map,
+        false => Intent::MapIfFree,
+    };
+    let opened = (session.admin_queue.open(Attach { open, intent }))
         .and_then(|answer| answer.wait(None))
         .map_err(|error| {
             abandon(error == EINTR || error == ECONNABORTED);
@@ -109,10 +108,10 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
     // The workers could not see the device if the path went, or the server closed it, while it
     // was being added.
     if session.transport.epoch() != Some(opened.epoch) {
-        session.signals.wake_both();
+        session.wakeups.wake_both();
     }
-    if session.signals.notices() != notices {
-        session.signals.notice();
+    if session.wakeups.notices() != notices {
+        session.wakeups.notice();
     }
     Ok(())
 }
@@ -124,8 +123,8 @@ fn new_device(
     opened: &Opened,
 ) -> Result<Arc<Device>> {
     let reply = &opened.offer.reply;
-    let (transport, signals) = (session.transport.clone(), session.signals.clone());
-    let channel = Channel::new(transport, signals, opened.epoch, reply)?;
+    let (transport, wakeups) = (session.transport.clone(), session.wakeups.clone());
+    let channel = Channel::new(transport, wakeups, opened.epoch, reply)?;
     let config = disk_config(session, reply, options.mode)?;
     let disk = Disk::add(&client.major, &config, channel.clone())?;
     Device::new(disk, channel, options, opened)
@@ -154,6 +153,6 @@ fn disk_config(session: &Session, reply: &OpenReply, mode: AccessMode) -> Result
         read_only: !mode.writes(),
         depth: transport.queue_depth,
         poll_queues: session.poll_queues as usize,
-        backlog: session.signals.backlog.clone(),
+        backlog: session.wakeups.backlog.clone(),
     })
 }

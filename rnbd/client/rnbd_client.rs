@@ -2,8 +2,8 @@
 
 //! The RNBD client: remote block devices as `/dev/rnbdN`.
 //!
-//! Locks nest in two chains. One is `Client::sessions`, `Session::devices`, `Errands::queue`. In
-//! the other, `Device::state` comes before `Client::links` and `Channel::ledger`. Only the last is
+//! Locks nest in two chains. One is `Client::sessions`, `Session::devices`, `AdminQueue::queue`. In
+//! the other, `Device::state` comes before `Client::links` and `Channel::flushes`. Only the last is
 //! taken for I/O, and none is held while waiting for the server.
 
 #![deny(unsafe_code)]
@@ -11,11 +11,11 @@
 use base::linux::{prelude::*, sync::Arc};
 use base::sysfs::{Class, Dir};
 
+mod admin;
+mod admin_queue;
 mod channel;
 mod client;
-mod control;
 mod device;
-mod errands;
 mod errors;
 mod histogram;
 mod map;
@@ -30,7 +30,7 @@ mod workers;
 use client::Client;
 
 base::display!(proto::name::Name);
-base::display!(proto::standing::Cause);
+base::display!(proto::status::Cause);
 base::display!(proto::options::BadOption<'_>);
 
 base::module! {

@@ -10,17 +10,17 @@ use base::linux::{
 use rtrs_client::Transport;
 
 use crate::{
-    channel::Route,
+    admin_queue::{AdminQueue, CloseReservation, Pending},
+    channel::DeviceHandle,
     device::Device,
-    errands::{Answer, Errands, Farewell},
     proto::name::Name,
-    wakeups::Signals,
+    wakeups::Wakeups,
 };
 
 struct Entry {
     /// `None` while it is being mapped.
     device: Option<Arc<Device>>,
-    farewell: Farewell,
+    close: CloseReservation,
 }
 
 #[pin_data]
@@ -28,9 +28,9 @@ pub(crate) struct Session {
     pub(crate) name: Name,
     pub(crate) poll_queues: u32,
     pub(crate) transport: Arc<Transport>,
-    pub(crate) signals: Arc<Signals>,
+    pub(crate) wakeups: Arc<Wakeups>,
     #[pin]
-    pub(crate) errands: Errands,
+    pub(crate) admin_queue: AdminQueue,
     #[pin]
     devices: Mutex<RBTree<Name, Entry>>,
 }
@@ -40,14 +40,14 @@ impl Session {
         name: &Name,
         poll_queues: u32,
         transport: &Arc<Transport>,
-        signals: Arc<Signals>,
+        wakeups: Arc<Wakeups>,
     ) -> Result<Arc<Self>> {
         let this = pin_init!(Self {
             name: name.clone(),
             poll_queues,
             transport: transport.clone(),
-            errands <- Errands::new(signals.clone()),
-            signals,
+            admin_queue <- AdminQueue::new(wakeups.clone()),
+            wakeups,
             devices <- new_mutex!(RBTree::new()),
         });
         Arc::pin_init(this, GFP_KERNEL)
@@ -69,7 +69,7 @@ impl Session {
         }
         let entry = Entry {
             device: None,
-            farewell: Farewell::new()?,
+            close: CloseReservation::new()?,
         };
         devices.try_create_and_insert(name.clone(), entry, GFP_KERNEL)?;
         Ok(())
@@ -84,16 +84,19 @@ impl Session {
 
     /// Frees `name`, which the server has not opened.
     pub(crate) fn remove(&self, name: &Name) {
-        let entry = self.devices.lock().remove(name);
-        drop(entry);
+        self.devices.lock().remove(name);
     }
 
-    /// Frees `name`, and has the server close it: see [`Errands::close`]. It allocates nothing.
-    pub(crate) fn close(&self, name: &Name, route: Option<Route>) -> Result<Arc<Answer<()>>> {
+    /// Frees `name`, and has the server close it: see [`AdminQueue::close`]. It allocates nothing.
+    pub(crate) fn close(
+        &self,
+        name: &Name,
+        handle: Option<DeviceHandle>,
+    ) -> Result<Arc<Pending<()>>> {
         let mut devices = self.devices.lock();
-        let Entry { device, farewell } = devices.remove(name).ok_or(ENODEV)?;
+        let Entry { device, close } = devices.remove(name).ok_or(ENODEV)?;
         // Under the lock, to come before the next open of that name.
-        let answer = self.errands.close(name, route, farewell);
+        let answer = self.admin_queue.close(name, handle, close);
         drop(devices);
         drop(device);
         answer

@@ -15,10 +15,10 @@ use crate::{
     client::Client,
     device::Device,
     proto::{
-        flush::Ledger,
+        flush::FlushTracker,
         name::Name,
         outage::{NoPathTimeout, Phase},
-        standing::Flow,
+        status::IoState,
         text::{self, BadNumber},
     },
     session::Session,
@@ -41,7 +41,7 @@ pub(crate) static DISK: [Attr<Mapping>; 16] = [
         None => page.put(b"none\n"),
     }),
     Attr::ro(c"protection", |map, page| {
-        page.put(match map.device.standing().protection() {
+        page.put(match map.device.status().protection() {
             (true, true) => b"record identity\n",
             (true, false) => b"record\n",
             (false, true) => b"identity\n",
@@ -82,7 +82,7 @@ pub(crate) static DISK: [Attr<Mapping>; 16] = [
     ),
     Attr::rw(
         c"no_path_timeout",
-        |map, page| writeln!(page, "{}", map.device.standing().outage().timeout()),
+        |map, page| writeln!(page, "{}", map.device.status().outage().timeout()),
         |map, input| set_timeout(&map.device, input),
     ),
     Attr::rw(
@@ -90,7 +90,7 @@ pub(crate) static DISK: [Attr<Mapping>; 16] = [
         |map, page| writeln!(page, "{}", u8::from(map.device.has_lost_writes()?)),
         |map, input| {
             expect(&map.device, "lost_writes", "0", input)?;
-            map.device.channel.with_ledger(Ledger::accept_loss);
+            map.device.channel.with_flushes(FlushTracker::accept_loss);
             Ok(())
         },
     ),
@@ -111,9 +111,9 @@ fn show_name(name: &Name, page: &mut Page<'_>) -> Result {
 }
 
 fn show_state(device: &Device, page: &mut Page<'_>) -> Result {
-    page.put(match device.standing().outage().phase() {
+    page.put(match device.status().outage().phase() {
         Phase::Unmapped => b"unmapped\n",
-        _ if device.report().0 == Flow::Running => b"open\n",
+        _ if device.report().0 == IoState::Running => b"open\n",
         _ => b"closed\n",
     })
 }
@@ -140,7 +140,8 @@ fn remap(map: &Mapping, input: &[u8]) -> Result {
     let force = text::either(input, "force", "1")
         .ok_or_else(|| invalid(&map.device, "remap_device", "1 or force"))?;
     map.device.expect_mapped()?;
-    without_io(|| map.session.errands.reopen(&map.device, force)?.wait(None))
+    let queue = &map.session.admin_queue;
+    without_io(|| queue.reopen(&map.device, force)?.wait(None))
 }
 
 fn resize(device: &Device, input: &[u8]) -> Result {

@@ -12,26 +12,26 @@ use base::sync::Bell;
 use block::mq::Backlog;
 
 #[pin_data]
-pub(crate) struct Signals {
+pub(crate) struct Wakeups {
     pub(crate) backlog: Arc<Backlog>,
     #[pin]
     pub(crate) watch: Bell,
     #[pin]
     pub(crate) admin: Bell,
     /// Some device may have to be reopened.
-    pub(crate) stirred: AtomicBool,
+    pub(crate) must_scan: AtomicBool,
     /// Counts the times that the server has said that something has changed, or acted as if it had.
     notices: AtomicU32,
     pub(crate) stopping: AtomicBool,
 }
 
-impl Signals {
+impl Wakeups {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let this = try_pin_init!(Self {
             backlog: Backlog::new()?,
             watch <- Bell::new(),
             admin <- Bell::new(),
-            stirred: AtomicBool::new(false),
+            must_scan: AtomicBool::new(false),
             notices: AtomicU32::new(0),
             stopping: AtomicBool::new(false),
         });
@@ -39,7 +39,7 @@ impl Signals {
     }
 
     pub(crate) fn wake_both(&self) {
-        self.stirred.store(true, Release);
+        self.must_scan.store(true, Release);
         self.watch.ring();
         self.admin.ring();
     }
@@ -55,7 +55,7 @@ impl Signals {
     }
 }
 
-impl rtrs_client::Events for Signals {
+impl rtrs_client::Events for Wakeups {
     fn connectivity_changed(&self) {
         self.wake_both();
     }

@@ -14,7 +14,7 @@ use base::{
     time::now_ms,
 };
 
-use crate::{control::Control, session::Session, wakeups::Signals};
+use crate::{admin::AdminClient, session::Session, wakeups::Wakeups};
 
 /// How soon the server is asked again after a lack of memory.
 const RETRY_MS: u64 = 500;
@@ -36,24 +36,24 @@ impl Running {
             threads: [None, None],
         };
         this.threads[0] = Some(Thread::spawn(fmt!("rnbd_watch"), move || watch(&watched))?);
-        this.threads[1] = Some(Thread::spawn(fmt!("rnbd_admin"), move || admin(&served))?);
+        this.threads[1] = Some(Thread::spawn(fmt!("rnbd_admin"), move || talk(&served))?);
         Ok(this)
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.session.signals.stopping.store(true, Relaxed);
-        self.session.signals.wake_both();
+        self.session.wakeups.stopping.store(true, Relaxed);
+        self.session.wakeups.wake_both();
     }
 }
 
 /// Calls `pass` whenever `bell` rings, or the milliseconds that it returned have passed.
-fn run(signals: &Signals, bell: &Bell, mut pass: impl FnMut() -> Option<u64>) {
+fn run(wakeups: &Wakeups, bell: &Bell, mut pass: impl FnMut() -> Option<u64>) {
     let mut timeout = None;
     loop {
         bell.wait(timeout);
-        if signals.stopping.load(Relaxed) {
+        if wakeups.stopping.load(Relaxed) {
             return;
         }
         // Reclaim could wait for the very I/O that this thread has to release.
@@ -61,43 +61,41 @@ fn run(signals: &Signals, bell: &Bell, mut pass: impl FnMut() -> Option<u64>) {
     }
 }
 
+fn earliest(a: Option<u64>, b: Option<u64>) -> Option<u64> {
+    [a, b].into_iter().flatten().min()
+}
+
 fn watch(session: &Session) {
-    run(&session.signals, &session.signals.watch, || {
+    run(&session.wakeups, &session.wakeups.watch, || {
         let now = now_ms();
         let mut next = None;
-        session.for_each_device(|device| {
-            next = [device.tick(now), next].into_iter().flatten().min();
-        });
+        session.for_each_device(|device| next = earliest(device.tick(now), next));
         next.map(|deadline| deadline.saturating_sub(now_ms()))
     });
 }
 
-fn admin(session: &Session) {
-    let signals = &session.signals;
-    let mut control = Control::new(session.transport.clone());
+fn talk(session: &Session) {
+    let wakeups = &session.wakeups;
+    let mut admin = AdminClient::new(session.transport.clone());
     let mut next: Option<u64> = None;
     let (mut notices, mut unchecked) = (0, false);
-    run(signals, &signals.admin, || {
-        session.errands.run(&mut control, false);
-        let seen = core::mem::replace(&mut notices, signals.notices());
+    run(wakeups, &wakeups.admin, || {
+        session.admin_queue.run(&mut admin, false);
+        let seen = core::mem::replace(&mut notices, wakeups.notices());
         let noticed = core::mem::take(&mut unchecked) || seen != notices;
         let is_due = next.is_some_and(|at| at <= now_ms());
-        // An errand alone does not make it look at every device.
-        if signals.stirred.swap(false, AcqRel) || noticed || is_due {
+        // A queued operation alone does not make it look at every device.
+        if wakeups.must_scan.swap(false, AcqRel) || noticed || is_due {
             next = None;
             session.for_each_device(|device| {
-                unchecked |= noticed && device.check(&mut control) == Err(ENOMEM);
-                let due = device.reopen_if_due(&mut control, noticed);
-                next = [due, next].into_iter().flatten().min();
+                unchecked |= noticed && device.check(&mut admin) == Err(ENOMEM);
+                next = earliest(device.reopen_if_due(&mut admin, noticed), next);
             });
         }
-        let short_of_memory = (control.close_orphans() == Err(ENOMEM)) || unchecked;
+        let short_of_memory = (admin.close_orphans() == Err(ENOMEM)) || unchecked;
         let wait = next.map(|at| at.saturating_sub(now_ms()));
-        [wait, short_of_memory.then_some(RETRY_MS)]
-            .into_iter()
-            .flatten()
-            .min()
+        earliest(wait, short_of_memory.then_some(RETRY_MS))
     });
     // The connection is closing, so these fail at once.
-    session.errands.run(&mut control, true);
+    session.admin_queue.run(&mut admin, true);
 }

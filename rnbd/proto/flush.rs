@@ -8,7 +8,7 @@
 
 /// Names the writes that one flush covers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct FlushSeq(u64);
 
 /// The request must fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,16 +26,16 @@ enum Loss {
 
 /// Tracks whether any acknowledged write is still only in the server's cache.
 #[derive(Clone, Debug, Default)]
-pub struct Ledger {
+pub struct FlushTracker {
     /// A write was acknowledged after the latest flush began.
     dirty: bool,
-    issued: Ticket,
-    durable: Ticket,
+    issued: FlushSeq,
+    durable: FlushSeq,
     loss: Loss,
     losses: u64,
 }
 
-impl Ledger {
+impl FlushTracker {
     /// The server acknowledged a write that it may only have cached.
     ///
     /// Until the next other call, repeating this one changes nothing.
@@ -66,7 +66,7 @@ impl Ledger {
     }
 
     /// A flush is about to be sent, or sent again.
-    pub fn begin_flush(&mut self, tenancy: u32) -> Result<Ticket, WritesLost> {
+    pub fn begin_flush(&mut self, tenancy: u32) -> Result<FlushSeq, WritesLost> {
         self.admit(tenancy)?;
         if core::mem::take(&mut self.dirty) {
             self.issued.0 += 1;
@@ -74,9 +74,9 @@ impl Ledger {
         Ok(self.issued)
     }
 
-    /// The server acknowledged the flush that was given `ticket`.
-    pub fn flushed(&mut self, ticket: Ticket) {
-        self.durable = self.durable.max(ticket);
+    /// The server acknowledged the flush that was given `seq`.
+    pub fn flushed(&mut self, seq: FlushSeq) {
+        self.durable = self.durable.max(seq);
     }
 
     /// The server's cache may be gone. Returns whether it held any writes.

@@ -87,7 +87,7 @@ pub enum Cache {
 
 /// What a client remembers of the device behind a disk.
 #[derive(Clone, Copy, Debug)]
-pub struct Backing {
+pub struct KnownDevice {
     logical_block_size: u16,
     /// From the last server that gave any. They outlast a spell with one that gives none.
     marks: Option<Marks>,
@@ -95,7 +95,7 @@ pub struct Backing {
     current: bool,
 }
 
-impl Backing {
+impl KnownDevice {
     /// Remembers the first open.
     pub fn new(reply: &OpenReply, marks: Option<Marks>) -> Self {
         Self {

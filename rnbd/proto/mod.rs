@@ -19,6 +19,6 @@ pub mod options;
 pub mod outage;
 pub mod record;
 pub mod search_path;
-pub mod standing;
+pub mod status;
 pub mod text;
 pub mod wire;

@@ -57,7 +57,7 @@ impl fmt::Display for BadOption<'_> {
 
 /// A `path` option. The addresses are for RTRS to parse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Path<'a> {
+pub struct PathOption<'a> {
     /// The value as written.
     pub text: &'a [u8],
     /// The server's port on this path.
@@ -87,7 +87,7 @@ pub struct MapOptions<'a> {
     pub retry_delay_ms: Option<u32>,
     /// `tos`.
     pub tos: Option<u32>,
-    paths: [Option<Path<'a>>; MAX_PATHS],
+    paths: [Option<PathOption<'a>>; MAX_PATHS],
 }
 
 impl<'a> MapOptions<'a> {
@@ -125,7 +125,7 @@ impl<'a> MapOptions<'a> {
     }
 
     /// The paths, in the order given.
-    pub fn paths(&self) -> impl Iterator<Item = &Path<'a>> {
+    pub fn paths(&self) -> impl Iterator<Item = &PathOption<'a>> {
         self.paths.iter().flatten()
     }
 }
@@ -135,7 +135,7 @@ impl<'a> MapOptions<'a> {
 struct Seen<'a> {
     session: Option<Name>,
     device: Option<Name>,
-    paths: [Option<Path<'a>>; MAX_PATHS],
+    paths: [Option<PathOption<'a>>; MAX_PATHS],
     port: Option<u16>,
     /// No path has come since the last `dest_port`.
     port_unused: bool,
@@ -208,7 +208,7 @@ impl<'a> Seen<'a> {
     fn add_path(&mut self, text: &'a [u8]) -> Result<(), Problem> {
         let port = self.port.unwrap_or(DEFAULT_PORT);
         let free = self.paths.iter_mut().find(|path| path.is_none());
-        *free.ok_or(Problem::TooMany)? = Some(Path { text, port });
+        *free.ok_or(Problem::TooMany)? = Some(PathOption { text, port });
         self.port_unused = false;
         Ok(())
     }

@@ -10,17 +10,18 @@ use super::{
     identity::Marks,
     name::Name,
 };
+use ClaimState::{Attached, Away, Ended};
 
 pub mod stored;
 
 /// How many of a writer's addresses are remembered.
 pub const MAX_ADDRESSES: usize = 8;
 /// How many former writers of a device are remembered.
-pub const MAX_OUSTED: usize = 32;
+pub const MAX_EVICTED: usize = 32;
 
 /// How a writer stands to the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tenure {
+pub enum ClaimState {
     /// Its session has the device open.
     Attached,
     /// Its session has ended, and its claim stands.
@@ -37,7 +38,7 @@ pub struct Writer {
     /// How it has the device.
     pub mode: AccessMode,
     /// How it stands.
-    pub tenure: Tenure,
+    pub claim: ClaimState,
     /// Its client cannot say whether an open is a reopen.
     pub plain: bool,
     /// It was told that the device has no write cache, and so never flushes.
@@ -80,7 +81,7 @@ impl Writer {
 
 /// Why a mapping is no longer a writer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Ousting {
+enum Eviction {
     AnotherWriter = 1,
     /// The device was free for local use.
     Released = 2,
@@ -91,15 +92,15 @@ enum Ousting {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Ousted {
+struct Evicted {
     mapping: Digest,
-    why: Ousting,
+    why: Eviction,
     plain: bool,
 }
 
 /// What is known of a request for the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Motive {
+pub enum OpenReason {
     /// The client has said it.
     Stated(Intent),
     /// A plain open: a reopen if the record knows the mapping, and otherwise taken for a map.
@@ -109,7 +110,7 @@ pub enum Motive {
     },
 }
 
-impl Motive {
+impl OpenReason {
     /// Whether it may come from a disk that has had the device before.
     pub fn may_be_reopen(self) -> bool {
         use Intent::{Adopt, Resume};
@@ -123,7 +124,7 @@ impl Motive {
 
 /// How far the record as a whole can be relied on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keeping {
+pub enum Durability {
     /// It outlasts a reboot.
     Kept,
     /// It does, but has lost entries, which could be of any device.
@@ -147,7 +148,7 @@ pub enum Denial {
 
 /// What a look at the device shows.
 #[derive(Clone, Copy, Debug)]
-pub struct Sighting {
+pub struct Observation {
     /// What it is. `failed_flushes` is not looked at.
     pub marks: Marks,
     /// Counts the sectors that were changed, if the device keeps statistics.
@@ -163,13 +164,13 @@ pub struct Record {
     pub marks: Marks,
     /// Whether the server keeps its own users off the device while a claim stands.
     pub exclusive: bool,
-    /// [`Sighting::changed`] when the last writer went, unless one has come since.
+    /// [`Observation::changed`] when the last writer went, unless one has come since.
     changed: Option<u64>,
     /// A writer has come by a map, or has left. Nobody from before the record can be the last.
     settled: bool,
     writers: [Option<Writer>; 2],
     /// The latest first.
-    ousted: [Option<Ousted>; MAX_OUSTED],
+    evicted: [Option<Evicted>; MAX_EVICTED],
 }
 
 impl Record {
@@ -181,7 +182,7 @@ impl Record {
             changed: None,
             settled: false,
             writers: [None, None],
-            ousted: [None; MAX_OUSTED],
+            evicted: [None; MAX_EVICTED],
         }
     }
 
@@ -197,22 +198,22 @@ impl Record {
 
     /// Whether any claim stands.
     pub fn is_claimed(&self) -> bool {
-        self.writers().any(|writer| writer.tenure != Tenure::Ended)
+        self.writers().any(|writer| writer.claim != Ended)
     }
 
     /// Whether any session has the device open for writing.
     pub fn is_attached(&self) -> bool {
-        self.writers().any(|own| own.tenure == Tenure::Attached)
+        self.writers().any(|own| own.claim == Attached)
     }
 
     /// Whether `mapping` is or was a writer, and has not been unmapped.
     pub fn knows(&self, mapping: &Digest) -> bool {
-        self.writers().any(|writer| writer.mapping == *mapping) || self.ousting(mapping).is_some()
+        self.writers().any(|writer| writer.mapping == *mapping) || self.eviction(mapping).is_some()
     }
 
-    fn ousting(&self, mapping: &Digest) -> Option<Ousting> {
-        let mut all = self.ousted.iter().flatten();
-        Some(all.find(|ousted| ousted.mapping == *mapping)?.why)
+    fn eviction(&self, mapping: &Digest) -> Option<Eviction> {
+        let mut all = self.evicted.iter().flatten();
+        Some(all.find(|evicted| evicted.mapping == *mapping)?.why)
     }
 
     /// Makes `new` an attached writer. A denial changes nothing.
@@ -221,39 +222,44 @@ impl Record {
     pub fn admit(
         &mut self,
         new: &Writer,
-        motive: Motive,
-        keeping: Keeping,
+        reason: OpenReason,
+        durability: Durability,
     ) -> Result<bool, Denial> {
-        let is_new = self.let_in(new, motive, keeping)?;
+        let is_new = self.let_in(new, reason, durability)?;
         // Should the next count never be stored, this one would blame its writes on the server.
         self.changed = None;
         Ok(is_new)
     }
 
-    fn let_in(&mut self, new: &Writer, motive: Motive, keeping: Keeping) -> Result<bool, Denial> {
-        use {Intent::*, Motive::*};
+    fn let_in(
+        &mut self,
+        new: &Writer,
+        reason: OpenReason,
+        durability: Durability,
+    ) -> Result<bool, Denial> {
+        use {Intent::*, OpenReason::*};
 
-        let continues = matches!(motive, Stated(Resume | Adopt) | Plain { .. });
+        let continues = matches!(reason, Stated(Resume | Adopt) | Plain { .. });
         if let Some(own) = self.writer(&new.mapping) {
             // A map that is sent twice finds itself attached.
-            if own.mode == new.mode && (continues || own.tenure == Tenure::Attached) {
-                own.tenure = Tenure::Attached;
+            if own.mode == new.mode && (continues || own.claim == Attached) {
+                own.claim = Attached;
                 own.plain = new.plain;
                 own.write_through |= new.write_through;
                 for address in new.addresses() {
                     own.add_address(*address);
                 }
-                self.oust(Ousting::AnotherWriter, |old| old.tenure == Tenure::Ended);
+                self.evict(Eviction::AnotherWriter, |old| old.claim == Ended);
                 return Ok(false);
             }
         }
-        let doubtful = keeping == Keeping::Damaged && !self.settled;
-        let takes_over = match (motive, self.ousting(&new.mapping)) {
+        let doubtful = durability == Durability::Damaged && !self.settled;
+        let takes_over = match (reason, self.eviction(&new.mapping)) {
             (Stated(Map | Force), _) => true,
             (Stated(MapIfFree), _) if doubtful => return Err(Denial::Damaged),
             (Stated(MapIfFree), _) => false,
             // It comes from a spell with another server of this host, and so wrote those itself.
-            (Stated(Adopt), Some(Ousting::Written)) if keeping != Keeping::Volatile => {
+            (Stated(Adopt), Some(Eviction::Written)) if durability != Durability::Volatile => {
                 self.insert(new);
                 return Ok(false);
             }
@@ -267,18 +273,18 @@ impl Record {
         };
 
         let others = || self.writers().filter(|old| old.mapping != new.mapping);
-        let attached = others().filter(|old| old.tenure == Tenure::Attached);
+        let attached = others().filter(|old| old.claim == Attached);
         if !new.mode.admits(attached.count()) {
             return Err(Denial::InUse);
         }
-        let claimed = |old: &Writer| old.tenure == Tenure::Away && !old.is_on_host_of(new);
+        let claimed = |old: &Writer| old.claim == Away && !old.is_on_host_of(new);
         if !takes_over && others().any(claimed) {
             return Err(Denial::Claimed);
         }
         self.forget(&new.mapping);
-        self.oust(Ousting::AnotherWriter, |old| old.tenure != Tenure::Attached);
-        for ousted in self.ousted.iter_mut().flatten() {
-            ousted.why = Ousting::AnotherWriter;
+        self.evict(Eviction::AnotherWriter, |old| old.claim != Attached);
+        for evicted in self.evicted.iter_mut().flatten() {
+            evicted.why = Eviction::AnotherWriter;
         }
         self.settled = true;
         self.insert(new);
@@ -297,13 +303,13 @@ impl Record {
     }
 
     fn insert(&mut self, new: &Writer) {
-        self.unoust(&new.mapping);
+        self.forget_eviction(&new.mapping);
         if let Some(place) = self.writers.iter_mut().find(|place| place.is_none()) {
-            place.insert(new.clone()).tenure = Tenure::Attached;
+            place.insert(new.clone()).claim = Attached;
         }
     }
 
-    fn oust(&mut self, why: Ousting, chosen: impl Fn(&Writer) -> bool) -> bool {
+    fn evict(&mut self, why: Eviction, chosen: impl Fn(&Writer) -> bool) -> bool {
         let mut any = false;
         for place in &mut self.writers {
             let Some(&Writer { mapping, plain, .. }) = place.as_ref().filter(|w| chosen(w)) else {
@@ -311,12 +317,12 @@ impl Record {
             };
             *place = None;
             // To forget a plain client is to let it back in. Others stop if they are not known.
-            let not_plain = |old: &Option<Ousted>| old.is_some_and(|old| !old.plain);
-            let spare = (self.ousted.iter().rposition(Option::is_none))
-                .or_else(|| self.ousted.iter().rposition(not_plain))
-                .unwrap_or(MAX_OUSTED - 1);
-            self.ousted[..=spare].rotate_right(1);
-            self.ousted[0] = Some(Ousted {
+            let not_plain = |old: &Option<Evicted>| old.is_some_and(|old| !old.plain);
+            let spare = (self.evicted.iter().rposition(Option::is_none))
+                .or_else(|| self.evicted.iter().rposition(not_plain))
+                .unwrap_or(MAX_EVICTED - 1);
+            self.evicted[..=spare].rotate_right(1);
+            self.evicted[0] = Some(Evicted {
                 mapping,
                 why,
                 plain,
@@ -327,9 +333,9 @@ impl Record {
         any
     }
 
-    fn unoust(&mut self, mapping: &Digest) {
-        for place in &mut self.ousted {
-            place.take_if(|ousted| ousted.mapping == *mapping);
+    fn forget_eviction(&mut self, mapping: &Digest) {
+        for place in &mut self.evicted {
+            place.take_if(|evicted| evicted.mapping == *mapping);
         }
     }
 
@@ -339,7 +345,7 @@ impl Record {
         for place in &mut self.writers {
             place.take_if(|old| old.mapping == *mapping);
         }
-        self.unoust(mapping);
+        self.forget_eviction(mapping);
         self.settled |= known;
         known
     }
@@ -347,7 +353,7 @@ impl Record {
     /// The I/O of `mapping` has ended, and the device's statistics then showed `changed`.
     pub fn detach(&mut self, mapping: &Digest, changed: Option<u64>) {
         if let Some(writer) = self.writer(mapping) {
-            writer.tenure = Tenure::Away;
+            writer.claim = Away;
         }
         self.changed = changed;
     }
@@ -356,14 +362,14 @@ impl Record {
     pub fn end_claims(&mut self, chosen: impl Fn(&Writer) -> bool) -> bool {
         let mut any = false;
         for writer in self.writers.iter_mut().flatten() {
-            if writer.tenure == Tenure::Away && chosen(writer) {
-                writer.tenure = Tenure::Ended;
+            if writer.claim == Away && chosen(writer) {
+                writer.claim = Ended;
                 any = true;
             }
         }
         // The other one writes on, and from now on alone.
         if self.is_claimed() {
-            any |= self.oust(Ousting::AnotherWriter, |old| old.tenure == Tenure::Ended);
+            any |= self.evict(Eviction::AnotherWriter, |old| old.claim == Ended);
         }
         any
     }
@@ -373,7 +379,7 @@ impl Record {
         if self.is_attached() {
             return Err(Denial::InUse);
         }
-        self.oust(Ousting::Released, |_| true);
+        self.evict(Eviction::Released, |_| true);
         Ok(())
     }
 
@@ -381,16 +387,16 @@ impl Record {
     pub fn enter_boot(&mut self, boot: &Digest) {
         if self.marks.boot != *boot {
             // Whoever wrote to a free device in the last boot has left no trace.
-            self.oust(Ousting::Released, |old| old.tenure == Tenure::Ended);
+            self.evict(Eviction::Released, |old| old.claim == Ended);
             if self.marks.identity.is_none() {
-                self.oust(Ousting::Unrecognisable, |_| true);
+                self.evict(Eviction::Unrecognisable, |_| true);
             }
         }
     }
 
-    /// Takes `device` to be the record's, and ousts the writers if the server has written to it
+    /// Takes `device` to be the record's, and evicts the writers if the server has written to it
     /// in their absence. Returns whether it did so.
-    pub fn observe(&mut self, device: &Sighting) -> bool {
+    pub fn observe(&mut self, device: &Observation) -> bool {
         if self.is_attached() {
             return false;
         }
@@ -403,19 +409,19 @@ impl Record {
         let why = match written {
             // With a cluster filesystem, the server's own writes are expected.
             _ if !self.exclusive => None,
-            Some(true) => Some(Ousting::Written),
+            Some(true) => Some(Eviction::Written),
             // A claim that stands is believed. A device that was free must be shown untouched.
             _ if self.is_claimed() => None,
             Some(false) if same => None,
-            Some(false) | None => Some(Ousting::Released),
+            Some(false) | None => Some(Eviction::Released),
         };
         (self.marks.boot, self.marks.instance) = (device.marks.boot, device.marks.instance);
         self.changed = device.changed;
-        why.is_some_and(|why| self.oust(why, |_| true))
+        why.is_some_and(|why| self.evict(why, |_| true))
     }
 }
 
-impl Ousting {
+impl Eviction {
     fn bar(self) -> Bar {
         match self {
             Self::AnotherWriter => Bar::AnotherWriter,

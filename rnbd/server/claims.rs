@@ -13,17 +13,17 @@ use base::sysfs::Lines;
 use block::device::{BlockDevice, Number};
 
 use crate::{
-    label::Found,
+    backing::BackingDevice,
     params,
     proto::{
         allow::Clients,
         attach::Intent,
         digest::Digest,
         name::Name,
-        record::{Denial, Keeping, Motive, Sighting, Tenure, Writer},
+        record::{ClaimState, Denial, Durability, Observation, OpenReason, Writer},
     },
     refused::Refused,
-    register::{self, Entry, Register},
+    store::{self, Entry, RecordStore},
 };
 
 /// What an attached writer has been told.
@@ -40,7 +40,7 @@ pub(crate) struct Grant {
 
 /// What becomes of a writer's claim when its device is closed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Parting {
+pub(crate) enum CloseReason {
     /// It goes, with the mapping.
     Unmapped,
     /// It stands.
@@ -50,7 +50,7 @@ pub(crate) enum Parting {
 }
 
 struct Inner {
-    register: Register,
+    store: RecordStore,
     /// The record that each device last had. A label can change while its device is claimed.
     keys: RBTree<Number, Digest>,
 }
@@ -73,72 +73,73 @@ impl From<Denial> for Refused {
 }
 
 impl Inner {
-    fn key_of(&self, found: &Found) -> Digest {
+    fn key_of(&self, backing: &BackingDevice) -> Digest {
         let still_its = |key: &&Digest| {
-            self.register.entries.get(key).is_some_and(|entry| {
-                entry.record.marks.instance == found.marks.instance && entry.record.is_claimed()
+            self.store.entries.get(key).is_some_and(|entry| {
+                entry.record.marks.instance == backing.marks.instance && entry.record.is_claimed()
             })
         };
-        let last = self.keys.get(&found.device.number()).filter(still_its);
-        last.copied().unwrap_or(found.marks.key())
+        let last = self.keys.get(&backing.device.number()).filter(still_its);
+        last.copied().unwrap_or(backing.marks.key())
     }
 
     /// Brings the record of `key`, if there is one, up to date with the device.
     ///
     /// `busy` says that a local user has the device.
-    fn observe(&mut self, key: &Digest, found: &Found, busy: bool) {
-        let Some(entry) = self.register.entries.get_mut(key) else {
+    fn observe(&mut self, key: &Digest, backing: &BackingDevice, busy: bool) {
+        let Some(entry) = self.store.entries.get_mut(key) else {
             return;
         };
-        let sighting = found.sighting();
-        let mut ousted = entry.record.observe(&sighting);
-        if busy && sighting.changed.is_none() && entry.record.is_claimed() {
-            ousted |= entry.record.release().is_ok();
+        let observation = backing.observation();
+        let mut evicted = entry.record.observe(&observation);
+        if busy && observation.changed.is_none() && entry.record.is_claimed() {
+            evicted |= entry.record.release().is_ok();
         }
-        entry.backing = Name::new(found.device.name(&mut [0; 48]));
-        note_local_use(entry, ousted);
+        entry.device_name = Name::new(backing.device.name(&mut [0; 48]));
+        note_local_use(entry, evicted);
     }
 
     /// Whether the record of `key` is at this time that of another device with the same label.
-    fn is_taken(&mut self, key: &Digest, found: &Found) -> bool {
-        self.register.entries.get_mut(key).is_some_and(|entry| {
+    fn is_taken(&mut self, key: &Digest, backing: &BackingDevice) -> bool {
+        self.store.entries.get_mut(key).is_some_and(|entry| {
             entry.hold.take_if(|held| !held.is_present());
-            entry.record.marks.instance != found.marks.instance
+            entry.record.marks.instance != backing.marks.instance
                 && (entry.hold.is_some() || entry.record.is_attached())
         })
     }
 
     fn forget_where(&mut self, mapping: &Digest, chosen: impl Fn(&Digest) -> bool) {
-        for (_, entry) in (self.register.entries.iter_mut()).filter(|(key, _)| chosen(key)) {
+        for (_, entry) in (self.store.entries.iter_mut()).filter(|(key, _)| chosen(key)) {
             forget(entry, mapping);
         }
-        self.register.save_all();
+        self.store.save_all();
     }
 }
 
-fn note_local_use(entry: &mut Entry, ousted: bool) {
-    if ousted {
-        pr_warn!("{}: used here while its writer was away\n", Backing(entry));
+fn note_local_use(entry: &mut Entry, evicted: bool) {
+    if evicted {
+        let name = DeviceName(entry);
+        pr_warn!("{}: used here while its writer was away\n", name);
         entry.unsaved = true;
     }
 }
 
 /// Looks for writes to a device that is held for absent writers. A reboot would hide them.
-fn patrol(entry: &mut Entry) {
+fn check_held(entry: &mut Entry) {
     entry.hold.take_if(|held| !held.is_present());
     let Some(held) = entry.hold.as_ref().filter(|_| !entry.record.is_attached()) else {
         return;
     };
-    let sighting = Sighting {
+    let observation = Observation {
         marks: entry.record.marks,
         changed: held.sectors_changed(),
         counts_from_zero: false,
     };
-    let ousted = match held.has_dirty_pages() && entry.record.is_claimed() {
+    let evicted = match held.has_dirty_pages() && entry.record.is_claimed() {
         true => entry.record.release().is_ok(),
-        false => entry.record.observe(&sighting),
+        false => entry.record.observe(&observation),
     };
-    note_local_use(entry, ousted);
+    note_local_use(entry, evicted);
 }
 
 /// A claim that the file still shows after an unmap harms nobody, so the device is let go at once.
@@ -151,56 +152,56 @@ fn forget(entry: &mut Entry, mapping: &Digest) {
 
 impl Claims {
     pub(crate) fn load(boot: &Digest) -> Result<impl PinInit<Self>> {
-        let register = Register::load(params::claims_file.get(), boot)
+        let store = RecordStore::load(params::claims_file.get(), boot)
             .inspect_err(|error| pr_err!("cannot read claims_file: {error:?}\n"))?;
-        match register.keeping() {
-            Keeping::Kept => {}
-            Keeping::Damaged => pr_err!("claims_file is damaged: some disks will not resume\n"),
-            Keeping::Volatile => {
+        match store.durability() {
+            Durability::Kept => {}
+            Durability::Damaged => pr_err!("claims_file is damaged: some disks will not resume\n"),
+            Durability::Volatile => {
                 pr_warn!("claims_file has no directory: writers are forgotten at a reboot\n")
             }
         }
         let keys = RBTree::new();
         Ok(pin_init!(Self {
-            inner <- new_mutex!(Inner { register, keys }),
+            inner <- new_mutex!(Inner { store, keys }),
         }))
     }
 
     pub(crate) fn keeps_record(&self) -> bool {
-        self.inner.lock().register.keeping() != Keeping::Volatile
+        self.inner.lock().store.durability() != Durability::Volatile
     }
 
     /// The content of `ctl/record`.
     pub(crate) fn condition(&self) -> &'static str {
-        let register = &self.inner.lock().register;
-        match register.keeping() {
-            _ if register.is_failing() => "unwritable",
-            Keeping::Kept => "kept",
-            Keeping::Damaged => "damaged",
-            Keeping::Volatile => "none",
+        let store = &self.inner.lock().store;
+        match store.durability() {
+            _ if store.is_failing() => "unwritable",
+            Durability::Kept => "kept",
+            Durability::Damaged => "damaged",
+            Durability::Volatile => "none",
         }
     }
 
     /// Lets `writer` write the device, which is then held and on record.
     pub(crate) fn attach(
         &self,
-        found: &Found,
+        backing: &BackingDevice,
         writer: &Writer,
-        motive: Motive,
+        reason: OpenReason,
     ) -> Result<Grant, Refused> {
         let inner = &mut *self.inner.lock();
-        let (key, mapping) = (inner.key_of(found), &writer.mapping);
-        if inner.is_taken(&key, found) {
+        let (key, mapping) = (inner.key_of(backing), &writer.mapping);
+        if inner.is_taken(&key, backing) {
             return Err(Refused::new(
                 EBUSY,
                 "another exported device has the same identity",
             ));
         }
-        let entry = inner.register.entries.get(&key);
+        let entry = inner.store.entries.get(&key);
         let known = entry.is_some_and(|entry| entry.record.knows(mapping));
-        if motive == (Motive::Plain { returning: true })
+        if reason == (OpenReason::Plain { returning: true })
             && !known
-            && (inner.register.entries.values()).any(|other| other.record.knows(mapping))
+            && (inner.store.entries.values()).any(|other| other.record.knows(mapping))
         {
             return Err(Refused::new(
                 ESTALE,
@@ -215,45 +216,45 @@ impl Claims {
         };
         let held = entry.is_some_and(|entry| entry.hold.is_some());
         let hold = (exclusive && !held)
-            .then(|| found.device.hold())
+            .then(|| backing.device.hold())
             .transpose();
-        inner.observe(&key, found, matches!(hold, Err(EBUSY)));
+        inner.observe(&key, backing, matches!(hold, Err(EBUSY)));
 
-        let (keeping, register) = (inner.register.keeping(), &mut inner.register);
-        match register.entries.get(&key) {
-            Some(entry) => register::copy(&mut register.draft, &entry.record),
-            None => register::clear(&mut register.draft, found.marks),
+        let (durability, store) = (inner.store.durability(), &mut inner.store);
+        match store.entries.get(&key) {
+            Some(entry) => store::copy(&mut store.draft, &entry.record),
+            None => store::clear(&mut store.draft, backing.marks),
         }
-        let stood = (register.draft.writer(mapping)).is_some_and(|own| own.tenure != Tenure::Ended);
-        let is_new = register.draft.admit(writer, motive, keeping)?;
-        register.draft.exclusive = exclusive;
+        let stood = (store.draft.writer(mapping)).is_some_and(|own| own.claim != ClaimState::Ended);
+        let is_new = store.draft.admit(writer, reason, durability)?;
+        store.draft.exclusive = exclusive;
         let hold = hold.map_err(|error| match error {
             EBUSY => Refused::new(error, "it is in use on the server"),
             _ => error.into(),
         })?;
-        (inner.keys).try_create_and_insert(found.device.number(), key, GFP_KERNEL)?;
+        (inner.keys).try_create_and_insert(backing.device.number(), key, GFP_KERNEL)?;
 
-        let entry = match register.entries.get_mut(&key) {
+        let entry = match store.entries.get_mut(&key) {
             // The file shows this claim already, so a full disk does not keep its writer out.
             Some(entry) if stood && !is_new => {
-                core::mem::swap(&mut entry.record, &mut register.draft);
+                core::mem::swap(&mut entry.record, &mut store.draft);
                 entry.unsaved = true;
                 entry
             }
-            _ => register.commit(&key).map_err(|error| match error {
+            _ => store.commit(&key).map_err(|error| match error {
                 EREMOTEIO => Refused::new(error, "the record of writers cannot be stored"),
                 _ => error.into(),
             })?,
         };
         entry.hold = hold.or(entry.hold.take()).filter(|_| exclusive);
-        entry.backing = Name::new(found.device.name(&mut [0; 48]));
+        entry.device_name = Name::new(backing.device.name(&mut [0; 48]));
         let grant = Grant {
             key,
             is_new,
             write_through: (entry.record.writer(mapping)).is_some_and(|own| own.write_through),
             failed_flushes: entry.record.marks.failed_flushes,
         };
-        if motive == Motive::Stated(Intent::Force) {
+        if reason == OpenReason::Stated(Intent::Force) {
             inner.forget_where(mapping, |other| *other != key);
         }
         Ok(grant)
@@ -261,13 +262,13 @@ impl Claims {
 
     /// A flush of the server's own has failed. The device's writers must not count on its cache.
     pub(crate) fn flush_failed(&self, key: &Digest) {
-        let register = &mut self.inner.lock().register;
-        if let Some(entry) = register.entries.get_mut(key) {
+        let store = &mut self.inner.lock().store;
+        if let Some(entry) = store.entries.get_mut(key) {
             let count = &mut entry.record.marks.failed_flushes;
             *count = count.wrapping_add(1);
             entry.unsaved = true;
         }
-        register.save(key);
+        store.save(key);
     }
 
     /// The I/O of `mapping` to `device` has ended, and has been flushed.
@@ -276,30 +277,32 @@ impl Claims {
         key: &Digest,
         mapping: &Digest,
         device: &BlockDevice,
-        how: Parting,
+        how: CloseReason,
     ) {
-        let register = &mut self.inner.lock().register;
-        let Some(entry) = register.entries.get_mut(key) else {
+        let store = &mut self.inner.lock().store;
+        let Some(entry) = store.entries.get_mut(key) else {
             return;
         };
         entry.record.detach(mapping, device.sectors_changed());
         entry.hold.take_if(|held| !held.is_present());
         match how {
-            Parting::Away => return,
-            Parting::Unmapped => forget(entry, mapping),
-            Parting::Ended => entry.unsaved |= entry.record.end_claims(|w| w.mapping == *mapping),
+            CloseReason::Away => return,
+            CloseReason::Unmapped => forget(entry, mapping),
+            CloseReason::Ended => {
+                entry.unsaved |= entry.record.end_claims(|w| w.mapping == *mapping)
+            }
         }
-        register.save(key);
+        store.save(key);
     }
 
-    /// `mapping`, which is not attached, has been unmapped from the device that is `found`.
-    pub(crate) fn forget(&self, found: &Found, mapping: &Digest) {
+    /// `mapping`, which is not attached, has been unmapped from the device that is `backing`.
+    pub(crate) fn forget(&self, backing: &BackingDevice, mapping: &Digest) {
         let inner = &mut *self.inner.lock();
-        let key = inner.key_of(found);
-        if let Some(entry) = inner.register.entries.get_mut(&key) {
+        let key = inner.key_of(backing);
+        if let Some(entry) = inner.store.entries.get_mut(&key) {
             forget(entry, mapping);
         }
-        inner.register.save(&key);
+        inner.store.save(&key);
     }
 
     /// The same, from whatever device it had.
@@ -309,7 +312,7 @@ impl Claims {
 
     /// Lets the host of `mapping` be known by `address` too.
     pub(crate) fn add_address(&self, key: &Digest, mapping: &Digest, address: Clients) {
-        if let Some(entry) = self.inner.lock().register.entries.get_mut(key) {
+        if let Some(entry) = self.inner.lock().store.entries.get_mut(key) {
             let writer = entry.record.writer(mapping);
             entry.unsaved |= writer.is_some_and(|writer| writer.add_address(address));
         }
@@ -317,56 +320,56 @@ impl Claims {
 
     /// Ends the claims of the writers that are away and `chosen`.
     pub(crate) fn end_claims(&self, chosen: impl Fn(&Writer) -> bool) {
-        let register = &mut self.inner.lock().register;
-        for entry in register.entries.values_mut() {
+        let store = &mut self.inner.lock().store;
+        for entry in store.entries.values_mut() {
             entry.unsaved |= entry.record.end_claims(&chosen);
         }
-        register.save_all();
+        store.save_all();
     }
 
     /// Frees a device for local use. `EBUSY` while a writer is attached.
     pub(crate) fn release(&self, key: &Digest) -> Result {
-        let register = &mut self.inner.lock().register;
-        let entry = register.entries.get(key).ok_or(ENOENT)?;
-        register::copy(&mut register.draft, &entry.record);
-        register.draft.release().map_err(|_| EBUSY)?;
-        register.commit(key)?.settle();
+        let store = &mut self.inner.lock().store;
+        let entry = store.entries.get(key).ok_or(ENOENT)?;
+        store::copy(&mut store.draft, &entry.record);
+        store.draft.release().map_err(|_| EBUSY)?;
+        store.commit(key)?.settle();
         Ok(())
     }
 
     pub(crate) fn drop_damaged(&self) -> Result {
-        self.inner.lock().register.drop_damaged()
+        self.inner.lock().store.drop_damaged()
     }
 
     /// Takes hold of a device whose claim stands. `ENOENT` if none does, `EBUSY` if it is in use.
-    pub(crate) fn reclaim(&self, found: &Found) -> Result {
+    pub(crate) fn reclaim(&self, backing: &BackingDevice) -> Result {
         let inner = &mut *self.inner.lock();
-        let key = inner.key_of(found);
-        if inner.is_taken(&key, found) {
+        let key = inner.key_of(backing);
+        if inner.is_taken(&key, backing) {
             return Err(EBUSY);
         }
         let wanted = |entry: &&mut Entry| entry.record.is_claimed() && entry.record.exclusive;
-        let entry = (inner.register.entries.get_mut(&key).filter(wanted)).ok_or(ENOENT)?;
+        let entry = (inner.store.entries.get_mut(&key).filter(wanted)).ok_or(ENOENT)?;
         if entry.hold.is_some() {
             return Ok(());
         }
-        let held = found.device.hold().map(|hold| entry.hold = Some(hold));
-        inner.observe(&key, found, held == Err(EBUSY));
-        inner.register.save(&key);
-        (inner.register.entries.get_mut(&key).filter(wanted)).ok_or(ENOENT)?;
-        (inner.keys).try_create_and_insert(found.device.number(), key, GFP_KERNEL)?;
+        let held = backing.device.hold().map(|hold| entry.hold = Some(hold));
+        inner.observe(&key, backing, held == Err(EBUSY));
+        inner.store.save(&key);
+        (inner.store.entries.get_mut(&key).filter(wanted)).ok_or(ENOENT)?;
+        (inner.keys).try_create_and_insert(backing.device.number(), key, GFP_KERNEL)?;
         held
     }
 
     /// Looks at the devices that are held, and stores what is unsaved.
     ///
     /// Returns the session and device names of the claims whose devices are not held.
-    pub(crate) fn tend(&self) -> Result<KVVec<(Name, Name)>> {
-        let register = &mut self.inner.lock().register;
-        register.entries.values_mut().for_each(patrol);
-        register.save_all();
+    pub(crate) fn rescan(&self) -> Result<KVVec<(Name, Name)>> {
+        let store = &mut self.inner.lock().store;
+        store.entries.values_mut().for_each(check_held);
+        store.save_all();
         let mut unheld = KVVec::new();
-        for entry in register.entries.values() {
+        for entry in store.entries.values() {
             for writer in entry.record.writers() {
                 if state(entry, writer) == UNHELD {
                     unheld.push((writer.session.clone(), writer.device.clone()), GFP_KERNEL)?;
@@ -378,25 +381,26 @@ impl Claims {
 
     /// Lets go of every device, and stores what shows whether one is written before the next load.
     pub(crate) fn close(&self) {
-        let register = &mut self.inner.lock().register;
-        for entry in register.entries.values_mut() {
-            patrol(entry);
+        let store = &mut self.inner.lock().store;
+        for entry in store.entries.values_mut() {
+            check_held(entry);
             entry.unsaved |= entry.record.writers().next().is_some();
         }
-        register.save_all();
-        (register.entries.values_mut()).for_each(|entry| entry.hold = None);
+        store.save_all();
+        (store.entries.values_mut()).for_each(|entry| entry.hold = None);
     }
 
     /// The content of `ctl/claims`.
     pub(crate) fn list(&self, lines: &mut Lines) -> Result {
-        for (key, entry) in self.inner.lock().register.entries.iter() {
+        for (key, entry) in self.inner.lock().store.entries.iter() {
+            let name = DeviceName(entry);
             let identity = match entry.record.marks.identity {
                 Some(_) => "yes",
                 None => "no",
             };
             for writer in entry.record.writers() {
                 let (state, mode) = (state(entry, writer), writer.mode.keyword());
-                write!(lines, "{key} {state} {} {identity} {mode}", Backing(entry))?;
+                write!(lines, "{key} {state} {name} {identity} {mode}")?;
                 for (index, address) in writer.addresses().enumerate() {
                     write!(lines, "{}{address}", if index == 0 { ' ' } else { ',' })?;
                 }
@@ -410,23 +414,23 @@ impl Claims {
 const UNHELD: &str = "unheld";
 
 fn state(entry: &Entry, writer: &Writer) -> &'static str {
-    match writer.tenure {
-        Tenure::Attached => "attached",
-        Tenure::Away if entry.record.exclusive && entry.hold.is_none() => UNHELD,
-        Tenure::Away => "away",
-        Tenure::Ended => "ended",
+    match writer.claim {
+        ClaimState::Attached => "attached",
+        ClaimState::Away if entry.record.exclusive && entry.hold.is_none() => UNHELD,
+        ClaimState::Away => "away",
+        ClaimState::Ended => "ended",
     }
 }
 
-struct Backing<'a>(&'a Entry);
+struct DeviceName<'a>(&'a Entry);
 
-impl core::fmt::Display for Backing<'_> {
+impl core::fmt::Display for DeviceName<'_> {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-        match &self.0.backing {
+        match &self.0.device_name {
             Some(name) => write!(f, "{}", name.word()),
             None => f.write_str("-"),
         }
     }
 }
 
-base::display!(Backing<'_>);
+base::display!(DeviceName<'_>);

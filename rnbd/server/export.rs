@@ -8,14 +8,14 @@ use base::linux::{prelude::*, sync::Arc};
 use block::device::BlockDevice;
 
 use crate::{
+    backing::BackingDevice,
+    dirs::ExportDir,
     io::{Dispatcher, Target},
-    label::Found,
     proto::{access::AccessMode, digest::Digest, message::OpenReply, name::Name},
-    shares::Seat,
 };
 
 /// What sysfs shows of an export.
-pub(crate) struct Info {
+pub(crate) struct ExportInfo {
     pub(crate) name: Name,
     pub(crate) id: u32,
     pub(crate) opened_as: AccessMode,
@@ -25,7 +25,7 @@ pub(crate) struct Info {
     pub(crate) demoted: AtomicBool,
 }
 
-impl Info {
+impl ExportInfo {
     pub(crate) fn mode(&self) -> AccessMode {
         match self.demoted.load(Relaxed) {
             true => AccessMode::ReadOnly,
@@ -35,8 +35,8 @@ impl Info {
 }
 
 pub(crate) struct Export {
-    pub(crate) info: Arc<Info>,
-    pub(crate) found: Found,
+    pub(crate) info: Arc<ExportInfo>,
+    pub(crate) backing: BackingDevice,
     /// The key of the device's record, while the export is one of its attached writers.
     pub(crate) claim: Option<Digest>,
     /// The client has been told that the device has no write cache.
@@ -45,14 +45,14 @@ pub(crate) struct Export {
     pub(crate) written: Arc<AtomicBool>,
     /// What [`Self::condition`] was when the client was last told to look.
     pub(crate) announced: Result,
-    pub(crate) seat: Option<Seat>,
+    pub(crate) dir: Option<ExportDir>,
 }
 
 impl Export {
     /// Lets the I/O path see the export as it now is. Waits for those who saw it as it was.
     pub(crate) fn publish(&self, dispatcher: &Dispatcher) -> Result {
         let target = Target {
-            device: self.found.device.clone(),
+            device: self.backing.device.clone(),
             writable: self.info.mode().writes(),
             write_through: self.write_through,
             written: self.written.clone(),
@@ -62,7 +62,7 @@ impl Export {
 
     /// `ENODEV` if the device is gone, and `EROFS` if it was opened for writes that now fail.
     pub(crate) fn condition(&self) -> Result {
-        let (info, device) = (&self.info, &self.found.device);
+        let (info, device) = (&self.info, &self.backing.device);
         if !device.is_present() {
             Err(ENODEV)
         } else if info.opened_as.writes() && (!info.mode().writes() || device.is_read_only()) {
@@ -75,7 +75,7 @@ impl Export {
     /// Makes the writes that have ended durable.
     pub(crate) fn flush(&self) -> Result {
         match self.written.load(Relaxed) && !self.write_through {
-            true => self.found.device.flush(),
+            true => self.backing.device.flush(),
             false => Ok(()),
         }
     }

@@ -9,10 +9,10 @@ use base::linux::{
 use block::device::Number;
 
 use crate::{
+    acl::{AllowList, Enforcement},
+    backing::{boot_id, BackingDevice},
     claims::Claims,
-    label::Found,
     params,
-    policy::{Enforcement, Policy},
     proto::{
         allow::Subject,
         digest::Digest,
@@ -29,7 +29,7 @@ pub(crate) struct Exporter {
     #[pin]
     pub(crate) claims: Claims,
     #[pin]
-    pub(crate) policy: Mutex<Policy>,
+    pub(crate) acl: Mutex<AllowList>,
 }
 
 impl Exporter {
@@ -49,24 +49,24 @@ impl Exporter {
             boot,
             search_path,
             claims <- claims,
-            policy <- new_mutex!(Policy { enforcement, rules }),
+            acl <- new_mutex!(AllowList { enforcement, rules }),
         });
         Arc::pin_init(this, GFP_KERNEL)
     }
 
-    /// Opens the device that `session` calls `name`. It reads sysfs: see [`crate::label`].
+    /// Opens the device that `session` calls `name`. It reads sysfs: see [`crate::backing`].
     pub(crate) fn find(
         &self,
         session: &Name,
         name: &Name,
         writable: bool,
-    ) -> Result<Found, Refused> {
+    ) -> Result<BackingDevice, Refused> {
         let mut buffer = KVec::from_elem(0, PATH_MAX, GFP_KERNEL)?;
         let path = self
             .search_path
             .resolve(session.as_bytes(), name.as_bytes(), &mut buffer)
             .map_err(|bad| Refused::new(EINVAL, bad.reason()))?;
-        Found::open(path, writable, self.boot).map_err(|error| match error {
+        BackingDevice::open(path, writable, self.boot).map_err(|error| match error {
             ENOMEM => error.into(),
             _ => Refused::new(error, "no such block device, or it refuses"),
         })
@@ -74,7 +74,8 @@ impl Exporter {
 
     /// Takes hold of the device at `path` if a claim on it stands. It reads sysfs too.
     pub(crate) fn reclaim(&self, path: &CStr) -> Result {
-        self.claims.reclaim(&Found::open(path, false, self.boot)?)
+        self.claims
+            .reclaim(&BackingDevice::open(path, false, self.boot)?)
     }
 
     /// Whether two rules reach one device, by whatever names.
@@ -90,15 +91,5 @@ impl Exporter {
         let mut buffer = KVec::from_elem(0, PATH_MAX, GFP_KERNEL).ok()?;
         let path = self.search_path.resolve(b"", name.as_bytes(), &mut buffer);
         Number::look_up(path.ok()?).ok()
-    }
-}
-
-/// Linux tells its boot id to user space only. Without it, each load counts as a boot.
-fn boot_id() -> Result<Digest> {
-    let mut boot = Digest::default();
-    base::random::fill(&mut boot.0);
-    match block::fs::read_attribute(c"/proc/sys/kernel/random/boot_id", &mut [0; 64]) {
-        Err(ENOMEM) => Err(ENOMEM),
-        text => Ok(text.ok().and_then(Digest::parse).unwrap_or(boot)),
     }
 }

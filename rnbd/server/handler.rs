@@ -13,6 +13,7 @@ use base::time::now_ms;
 use rtrs_server::{Address, Direction, Path, Request, SessionHandler};
 
 use crate::{
+    dirs::DeviceDirs,
     params,
     paths::client_of,
     proto::{
@@ -25,7 +26,7 @@ use crate::{
     refused::Refused,
     server::Server,
     session::Session,
-    shares::Shares,
+    trace,
 };
 
 /// For how long after its return the opens of a plain client wait for a pending allow-list.
@@ -34,23 +35,24 @@ const GRACE_POLL: Delta = Delta::from_millis(50);
 
 pub(crate) struct Service {
     pub(crate) server: Arc<Server>,
-    pub(crate) shares: Arc<Shares>,
+    pub(crate) dirs: Arc<DeviceDirs>,
 }
 
 impl rtrs_server::Service for Service {
     fn open_session(&self, name: &[u8], queue_depth: usize) -> Result<Arc<dyn SessionHandler>> {
         let name = Name::new(name).ok_or(EINVAL)?;
-        let (exporter, shares) = (self.server.exporter.clone(), self.shares.clone());
-        let session = Session::new(exporter, shares, name, queue_depth)?;
+        let (exporter, dirs) = (self.server.exporter.clone(), self.dirs.clone());
+        let session = Session::new(exporter, dirs, name, queue_depth)?;
         let handler = Handler {
             server: self.server.clone(),
             session: session.clone(),
             extended: AtomicBool::new(false),
             grace_ends: now_ms().saturating_add(GRACE_MS),
+            queue_depth,
         };
         let handler = Arc::new(handler, GFP_KERNEL)?;
         self.server.add_session(&session)?;
-        session.tracer.created(&session.name);
+        trace::created(&session.name, queue_depth);
         Ok(handler)
     }
 }
@@ -61,6 +63,7 @@ struct Handler {
     /// Whether the latest session info reply announced the extension.
     extended: AtomicBool,
     grace_ends: u64,
+    queue_depth: usize,
 }
 
 impl Handler {
@@ -74,7 +77,7 @@ impl Handler {
             }
             Kind::Open => {
                 let open = self.decode(message)?;
-                session.tracer.open(&session.name, &open);
+                trace::open(&session.name, &open);
                 self.answer(request, &open, |open| {
                     self.await_rules(request, open);
                     Ok(self.open(request, open, None)?.open)
@@ -82,7 +85,7 @@ impl Handler {
             }
             Kind::Close => {
                 let close: Close = self.decode(message)?;
-                session.tracer.close(&session.name, close.device);
+                trace::close(&session.name, close.device);
                 self.answer(request, &close, |close| {
                     session.unmapped(close.device);
                     Ok(())
@@ -93,7 +96,7 @@ impl Handler {
             }
             Kind::Attach => {
                 let attach: Attach = self.decode(message)?;
-                session.tracer.open(&session.name, &attach.open);
+                trace::open(&session.name, &attach.open);
                 self.answer(request, &attach, |Attach { open, intent }| {
                     self.open(request, open, Some(*intent))
                 })
@@ -144,9 +147,8 @@ impl Handler {
 
     fn greet(&self, info: &SessionInfo) -> SessionInfoReply {
         let (session, version) = (&self.session, info.version.min(message::VERSION));
-        session.tracer.greeted(&session.name, info.version, version);
-        let has_priorities = version >= message::VERSION_WITH_PRIORITY;
-        (session.dispatcher.has_priorities).store(has_priorities, Relaxed);
+        trace::greeted(&session.name, info.version, version);
+        session.dispatcher.version.store(version, Relaxed);
         let extended = params::extensions.get();
         self.extended.store(extended, Relaxed);
         SessionInfoReply { version, extended }
@@ -182,7 +184,6 @@ impl SessionHandler for Handler {
     fn request(&self, request: Request, message: &[u8]) {
         let session = &self.session;
         if Kind::of(message) == Ok(Kind::Io) {
-            session.tracer.io(&session.name, &request, message);
             return session.dispatcher.start(&session.name, request, message);
         }
         if request.is_barred() {
@@ -210,7 +211,7 @@ impl SessionHandler for Handler {
 
     fn closed(&self) {
         let session = &self.session;
-        session.tracer.destroyed(&session.name);
+        trace::destroyed(&session.name, self.queue_depth);
         session.end();
         self.server.forget(session);
     }

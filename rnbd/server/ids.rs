@@ -5,9 +5,9 @@
 use base::linux::{prelude::*, rbtree::RBTree, sync::Arc};
 
 use crate::{
-    export::{Export, Info},
+    export::{Export, ExportInfo},
     proto::name::Name,
-    quota::Ticket,
+    quota::Charge,
     refused::Refused,
     table,
 };
@@ -17,8 +17,8 @@ pub(crate) struct Slot {
     /// fails and does not reach another device.
     pub(crate) export: Result<KBox<Export>>,
     /// Tells this use of the id from a later one, also once the export is closed.
-    pub(crate) info: Arc<Info>,
-    _ticket: Ticket,
+    pub(crate) info: Arc<ExportInfo>,
+    _charge: Charge,
 }
 
 #[derive(Default)]
@@ -64,14 +64,14 @@ impl Ids {
     }
 
     /// Fills the slot that [`Self::next`] has found.
-    pub(crate) fn insert(&mut self, export: Export, ticket: Ticket) -> Result<&mut Export> {
+    pub(crate) fn insert(&mut self, export: Export, charge: Charge) -> Result<&mut Export> {
         let (info, export) = (export.info.clone(), KBox::new(export, GFP_KERNEL)?);
         let (id, slot) = (info.id, self.slots.get_mut(info.id as usize).ok_or(EINVAL)?);
         (self.by_name).try_create_and_insert(info.name.clone(), id, GFP_KERNEL)?;
         *slot = Some(Slot {
             export: Ok(export),
             info,
-            _ticket: ticket,
+            _charge: charge,
         });
         self.export(id).ok_or(EINVAL)
     }

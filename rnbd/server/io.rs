@@ -2,7 +2,7 @@
 
 //! The I/O path of one session.
 
-use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use base::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
 use base::linux::{prelude::*, sync::Arc};
 use block::{
@@ -14,10 +14,12 @@ use rtrs_server::{Direction, Request};
 use crate::{
     proto::{
         io::{flag, Io, Operation},
+        message::VERSION_WITH_PRIORITY,
         name::Name,
         wire::Malformed,
     },
     table::Table,
+    trace,
 };
 
 /// What I/O to one device id may do. To change it is to replace it.
@@ -30,9 +32,9 @@ pub(crate) struct Target {
     pub(crate) written: Arc<AtomicBool>,
 }
 
-struct Reply(Request);
+struct Responder(Request);
 
-impl Completion for Reply {
+impl Completion for Responder {
     #[inline]
     fn done(self, result: Result) {
         self.0.respond(result);
@@ -53,9 +55,9 @@ enum Refusal {
 pub(crate) struct Dispatcher {
     targets: Table<Target>,
     /// One for each request id.
-    bios: Pool<Reply>,
-    /// Whether the client's version has I/O priorities.
-    pub(crate) has_priorities: AtomicBool,
+    bios: Pool<Responder>,
+    /// The protocol version that was agreed on.
+    pub(crate) version: AtomicU8,
 }
 
 impl Dispatcher {
@@ -63,7 +65,7 @@ impl Dispatcher {
         Ok(Self {
             targets: Table::new()?,
             bios: Pool::new(queue_depth)?,
-            has_priorities: AtomicBool::new(false),
+            version: AtomicU8::new(0),
         })
     }
 
@@ -92,10 +94,11 @@ impl Dispatcher {
     /// Carries out an I/O message.
     #[inline]
     pub(crate) fn start(&self, session: &Name, request: Request, message: &[u8]) {
+        trace::io(session, &self.version, &request, message);
         match self.admit(&request, message) {
             Ok((claim, io, write_through)) => {
                 let data = request.data().map(|(pages, at)| (pages.clone(), at));
-                claim.submit(&self.bio_for(&io), write_through, data, Reply(request));
+                claim.submit(&self.bio_for(&io), write_through, data, Responder(request));
             }
             Err(refusal) => refuse(session, request, refusal),
         }
@@ -107,7 +110,7 @@ impl Dispatcher {
         &self,
         request: &Request,
         message: &[u8],
-    ) -> Result<(Claim<'_, Reply>, Io, bool), Refusal> {
+    ) -> Result<(Claim<'_, Responder>, Io, bool), Refusal> {
         let io = Io::decode(message).map_err(Refusal::Malformed)?;
         let is_write = matches!(request.direction(), Direction::Write);
         io.check(is_write, request.data_len())
@@ -145,7 +148,7 @@ impl Dispatcher {
             },
             sector: io.sector,
             bytes: io.bytes,
-            priority: match self.has_priorities.load(Relaxed) {
+            priority: match self.version.load(Relaxed) >= VERSION_WITH_PRIORITY {
                 true => io.priority,
                 false => 0,
             },

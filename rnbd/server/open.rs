@@ -7,18 +7,18 @@ use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use base::linux::{prelude::*, sync::Arc};
 
 use crate::{
-    claims::Parting,
-    export::{self, Export, Info},
+    backing::BackingDevice,
+    claims::CloseReason,
+    export::{self, Export, ExportInfo},
     ids::Ids,
-    label::Found,
     proto::{
         attach::{AttachReply, Intent},
         digest::Digest,
         identity::Marks,
         message::{Open, OpenReply},
-        record::{Motive, Tenure, Writer, MAX_ADDRESSES},
+        record::{ClaimState, OpenReason, Writer, MAX_ADDRESSES},
     },
-    quota::Ticket,
+    quota::Charge,
     refused::Refused,
     session::Session,
     sysfs::EXPORT,
@@ -33,46 +33,46 @@ impl Session {
         intent: Option<Intent>,
     ) -> Result<AttachReply, Refused> {
         let returning = self.paths.lock().returning;
-        let motive = intent.map_or(Motive::Plain { returning }, Motive::Stated);
-        let mut found = None;
+        let reason = intent.map_or(OpenReason::Plain { returning }, OpenReason::Stated);
+        let mut backing = None;
         loop {
             // The rights are read under this lock, so a change of the list cannot miss the export.
             let mut ids = self.ids.lock();
             self.authorize(open)?;
             if let Some(export) = ids.named(&open.name) {
                 let id = export.info.id;
-                if !export.found.device.is_present() {
-                    self.close(&mut ids, id, Parting::Away, ENODEV);
+                if !export.backing.device.is_present() {
+                    self.close(&mut ids, id, CloseReason::Away, ENODEV);
                 } else if export.info.opened_as == open.mode {
-                    return self.reopen(&mut ids, id, motive);
+                    return self.reopen(&mut ids, id, reason);
                 }
             }
-            match found {
-                Some(found) => return self.open_anew(&mut ids, open, mapping, found, motive),
+            match backing {
+                Some(backing) => return self.open_anew(&mut ids, open, mapping, backing, reason),
                 None => drop(ids),
             }
             // This reads sysfs. Stores there take `ids`, so lockdep forbids it under that lock.
             let writable = open.mode.writes();
-            found = Some(self.exporter.find(&self.name, &open.name, writable)?);
+            backing = Some(self.exporter.find(&self.name, &open.name, writable)?);
         }
     }
 
     /// The client has lost every path, or wants back the right to write.
-    fn reopen(&self, ids: &mut Ids, id: u32, motive: Motive) -> Result<AttachReply, Refused> {
+    fn reopen(&self, ids: &mut Ids, id: u32, reason: OpenReason) -> Result<AttachReply, Refused> {
         let export = ids.export(id).ok_or(EINVAL)?;
-        if export.info.opened_as.writes() && export.found.device.is_read_only() {
+        if export.info.opened_as.writes() && export.backing.device.is_read_only() {
             return Err(Refused::new(EACCES, "the device is read-only"));
         }
         // It has given up on its I/O, none of which may land after what it sends next. And a flush
         // that it gave up on may have been taken for done, as by jbd2.
-        self.dispatcher.drain(&export.found.device);
+        self.dispatcher.drain(&export.backing.device);
         self.flush(export);
         let was_demoted = export.info.demoted.load(Relaxed);
-        let (reply, _) = self.enter(export, motive)?;
+        let (reply, _) = self.enter(export, reason)?;
         if was_demoted && reply.bar.is_none() {
             export.info.demoted.store(false, Relaxed);
             let started = self.start(export);
-            started.inspect_err(|&error| self.close(ids, id, Parting::Away, error))?;
+            started.inspect_err(|&error| self.close(ids, id, CloseReason::Away, error))?;
         }
         Ok(reply)
     }
@@ -82,19 +82,19 @@ impl Session {
         ids: &mut Ids,
         open: &Open,
         mapping: Digest,
-        found: Found,
-        motive: Motive,
+        backing: BackingDevice,
+        reason: OpenReason,
     ) -> Result<AttachReply, Refused> {
         // A loop device before its set-up, or an array that is being assembled, is not another one.
-        if motive.may_be_reopen() && found.device.sectors() == 0 {
+        if reason.may_be_reopen() && backing.device.sectors() == 0 {
             return Err(Refused::new(ENODEV, "the device is empty"));
         }
-        let ticket = Ticket::take()?;
+        let charge = Charge::take()?;
         if let Some(in_another_mode) = ids.named(&open.name).map(|export| export.info.id) {
-            self.close(ids, in_another_mode, Parting::Unmapped, ENOTCONN);
+            self.close(ids, in_another_mode, CloseReason::Unmapped, ENOTCONN);
         }
         let id = ids.next()?;
-        let info = Info {
+        let info = ExportInfo {
             name: open.name.clone(),
             id,
             opened_as: open.mode,
@@ -104,29 +104,29 @@ impl Session {
         let export = Export {
             info: Arc::new(info, GFP_KERNEL)?,
             claim: None,
-            write_through: !found.device.has_write_cache(),
+            write_through: !backing.device.has_write_cache(),
             written: Arc::new(AtomicBool::new(false), GFP_KERNEL)?,
             announced: Ok(()),
-            seat: None,
-            found,
+            dir: None,
+            backing,
         };
-        let export = ids.insert(export, ticket)?;
+        let export = ids.insert(export, charge)?;
 
-        let mut parting = Parting::Away;
-        let result = self.enter(export, motive).and_then(|(reply, is_new)| {
+        let mut how = CloseReason::Away;
+        let result = self.enter(export, reason).and_then(|(reply, is_new)| {
             if is_new {
-                parting = Parting::Unmapped;
+                how = CloseReason::Unmapped;
             }
             if reply.bar.is_none() {
                 let data = Arc::new((self.clone(), export.info.clone()), GFP_KERNEL)?;
-                let device = &export.found.device;
-                export.seat = Some(self.shares.join(device, &self.name, data, &EXPORT)?);
+                let device = &export.backing.device;
+                export.dir = Some(self.dirs.join(device, &self.name, data, &EXPORT)?);
                 self.start(export)?;
             }
             Ok(reply)
         });
         if !result.as_ref().is_ok_and(|reply| reply.bar.is_none()) {
-            self.close_and_free(ids, id, parting);
+            self.close_and_free(ids, id, how);
         }
         result
     }
@@ -134,29 +134,31 @@ impl Session {
     /// Makes the export a writer of its device if its mode asks for that, and describes it.
     ///
     /// Returns also whether the writer is a new one.
-    fn enter(&self, export: &mut Export, motive: Motive) -> Result<(AttachReply, bool), Refused> {
+    fn enter(
+        &self,
+        export: &mut Export,
+        reason: OpenReason,
+    ) -> Result<(AttachReply, bool), Refused> {
         let (claims, info) = (&self.exporter.claims, &export.info);
-        let limits = export::describe(&export.found.device)
+        let limits = export::describe(&export.backing.device)
             .map_err(|error| Refused::new(error, "its limits cannot be sent"))?;
         let (mut failed_flushes, mut bar, mut is_new) = (0, None, false);
         if info.opened_as.writes() {
-            let mut writer = KBox::new(
-                Writer {
-                    mapping: info.mapping,
-                    mode: info.opened_as,
-                    tenure: Tenure::Attached,
-                    plain: matches!(motive, Motive::Plain { .. }),
-                    write_through: export.write_through,
-                    addresses: [None; MAX_ADDRESSES],
-                    session: self.name.clone(),
-                    device: info.name.clone(),
-                },
-                GFP_KERNEL,
-            )?;
+            let writer = Writer {
+                mapping: info.mapping,
+                mode: info.opened_as,
+                claim: ClaimState::Attached,
+                plain: matches!(reason, OpenReason::Plain { .. }),
+                write_through: export.write_through,
+                addresses: [None; MAX_ADDRESSES],
+                session: self.name.clone(),
+                device: info.name.clone(),
+            };
+            let mut writer = KBox::new(writer, GFP_KERNEL)?;
             for address in self.paths.lock().addresses() {
                 writer.add_address(address);
             }
-            match claims.attach(&export.found, &writer, motive) {
+            match claims.attach(&export.backing, &writer, reason) {
                 Ok(grant) => {
                     export.claim = Some(grant.key);
                     export.write_through |= grant.write_through;
@@ -174,7 +176,7 @@ impl Session {
             },
             marks: Marks {
                 failed_flushes,
-                ..export.found.marks
+                ..export.backing.marks
             },
             keeps_record: claims.keeps_record(),
             bar,

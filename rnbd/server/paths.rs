@@ -9,7 +9,7 @@ use base::linux::{prelude::*, rbtree::RBTree};
 use rtrs_server::{Address, Path};
 
 use crate::{
-    policy::Policy,
+    acl::AllowList,
     proto::{
         allow::{Clients, Right},
         name::Name,
@@ -33,13 +33,13 @@ pub(crate) struct Paths {
 }
 
 impl Paths {
-    pub(crate) fn admits(&self, address: Address, policy: &Policy) -> bool {
+    pub(crate) fn admits(&self, address: Address, acl: &AllowList) -> bool {
         let client = client_of(address);
-        (self.needs.iter()).all(|(name, needed)| policy.right(&client, name) >= *needed)
+        (self.needs.iter()).all(|(name, needed)| acl.right(&client, name) >= *needed)
     }
 
-    pub(crate) fn add(&mut self, path: Path, policy: &Policy) -> Result {
-        if !self.admits(path.address(), policy) {
+    pub(crate) fn add(&mut self, path: Path, acl: &AllowList) -> Result {
+        if !self.admits(path.address(), acl) {
             return Err(EACCES);
         }
         let client = client_of(path.address());
@@ -67,8 +67,8 @@ impl Paths {
 
     /// The best right on the device called `name` among the paths that are up or, if none is,
     /// among those that were.
-    pub(crate) fn best_right(&self, name: &Name, policy: &Policy) -> Right {
-        let right = |client| policy.right(&client, name);
+    pub(crate) fn best_right(&self, name: &Name, acl: &AllowList) -> Right {
+        let right = |client| acl.right(&client, name);
         let up = self.all.iter().filter(|path| path.is_up());
         (up.map(|path| right(client_of(path.address()))).max())
             .or_else(|| self.addresses().map(right).max())
@@ -79,13 +79,13 @@ impl Paths {
     /// Notes that the device called `name` takes `needed`, and bars the paths without that right.
     ///
     /// Returns whether the session has ever had such a path, whose I/O may still be under way.
-    pub(crate) fn require(&mut self, name: &Name, needed: Right, policy: &Policy) -> Result<bool> {
+    pub(crate) fn require(&mut self, name: &Name, needed: Right, acl: &AllowList) -> Result<bool> {
         if let Some(old) = self.needs.get_mut(name) {
             *old = needed;
         } else {
             (self.needs).try_create_and_insert(name.clone(), needed, GFP_KERNEL)?;
         }
-        let lacks = |client: &Clients| policy.right(client, name) < needed;
+        let lacks = |client: &Clients| acl.right(client, name) < needed;
         let mut any = self.seen.iter().any(lacks);
         for path in &self.all {
             if lacks(&client_of(path.address())) {

@@ -11,9 +11,9 @@ use crate::{params, refused::Refused};
 static TAKEN: AtomicU32 = AtomicU32::new(0);
 
 /// Counts against `max_devices` until it is dropped.
-pub(crate) struct Ticket(());
+pub(crate) struct Charge(());
 
-impl Ticket {
+impl Charge {
     pub(crate) fn take() -> Result<Self, Refused> {
         let limit = params::max_devices.get();
         TAKEN
@@ -23,7 +23,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Charge {
     fn drop(&mut self) {
         TAKEN.fetch_sub(1, Relaxed);
     }

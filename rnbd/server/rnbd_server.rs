@@ -3,7 +3,7 @@
 //! The RNBD server: block devices for remote clients.
 //!
 //! Locks are taken in this order: `Server::staged`, a session's `ids`, the claims or that session's
-//! `paths`, `Exporter::policy`. Nothing is taken under `Server::sessions` or the lock of `Shares`.
+//! `paths`, `Exporter::acl`. Nothing is taken under `Server::sessions` or the lock of `DeviceDirs`.
 //! I/O takes none of them.
 
 #![deny(unsafe_code)]
@@ -11,34 +11,34 @@
 use base::linux::{prelude::*, sync::Arc};
 use base::sysfs::{Class, Dir};
 
+mod acl;
+mod backing;
 mod claims;
 mod claims_file;
+mod dirs;
 mod export;
 mod exporter;
 mod handler;
 mod ids;
 mod io;
-mod label;
 mod open;
 mod paths;
-mod policy;
 #[allow(dead_code, unreachable_pub, reason = "shared with the client")]
 #[path = "../proto/mod.rs"]
 mod proto;
 mod quota;
 mod refused;
-mod register;
 mod server;
 mod session;
-mod shares;
+mod store;
 mod sysfs;
 mod table;
 mod trace;
 mod watch;
 
+use dirs::DeviceDirs;
 use handler::Service;
 use server::Server;
-use shares::Shares;
 use watch::Watch;
 
 base::display!(proto::name::Name);
@@ -110,11 +110,11 @@ impl base::linux::Module for RnbdServer {
             dir: class.device(b"ctl", Arc::new(server.clone(), GFP_KERNEL)?, &sysfs::CTL)?,
         };
         sysfs::add_listings(&mut ctl.dir, &server)?;
-        let shares = Shares::new(ctl.dir.empty_child(b"devices")?)?;
+        let dirs = DeviceDirs::new(ctl.dir.empty_child(b"devices")?)?;
         // The devices that are there are held again by the time that the load returns.
-        server.tend()?;
+        server.rescan()?;
         let watch = Watch::start(server.clone())?;
-        let service = Arc::new(Service { server, shares }, GFP_KERNEL)?;
+        let service = Arc::new(Service { server, dirs }, GFP_KERNEL)?;
         Ok(Self {
             _listener: rtrs_server::Server::listen(params::port_nr.get(), service)?,
             _watch: watch,

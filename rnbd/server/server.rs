@@ -9,8 +9,8 @@ use base::linux::{
 };
 
 use crate::{
+    acl::{AllowList, Enforcement},
     exporter::Exporter,
-    policy::{Enforcement, Policy},
     proto::{
         allow::{Right, Rule, Subject},
         name::Name,
@@ -23,7 +23,7 @@ use crate::{
 pub(crate) struct Server {
     pub(crate) exporter: Arc<Exporter>,
     /// The list that `load_rules` has been given so far. The lock is also held from any change of
-    /// the policy until every session obeys it.
+    /// the allow-list until every session obeys it.
     #[pin]
     staged: Mutex<Option<KVVec<Rule>>>,
     /// By address, since a name can be reused while its old session closes.
@@ -60,13 +60,13 @@ impl Server {
         self.sessions.lock().remove(&Arc::as_ptr(session).addr());
     }
 
-    /// Catches up with the devices. It reads sysfs: see [`crate::label`].
-    pub(crate) fn tend(&self) -> Result {
-        self.each_session(Session::tend);
-        for (session, name) in &self.exporter.claims.tend()? {
-            if let Ok(found) = self.exporter.find(session, name, false) {
+    /// Catches up with the devices. It reads sysfs: see [`crate::backing`].
+    pub(crate) fn rescan(&self) -> Result {
+        self.each_session(Session::rescan);
+        for (session, name) in &self.exporter.claims.rescan()? {
+            if let Ok(backing) = self.exporter.find(session, name, false) {
                 // `ctl/claims` shows what is still not held.
-                let _ = self.exporter.claims.reclaim(&found);
+                let _ = self.exporter.claims.reclaim(&backing);
             }
         }
         Ok(())
@@ -74,20 +74,20 @@ impl Server {
 
     pub(crate) fn set_enforcement(&self, enforcement: Enforcement) {
         let changing = self.staged.lock();
-        self.exporter.policy.lock().enforcement = enforcement;
+        self.exporter.acl.lock().enforcement = enforcement;
         self.enforce(&changing, None, true);
     }
 
     /// Adds or changes a rule, and switches the list on if it is off.
     pub(crate) fn allow(&self, rule: &Rule) -> Result {
         let changing = self.staged.lock();
-        let mut policy = self.exporter.policy.lock();
-        policy.allow(rule)?;
-        let was = policy.enforcement;
+        let mut acl = self.exporter.acl.lock();
+        acl.allow(rule)?;
+        let was = acl.enforcement;
         if was == Enforcement::Off {
-            policy.enforcement = Enforcement::On;
+            acl.enforcement = Enforcement::On;
         }
-        drop(policy);
+        drop(acl);
         match was {
             Enforcement::Off => self.enforce(&changing, None, true),
             // A later rule may yet give an absent writer its right.
@@ -111,7 +111,7 @@ impl Server {
             }
             (Loading::Commit, Some(rules)) => {
                 let enforcement = Enforcement::On;
-                *self.exporter.policy.lock() = Policy { enforcement, rules };
+                *self.exporter.acl.lock() = AllowList { enforcement, rules };
                 self.enforce(&staged, None, true);
             }
             (Loading::Add(_) | Loading::Commit, None) => {
@@ -124,16 +124,16 @@ impl Server {
 
     /// Removes a rule. Success means that its clients have stopped writing its device.
     pub(crate) fn revoke(&self, subject: &Subject) -> Result {
-        let (changing, policy) = (self.staged.lock(), &self.exporter.policy);
-        policy.lock().revoke(subject)?;
+        let (changing, acl) = (self.staged.lock(), &self.exporter.acl);
+        acl.lock().revoke(subject)?;
         self.enforce(&changing, Some(subject), true);
 
-        if policy.lock().enforcement == Enforcement::Off {
+        if acl.lock().enforcement == Enforcement::Off {
             pr_warn!("revoke: the rule is gone, but access_control is off\n");
             return Err(EBUSY);
         }
-        // Look-ups can be slow, so opens are not kept waiting for the policy meanwhile.
-        for rule in (0..).map_while(|index| policy.lock().rules.get(index).cloned()) {
+        // Look-ups can be slow, so opens are not kept waiting for the allow-list meanwhile.
+        for rule in (0..).map_while(|index| acl.lock().rules.get(index).cloned()) {
             if rule.right == Right::Write
                 && rule.subject.clients.overlaps(&subject.clients)
                 && self.exporter.may_be_same(&rule.subject, subject)
@@ -156,9 +156,9 @@ impl Server {
     ) {
         let covers = |name: &Name| subject.is_none_or(|subject| subject.covers(name));
         self.each_session(|session| session.enforce(covers));
-        let policy = &self.exporter.policy;
+        let acl = &self.exporter.acl;
         let is_revoked = |writer: &Writer| {
-            let right = |address| policy.lock().right(address, &writer.device);
+            let right = |address| acl.lock().right(address, &writer.device);
             let meant = |address| subject.is_none_or(|subject| subject.clients.contains(address));
             covers(&writer.device)
                 && writer.addresses().any(meant)

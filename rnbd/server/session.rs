@@ -11,26 +11,24 @@ use base::linux::{
 use rtrs_server::{Address, Path};
 
 use crate::{
-    claims::Parting,
-    export::{Export, Info},
+    acl::{AllowList, Enforcement},
+    claims::CloseReason,
+    dirs::DeviceDirs,
+    export::{Export, ExportInfo},
     exporter::Exporter,
     ids::Ids,
     io::Dispatcher,
     paths::Paths,
-    policy::{Enforcement, Policy},
     proto::{allow::Right, digest::Digest, message::Open, name::Name, record::MAX_ADDRESSES},
     refused::Refused,
-    shares::Shares,
-    trace::Tracer,
 };
 
 #[pin_data]
 pub(crate) struct Session {
     pub(crate) name: Name,
     pub(crate) exporter: Arc<Exporter>,
-    pub(crate) shares: Arc<Shares>,
+    pub(crate) dirs: Arc<DeviceDirs>,
     pub(crate) dispatcher: Dispatcher,
-    pub(crate) tracer: Tracer,
     /// The allow-list has denied it something since it was last told to look.
     denied: AtomicBool,
     /// A path has come whose address the records may lack.
@@ -46,16 +44,15 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) fn new(
         exporter: Arc<Exporter>,
-        shares: Arc<Shares>,
+        dirs: Arc<DeviceDirs>,
         name: Name,
         queue_depth: usize,
     ) -> Result<Arc<Self>> {
         let this = try_pin_init!(Self {
             name,
             exporter,
-            shares,
+            dirs,
             dispatcher: Dispatcher::new(queue_depth)?,
-            tracer: Tracer::new(queue_depth),
             denied: AtomicBool::new(false),
             new_path: AtomicBool::new(false),
             ids <- new_mutex!(Ids::default()),
@@ -64,16 +61,16 @@ impl Session {
         Arc::pin_init(this, GFP_KERNEL)
     }
 
-    fn with_paths<R>(&self, f: impl FnOnce(&mut Paths, &Policy) -> R) -> R {
-        f(&mut self.paths.lock(), &self.exporter.policy.lock())
+    fn with_paths<R>(&self, f: impl FnOnce(&mut Paths, &AllowList) -> R) -> R {
+        f(&mut self.paths.lock(), &self.exporter.acl.lock())
     }
 
     pub(crate) fn admits(&self, address: Address) -> bool {
-        self.with_paths(|paths, policy| paths.admits(address, policy))
+        self.with_paths(|paths, acl| paths.admits(address, acl))
     }
 
     pub(crate) fn add_path(&self, path: Path) -> Result {
-        self.with_paths(|paths, policy| paths.add(path, policy))?;
+        self.with_paths(|paths, acl| paths.add(path, acl))?;
         self.new_path.store(true, Relaxed);
         // It may have the right that the others lack.
         if self.denied.swap(false, Relaxed) {
@@ -84,8 +81,8 @@ impl Session {
 
     /// Checks that some path has the right to make this open.
     pub(crate) fn authorize(&self, open: &Open) -> Result<(), Refused> {
-        self.with_paths(|paths, policy| {
-            let refused = match (paths.best_right(&open.name, policy), policy.enforcement) {
+        self.with_paths(|paths, acl| {
+            let refused = match (paths.best_right(&open.name, acl), acl.enforcement) {
                 (right, _) if right >= Right::needed_for(open.mode) => return Ok(()),
                 (_, Enforcement::Pending) => {
                     (EAGAIN, "the allow-list is pending, with no rule for it")
@@ -99,9 +96,9 @@ impl Session {
     }
 
     /// Returns whether I/O without the right may be under way.
-    pub(crate) fn bar_paths(&self, info: &Info) -> Result<bool> {
+    pub(crate) fn bar_paths(&self, info: &ExportInfo) -> Result<bool> {
         let needed = Right::needed_for(info.mode());
-        self.with_paths(|paths, policy| paths.require(&info.name, needed, policy))
+        self.with_paths(|paths, acl| paths.require(&info.name, needed, acl))
     }
 
     pub(crate) fn flush(&self, export: &Export) {
@@ -113,17 +110,17 @@ impl Session {
     }
 
     /// Waits for the export's I/O, which can start no more writes, and then ends it as a writer.
-    fn stop_writing(&self, export: &mut Export, parting: Parting) {
-        self.dispatcher.drain(&export.found.device);
+    fn stop_writing(&self, export: &mut Export, how: CloseReason) {
+        self.dispatcher.drain(&export.backing.device);
         self.flush(export);
         if let Some(key) = export.claim.take() {
-            let (mapping, device) = (&export.info.mapping, &export.found.device);
-            self.exporter.claims.detach(&key, mapping, device, parting);
+            let (mapping, device) = (&export.info.mapping, &export.backing.device);
+            self.exporter.claims.detach(&key, mapping, device, how);
         }
     }
 
     /// Closes `id`, and keeps it taken. A client that asks is told `why`.
-    pub(crate) fn close(&self, ids: &mut Ids, id: u32, parting: Parting, why: Error) {
+    pub(crate) fn close(&self, ids: &mut Ids, id: u32, how: CloseReason, why: Error) {
         // To a client, ENOMEM means that its question has failed, and it would only ask again.
         let why = if why == ENOMEM { ENOBUFS } else { why };
         let Some(mut export) = ids.take(id, why) else {
@@ -132,20 +129,20 @@ impl Session {
         self.dispatcher.clear(id);
         self.paths.lock().waive(&export.info.name);
         let was_writer = export.claim.is_some();
-        self.stop_writing(&mut export, parting);
-        if parting == Parting::Unmapped && !was_writer {
+        self.stop_writing(&mut export, how);
+        if how == CloseReason::Unmapped && !was_writer {
             // A plain client gives up a claim without its id by opening the device `ro`.
             self.exporter
                 .claims
-                .forget(&export.found, &export.info.mapping);
+                .forget(&export.backing, &export.info.mapping);
         }
-        if export.seat.is_some() {
+        if export.dir.is_some() {
             base::info_limited!("{}: closed {}\n", self.name, export.info.name);
         }
     }
 
-    pub(crate) fn close_and_free(&self, ids: &mut Ids, id: u32, parting: Parting) {
-        self.close(ids, id, parting, ENOTCONN);
+    pub(crate) fn close_and_free(&self, ids: &mut Ids, id: u32, how: CloseReason) {
+        self.close(ids, id, how, ENOTCONN);
         ids.free(id);
     }
 
@@ -159,7 +156,7 @@ impl Session {
         if !is_open && ids.named(&info.name).is_none() {
             self.exporter.claims.forget_anywhere(&info.mapping);
         }
-        self.close_and_free(&mut ids, id, Parting::Unmapped);
+        self.close_and_free(&mut ids, id, CloseReason::Unmapped);
     }
 
     /// The client has unmapped its disk of the device called `name`, and has no id for it.
@@ -167,7 +164,7 @@ impl Session {
         let mut ids = self.ids.lock();
         for id in ids.all() {
             if ids.slot(id).is_some_and(|slot| slot.info.name == *name) {
-                self.close_and_free(&mut ids, id, Parting::Unmapped);
+                self.close_and_free(&mut ids, id, CloseReason::Unmapped);
             }
         }
         self.exporter.claims.forget_anywhere(mapping);
@@ -184,10 +181,10 @@ impl Session {
     }
 
     /// Closes the export of `info` at an admin's word.
-    pub(crate) fn force_close(&self, info: &Info) {
+    pub(crate) fn force_close(&self, info: &ExportInfo) {
         let mut ids = self.ids.lock();
         if (ids.slot(info.id)).is_some_and(|slot| core::ptr::eq(&*slot.info, info)) {
-            self.close(&mut ids, info.id, Parting::Ended, ENOTCONN);
+            self.close(&mut ids, info.id, CloseReason::Ended, ENOTCONN);
             self.paths.lock().notify();
         }
     }
@@ -206,11 +203,11 @@ impl Session {
                 Err(error) => {
                     let (session, name) = (&self.name, &export.info.name);
                     pr_warn!("{session}: the allow-list takes {name} away ({error:?})\n");
-                    let parting = match error {
-                        EACCES => Parting::Ended,
-                        _ => Parting::Away,
+                    let how = match error {
+                        EACCES => CloseReason::Ended,
+                        _ => CloseReason::Away,
                     };
-                    self.close(&mut ids, id, parting, error);
+                    self.close(&mut ids, id, how, error);
                     changed = true;
                 }
             }
@@ -225,7 +222,7 @@ impl Session {
     /// Returns whether it has become read-only. After an error it must be closed.
     fn restrict(&self, export: &mut Export) -> Result<bool> {
         let info = export.info.clone();
-        let demote = match self.with_paths(|paths, policy| paths.best_right(&info.name, policy)) {
+        let demote = match self.with_paths(|paths, acl| paths.best_right(&info.name, acl)) {
             Right::None => return Err(EACCES),
             Right::Read => info.mode().writes(),
             Right::Write => false,
@@ -233,16 +230,16 @@ impl Session {
         info.demoted.fetch_or(demote, Relaxed);
         if self.bar_paths(&info)? || demote {
             export.publish(&self.dispatcher)?;
-            self.dispatcher.drain(&export.found.device);
+            self.dispatcher.drain(&export.backing.device);
         }
         if demote {
-            self.stop_writing(export, Parting::Ended);
+            self.stop_writing(export, CloseReason::Ended);
         }
         Ok(demote)
     }
 
     /// Catches up with the devices and the paths, unless the session is busy with some.
-    pub(crate) fn tend(&self) {
+    pub(crate) fn rescan(&self) {
         let Some(mut ids) = self.ids.try_lock() else {
             return;
         };
@@ -266,7 +263,7 @@ impl Session {
             if condition == Err(ENODEV) {
                 let name = &export.info.name;
                 pr_warn!("{}: the device of {name} is gone\n", self.name);
-                self.close(&mut ids, id, Parting::Away, ENODEV);
+                self.close(&mut ids, id, CloseReason::Away, ENODEV);
             }
         }
         if changed {
@@ -278,7 +275,7 @@ impl Session {
     pub(crate) fn end(&self) {
         let mut ids = self.ids.lock();
         for id in ids.all() {
-            self.close_and_free(&mut ids, id, Parting::Away);
+            self.close_and_free(&mut ids, id, CloseReason::Away);
         }
     }
 }

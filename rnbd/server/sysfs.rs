@@ -16,8 +16,8 @@ use base::{
 };
 
 use crate::{
-    export::Info,
-    policy::Enforcement,
+    acl::Enforcement,
+    export::ExportInfo,
     proto::{
         allow::{BadRule, Rule, Subject},
         digest::Digest,
@@ -83,12 +83,12 @@ pub(crate) static CTL: [Attr<Arc<Server>>; 7] = [
 pub(crate) fn add_listings(ctl: &mut Dir, server: &Arc<Server>) -> Result {
     let (of_rules, of_claims) = (server.exporter.clone(), server.exporter.clone());
     ctl.add_listing(c"rules", move |lines| {
-        (of_rules.policy.lock().rules.iter()).try_for_each(|rule| writeln!(lines, "{rule}"))
+        (of_rules.acl.lock().rules.iter()).try_for_each(|rule| writeln!(lines, "{rule}"))
     })?;
     ctl.add_listing(c"claims", move |lines| of_claims.claims.list(lines))
 }
 
-pub(crate) static EXPORT: [Attr<(Arc<Session>, Arc<Info>)>; 4] = [
+pub(crate) static EXPORT: [Attr<(Arc<Session>, Arc<ExportInfo>)>; 4] = [
     Attr::ro(c"read_only", |(_, info), page| {
         writeln!(page, "{}", u8::from(!info.mode().writes()))
     }),
@@ -112,7 +112,7 @@ fn refuse(file: &str, bad: BadRule) -> Error {
 }
 
 fn show_enforcement(server: &Server, page: &mut Page<'_>) -> Result {
-    page.put(match server.exporter.policy.lock().enforcement {
+    page.put(match server.exporter.acl.lock().enforcement {
         Enforcement::Off => b"off\n",
         Enforcement::Pending => b"pending\n",
         Enforcement::On => b"on\n",
@@ -133,13 +133,13 @@ fn set_enforcement(server: &Server, input: &[u8]) -> Result {
 }
 
 fn show_rules(server: &Server, page: &mut Page<'_>) -> Result {
-    let policy = server.exporter.policy.lock();
+    let acl = server.exporter.acl.lock();
     let mut bytes = 0;
-    for (shown, rule) in policy.rules.iter().enumerate() {
+    for (shown, rule) in acl.rules.iter().enumerate() {
         let line = CString::try_from_fmt(fmt!("{rule}\n"))?;
         bytes += line.to_bytes().len();
         if bytes > LISTING_BYTES {
-            return writeln!(page, "# and {} more", policy.rules.len() - shown);
+            return writeln!(page, "# and {} more", acl.rules.len() - shown);
         }
         page.put(line.to_bytes())?;
     }
@@ -198,7 +198,7 @@ fn reclaim(server: &Arc<Server>, input: &[u8]) -> Result {
     result.copy().unwrap_or(Err(EIO))
 }
 
-fn force_close((session, info): &(Arc<Session>, Arc<Info>), input: &[u8]) -> Result {
+fn force_close((session, info): &(Arc<Session>, Arc<ExportInfo>), input: &[u8]) -> Result {
     if !text::is_word(input, "1") {
         base::err_limited!("force_close takes 1\n");
         return Err(EINVAL);

@@ -26,7 +26,7 @@ impl Watch {
         let run = move || {
             while !stopped.wait(Some(INTERVAL_MS)) {
                 // What fails for want of memory is tried again.
-                let _ = without_io(|| server.tend());
+                let _ = without_io(|| server.rescan());
             }
         };
         Ok(Self {

@@ -7,7 +7,7 @@ use rnbd_proto::{
     access::AccessMode,
     attach::{Attach, AttachReply, Intent},
     digest::Digest,
-    identity::{Backing, Cache, Marks},
+    identity::{Cache, KnownDevice, Marks},
     io::{flag, Io, Operation},
     message::{Check, Close, Leave, Open, OpenReply, SessionInfo, SessionInfoReply, VERSION},
     name::Name,
@@ -161,7 +161,7 @@ fn attach_reply(input: &[u8]) -> Option<()> {
     assert_eq!(AttachReply::decode(&first.encode()), Ok(first));
 
     let second = AttachReply::decode(&input[first.encode().len()..]).ok()?;
-    let mut backing = Backing::new(&first.open, Some(first.marks));
+    let mut backing = KnownDevice::new(&first.open, Some(first.marks));
     let cache = backing
         .reopened(&second.open, Some(second.marks), first.open.sectors)
         .ok()?;

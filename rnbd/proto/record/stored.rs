@@ -9,7 +9,7 @@ use super::super::{
     identity::Marks,
     name::{self, Name},
 };
-use super::{Ousted, Ousting, Record, Tenure, Writer, MAX_ADDRESSES, MAX_OUSTED};
+use super::{ClaimState, Evicted, Eviction, Record, Writer, MAX_ADDRESSES, MAX_EVICTED};
 use zerocopy::{
     little_endian::{U32, U64},
     FromBytes as _, FromZeros as _, IntoBytes as _,
@@ -51,8 +51,8 @@ struct StoredWriter {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct StoredOusted {
-    /// An [`Ousting`], or 0 for nobody.
+struct StoredEvicted {
+    /// An [`Eviction`], or 0 for nobody.
     why: u8,
     plain: u8,
     mapping: [u8; 16],
@@ -71,7 +71,7 @@ struct Body {
     changed: U64,
     failed_flushes: U32,
     writers: [StoredWriter; 2],
-    ousted: [StoredOusted; MAX_OUSTED],
+    evicted: [StoredEvicted; MAX_EVICTED],
     unused: [u8; 52],
 }
 
@@ -110,9 +110,9 @@ pub fn encode(record: Option<&Record>, bytes: &mut [u8]) -> Result<(), Damaged> 
         for (to, writer) in body.writers.iter_mut().zip(record.writers()) {
             to.set(writer);
         }
-        for (to, ousted) in body.ousted.iter_mut().zip(record.ousted.iter().flatten()) {
+        for (to, evicted) in body.evicted.iter_mut().zip(record.evicted.iter().flatten()) {
             (to.why, to.plain, to.mapping) =
-                (ousted.why as u8, ousted.plain.into(), ousted.mapping.0);
+                (evicted.why as u8, evicted.plain.into(), evicted.mapping.0);
         }
     }
     slot.checksum = Digest::of(&[slot.body.as_bytes()]).0;
@@ -141,9 +141,9 @@ pub fn decode(bytes: &[u8], record: &mut Record) -> Result<bool, Damaged> {
             .then(|| writer.get().ok_or(Damaged))
             .transpose()?;
     }
-    for (to, ousted) in record.ousted.iter_mut().zip(&body.ousted) {
-        *to = (ousted.why != 0)
-            .then(|| ousted.get().ok_or(Damaged))
+    for (to, evicted) in record.evicted.iter_mut().zip(&body.evicted) {
+        *to = (evicted.why != 0)
+            .then(|| evicted.get().ok_or(Damaged))
             .transpose()?;
     }
     Ok(body.flags & IN_USE != 0)
@@ -165,7 +165,7 @@ impl StoredName {
 impl StoredWriter {
     fn set(&mut self, writer: &Writer) {
         self.flags = IN_USE
-            | bit(writer.tenure == Tenure::Ended, ENDED)
+            | bit(writer.claim == ClaimState::Ended, ENDED)
             | bit(writer.plain, PLAIN)
             | bit(writer.write_through, WRITE_THROUGH);
         (self.mode, self.mapping) = (writer.mode as u8, writer.mapping.0);
@@ -180,9 +180,9 @@ impl StoredWriter {
         Some(Writer {
             mapping: Digest(self.mapping),
             mode: AccessMode::from_wire(self.mode)?,
-            tenure: match self.flags & ENDED {
-                0 => Tenure::Away,
-                _ => Tenure::Ended,
+            claim: match self.flags & ENDED {
+                0 => ClaimState::Away,
+                _ => ClaimState::Ended,
             },
             plain: self.flags & PLAIN != 0,
             write_through: self.flags & WRITE_THROUGH != 0,
@@ -193,12 +193,12 @@ impl StoredWriter {
     }
 }
 
-impl StoredOusted {
-    fn get(&self) -> Option<Ousted> {
-        use Ousting::*;
+impl StoredEvicted {
+    fn get(&self) -> Option<Evicted> {
+        use Eviction::*;
 
         let mut all = [AnotherWriter, Released, Written, Unrecognisable].into_iter();
-        Some(Ousted {
+        Some(Evicted {
             mapping: Digest(self.mapping),
             why: all.find(|&why| why as u8 == self.why)?,
             plain: self.plain != 0,

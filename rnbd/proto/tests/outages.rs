@@ -5,8 +5,8 @@
 use proptest::prelude::*;
 use rnbd_proto::{
     digest::Digest,
-    flush::{Ledger, WritesLost},
-    identity::{Backing, Cache, Changed, Marks},
+    flush::{FlushTracker, WritesLost},
+    identity::{Cache, Changed, KnownDevice, Marks},
     latency,
     message::OpenReply,
     outage::{Event, NoPathTimeout, Outage, Phase},
@@ -48,30 +48,30 @@ proptest! {
     /// The model numbers the writes, and knows how many of them are on the medium.
     #[test]
     fn flushes_fail_exactly_after_a_loss(steps in prop::collection::vec(step(), 0..40)) {
-        let mut ledger = Ledger::default();
+        let mut flushes = FlushTracker::default();
         let (mut written, mut durable, mut lost) = (0, 0, false);
         let mut in_flight = Vec::new();
         for step in steps {
             match step {
                 Step::Write => {
                     written += 1;
-                    ledger.cached_write();
+                    flushes.cached_write();
                 }
                 Step::BeginFlush => {
-                    let ticket = ledger.begin_flush(0);
-                    prop_assert_eq!(ticket.is_err(), lost);
-                    in_flight.extend(ticket.map(|ticket| (ticket, written)));
+                    let seq = flushes.begin_flush(0);
+                    prop_assert_eq!(seq.is_err(), lost);
+                    in_flight.extend(seq.map(|seq| (seq, written)));
                 }
                 Step::EndFlush(at, ok) if at < in_flight.len() => {
-                    let (ticket, covered) = in_flight.remove(at);
+                    let (seq, covered) = in_flight.remove(at);
                     if ok {
                         durable = covered.max(durable);
-                        ledger.flushed(ticket);
+                        flushes.flushed(seq);
                     }
                 }
                 Step::EndFlush(..) => {}
                 Step::Crash => {
-                    prop_assert_eq!(ledger.cache_lost(), durable < written);
+                    prop_assert_eq!(flushes.cache_lost(), durable < written);
                     lost |= durable < written;
                     durable = written;
                     in_flight.clear();
@@ -121,30 +121,30 @@ proptest! {
 
 #[test]
 fn a_loss_outlasts_its_users_until_one_has_been_told() {
-    let mut ledger = Ledger::default();
-    ledger.cached_write();
-    assert!(ledger.cache_lost());
-    assert!(!ledger.is_clear());
-    assert_eq!(ledger.admit(5), Err(WritesLost));
-    assert_eq!(ledger.begin_flush(5), Err(WritesLost));
-    let mut next_user = ledger.clone();
+    let mut flushes = FlushTracker::default();
+    flushes.cached_write();
+    assert!(flushes.cache_lost());
+    assert!(!flushes.is_clear());
+    assert_eq!(flushes.admit(5), Err(WritesLost));
+    assert_eq!(flushes.begin_flush(5), Err(WritesLost));
+    let mut next_user = flushes.clone();
     assert!(next_user.admit(6).is_ok() && next_user.is_clear());
     assert_eq!(next_user.losses(), 1);
-    ledger.accept_loss();
-    assert!(ledger.begin_flush(5).is_ok());
+    flushes.accept_loss();
+    assert!(flushes.begin_flush(5).is_ok());
 }
 
 #[test]
 fn writes_whose_loss_was_accepted_can_still_be_lost_until_a_flush() {
-    let mut ledger = Ledger::default();
-    ledger.cached_write();
-    assert!(ledger.cache_lost());
-    ledger.accept_loss();
-    assert!(ledger.clone().cache_lost());
-    let ticket = ledger.begin_flush(0).unwrap();
-    ledger.flushed(ticket);
-    ledger.accept_loss();
-    assert!(!ledger.cache_lost());
+    let mut flushes = FlushTracker::default();
+    flushes.cached_write();
+    assert!(flushes.cache_lost());
+    flushes.accept_loss();
+    assert!(flushes.clone().cache_lost());
+    let seq = flushes.begin_flush(0).unwrap();
+    flushes.flushed(seq);
+    flushes.accept_loss();
+    assert!(!flushes.cache_lost());
 }
 
 /// A boot number or 0 for a C server, a disk's label, and its `diskseq`.
@@ -185,7 +185,7 @@ fn a_disk_is_recognised_where_the_server_can_tell() {
     ];
     for (history, expected) in cases {
         let (reply, marks) = opened(history[0]);
-        let mut backing = Backing::new(&reply, marks);
+        let mut backing = KnownDevice::new(&reply, marks);
         let mut last = None;
         for (reply, marks) in history[1..].iter().copied().map(opened) {
             last = Some(backing.reopened(&reply, marks, 100));
@@ -197,7 +197,7 @@ fn a_disk_is_recognised_where_the_server_can_tell() {
 #[test]
 fn a_disk_may_grow_but_not_shrink_or_change_its_blocks() {
     let (reply, marks) = opened((1, "a", 1));
-    let mut backing = Backing::new(&reply, marks);
+    let mut backing = KnownDevice::new(&reply, marks);
     assert!(backing.reopened(&reply, marks, 99).is_ok());
     let smaller = Changed::Smaller { was: 101, now: 100 };
     assert_eq!(backing.reopened(&reply, marks, 101), Err(smaller));
@@ -218,7 +218,7 @@ fn a_flush_that_failed_on_the_server_voids_its_cache() {
         ..marks
     });
     assert_eq!(
-        Backing::new(&reply, marks).reopened(&reply, later, 100),
+        KnownDevice::new(&reply, marks).reopened(&reply, later, 100),
         Ok(Cache::Unknown)
     );
 }

@@ -13,16 +13,16 @@ use rnbd_proto::{
     record::{
         mapping_of,
         stored::{self, Damaged, SLOT_LEN},
-        Denial, Keeping,
-        Motive::{self, Plain, Stated},
-        Record, Sighting, Tenure, Writer, MAX_ADDRESSES, MAX_OUSTED,
+        ClaimState, Denial, Durability, Observation,
+        OpenReason::{self, Plain, Stated},
+        Record, Writer, MAX_ADDRESSES, MAX_EVICTED,
     },
 };
 
 const ANOTHER: Result<bool, Denial> = Err(Denial::Barred(Bar::AnotherWriter));
 const LOCAL: Result<bool, Denial> = Err(Denial::Barred(Bar::LocalWriter));
 const NO_RECORD: Result<bool, Denial> = Err(Denial::Barred(Bar::NoRecord));
-const RETURNING: Motive = Plain { returning: true };
+const RETURNING: OpenReason = Plain { returning: true };
 
 /// The mapping of `host` in its `session`th session.
 fn writer(host: u8, session: u8, mode: AccessMode) -> Writer {
@@ -32,7 +32,7 @@ fn writer(host: u8, session: u8, mode: AccessMode) -> Writer {
     let mut writer = Writer {
         mapping: mapping_of(&uuid, &device),
         mode,
-        tenure: Tenure::Attached,
+        claim: ClaimState::Attached,
         plain: false,
         write_through: false,
         addresses: [None; MAX_ADDRESSES],
@@ -43,9 +43,9 @@ fn writer(host: u8, session: u8, mode: AccessMode) -> Writer {
     writer
 }
 
-fn sighting(boot: u8, changed: Option<u64>) -> Sighting {
+fn observation(boot: u8, changed: Option<u64>) -> Observation {
     let label = Digest::of(&[b"disk"]);
-    Sighting {
+    Observation {
         marks: Marks::new(Digest([boot; 16]), Some(label), 1, 0),
         changed,
         counts_from_zero: true,
@@ -53,13 +53,13 @@ fn sighting(boot: u8, changed: Option<u64>) -> Sighting {
 }
 
 fn blank() -> Record {
-    let mut record = Record::new(sighting(1, None).marks);
+    let mut record = Record::new(observation(1, None).marks);
     record.exclusive = true;
     record
 }
 
-fn admit(record: &mut Record, writer: &Writer, motive: Motive) -> Result<bool, Denial> {
-    record.admit(writer, motive, Keeping::Kept)
+fn admit(record: &mut Record, writer: &Writer, reason: OpenReason) -> Result<bool, Denial> {
+    record.admit(writer, reason, Durability::Kept)
 }
 
 /// A record whose one writer has been cut off, after 8 sectors.
@@ -91,8 +91,8 @@ fn only_an_admin_takes_another_hosts_claim() {
         writer(2, 1, ReadWrite),
     );
     let mut record = left_by(&a);
-    for motive in [Stated(MapIfFree), RETURNING] {
-        assert_eq!(admit(&mut record, &b, motive), Err(Denial::Claimed));
+    for reason in [Stated(MapIfFree), RETURNING] {
+        assert_eq!(admit(&mut record, &b, reason), Err(Denial::Claimed));
     }
     assert_eq!(
         admit(&mut record.clone(), &a_again, Stated(MapIfFree)),
@@ -110,8 +110,8 @@ fn only_an_admin_takes_another_hosts_claim() {
     assert_eq!(admit(&mut record, &b, Stated(Map)), Ok(true));
     assert_eq!(admit(&mut record, &a, Stated(Force)), Err(Denial::InUse));
     record.forget(&b.mapping);
-    for motive in [Stated(Resume), Stated(Adopt), RETURNING] {
-        assert_eq!(admit(&mut reboot(&record, 2), &a, motive), ANOTHER);
+    for reason in [Stated(Resume), Stated(Adopt), RETURNING] {
+        assert_eq!(admit(&mut reboot(&record, 2), &a, reason), ANOTHER);
     }
     assert_eq!(admit(&mut record, &a, Stated(Force)), Ok(true));
 }
@@ -121,12 +121,12 @@ fn a_record_that_is_missing_or_damaged_never_means_nobody() {
     let a = writer(1, 1, ReadWrite);
     assert_eq!(admit(&mut blank(), &a, Stated(Resume)), NO_RECORD);
     assert_eq!(admit(&mut blank(), &a, Stated(Adopt)), Ok(false));
-    let damaged = |motive| blank().admit(&a, motive, Keeping::Damaged);
+    let damaged = |reason| blank().admit(&a, reason, Durability::Damaged);
     assert_eq!([damaged(Stated(Adopt)), damaged(RETURNING)], [NO_RECORD; 2]);
     assert_eq!(damaged(Stated(MapIfFree)), Err(Denial::Damaged));
     assert_eq!(damaged(Stated(Map)), Ok(true));
     assert_eq!(
-        left_by(&a).admit(&a, Stated(Resume), Keeping::Damaged),
+        left_by(&a).admit(&a, Stated(Resume), Durability::Damaged),
         Ok(false)
     );
 }
@@ -173,7 +173,7 @@ fn the_server_is_a_writer_too() {
         (&shared, 1, Some(16), Ok(false)),
     ] {
         let mut record = reboot(record, boot);
-        record.observe(&sighting(boot, changed));
+        record.observe(&observation(boot, changed));
         assert_eq!(
             admit(&mut record, &a, Stated(Resume)),
             expected,
@@ -184,12 +184,14 @@ fn the_server_is_a_writer_too() {
     // The module was unloaded without a last store.
     let mut resumed = away.clone();
     admit(&mut resumed, &a, Stated(Resume)).unwrap();
-    assert!(!reboot(&resumed, 1).observe(&sighting(1, Some(16))));
+    assert!(!reboot(&resumed, 1).observe(&observation(1, Some(16))));
 
     let mut written = away.clone();
-    assert!(written.observe(&sighting(1, Some(16))));
+    assert!(written.observe(&observation(1, Some(16))));
     assert_eq!(
-        written.clone().admit(&a, Stated(Adopt), Keeping::Volatile),
+        written
+            .clone()
+            .admit(&a, Stated(Adopt), Durability::Volatile),
         LOCAL
     );
     assert_eq!(admit(&mut written, &a, Stated(Adopt)), Ok(false));
@@ -206,7 +208,7 @@ fn plain_clients_are_the_last_to_be_forgotten() {
         ..writer(1, 1, ReadWrite)
     };
     let mut record = left_by(&plain);
-    for session in 0..2 * MAX_OUSTED as u8 {
+    for session in 0..2 * MAX_EVICTED as u8 {
         let next = writer(2, session, ReadWrite);
         admit(&mut record, &next, Stated(Map)).unwrap();
         record.detach(&next.mapping, None);
@@ -309,20 +311,20 @@ proptest! {
                 (Step::Map { takeover, migrates }, None) => {
                     let mode = if migrates { Migration } else { ReadWrite };
                     let writer = Writer { plain, ..writer(n as u8, session, mode) };
-                    let motive = match (plain, takeover) {
+                    let reason = match (plain, takeover) {
                         (true, _) => Plain { returning: !takeover },
                         (false, true) => Stated(Map),
                         (false, false) => Stated(MapIfFree),
                     };
-                    came = admit(&mut record, &writer, motive).is_ok();
+                    came = admit(&mut record, &writer, reason).is_ok();
                     let robs = |host: &Host| !host.attached && !host.overtaken && !host.revoked;
                     prop_assert!(!came || takeover || !hosts.iter().flatten().any(robs));
                     hosts[n] = came.then_some(Host { writer, attached: true, overtaken: false, revoked: false });
                 }
                 (Step::Reopen, Some(host)) => {
-                    record.observe(&sighting(boot, Some(0)));
-                    let motive = if plain { RETURNING } else { Stated(Resume) };
-                    host.attached = admit(&mut record, &host.writer, motive).is_ok();
+                    record.observe(&observation(boot, Some(0)));
+                    let reason = if plain { RETURNING } else { Stated(Resume) };
+                    host.attached = admit(&mut record, &host.writer, reason).is_ok();
                     prop_assert!(!(host.attached && host.overtaken));
                     prop_assert!(host.attached || host.overtaken || host.revoked);
                     host.revoked &= !host.attached;

@@ -11,7 +11,7 @@ use crate::{
         digest::Digest,
         identity::Marks,
         name::Name,
-        record::{Keeping, Record},
+        record::{Durability, Record},
     },
 };
 
@@ -24,7 +24,7 @@ pub(crate) struct Entry {
     /// Keeps local users off while a claim stands.
     pub(crate) hold: Option<Exclusive>,
     /// The kernel's name for the device, once it has been seen.
-    pub(crate) backing: Option<Name>,
+    pub(crate) device_name: Option<Name>,
     /// The file has an older version.
     pub(crate) unsaved: bool,
     slot: Option<Slot>,
@@ -32,7 +32,7 @@ pub(crate) struct Entry {
     turn: u64,
 }
 
-pub(crate) struct Register {
+pub(crate) struct RecordStore {
     pub(crate) entries: RBTree<Digest, Entry>,
     /// A change that counts only once it is stored is made here first.
     pub(crate) draft: KBox<Record>,
@@ -64,7 +64,7 @@ impl Entry {
         Ok(Self {
             record: own,
             hold: None,
-            backing: None,
+            device_name: None,
             unsaved: false,
             slot,
             turn: 0,
@@ -79,7 +79,7 @@ impl Entry {
     }
 }
 
-impl Register {
+impl RecordStore {
     pub(crate) fn load(path: &[u8], boot: &Digest) -> Result<Self> {
         let (mut entries, mut draft) = (RBTree::<Digest, Entry>::new(), blank(Marks::default())?);
         let mut file = ClaimsFile::at(path)?;
@@ -104,11 +104,11 @@ impl Register {
         })
     }
 
-    pub(crate) fn keeping(&self) -> Keeping {
+    pub(crate) fn durability(&self) -> Durability {
         match &self.file {
-            None => Keeping::Volatile,
-            Some(file) if file.is_damaged() => Keeping::Damaged,
-            Some(_) => Keeping::Kept,
+            None => Durability::Volatile,
+            Some(file) if file.is_damaged() => Durability::Damaged,
+            Some(_) => Durability::Kept,
         }
     }
 

@@ -2,12 +2,12 @@
 
 //! May this disk go on? The client asks only here.
 //!
-//! A disk is right, waiting or stopped. [`Outage`] keeps its clock, [`Backing`] recognises its
-//! device, and the [ledger](super::flush) says whether a cache that may be gone held any writes.
+//! A disk is right, waiting or stopped. [`Outage`] keeps its clock, [`KnownDevice`] recognises its
+//! device, and [`super::flush`] says whether a cache that may be gone held any writes.
 
 use super::{
     attach::{Bar, Intent},
-    identity::{Backing, Cache, Changed, Marks},
+    identity::{Cache, Changed, KnownDevice, Marks},
     message::OpenReply,
     outage::{Event, NoPathTimeout, Outage, Phase},
 };
@@ -108,7 +108,7 @@ impl fmt::Display for Cause {
 
 /// What becomes of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
+pub enum IoState {
     /// It goes to the server.
     Running,
     /// It is held.
@@ -119,7 +119,7 @@ pub enum Flow {
     Stopped,
 }
 
-impl Flow {
+impl IoState {
     /// Its name in sysfs.
     pub fn keyword(self) -> &'static str {
         match self {
@@ -166,9 +166,9 @@ pub enum Due {
 
 /// Where one disk stands, and why.
 #[derive(Clone, Copy, Debug)]
-pub struct Standing {
+pub struct DiskStatus {
     outage: Outage,
-    backing: Backing,
+    device: KnownDevice,
     /// Whether the server that last opened the device keeps a record.
     recorded: bool,
     /// Never [`Cause::LostWrites`], which can begin and end in the I/O path.
@@ -177,12 +177,12 @@ pub struct Standing {
     asked_at: u64,
 }
 
-impl Standing {
+impl DiskStatus {
     /// Starts with the device open, and with I/O that does not wait.
     pub fn new(offer: &Offer) -> Self {
         Self {
             outage: Outage::new(NoPathTimeout::OFF),
-            backing: Backing::new(&offer.reply, offer.marks),
+            device: KnownDevice::new(&offer.reply, offer.marks),
             recorded: offer.keeps_record,
             cause: None,
             asked_at: 0,
@@ -196,23 +196,23 @@ impl Standing {
 
     /// Whether a reboot of the server would leave a record, and a way to recognise the device.
     pub fn protection(&self) -> (bool, bool) {
-        (self.recorded, self.backing.is_recognisable())
+        (self.recorded, self.device.is_recognisable())
     }
 
     fn is_stopped(&self) -> bool {
         self.cause.is_some_and(Cause::stops)
     }
 
-    /// What becomes of requests and why, given what the ledger says of `lost_writes`.
-    pub fn report(&self, lost_writes: bool) -> (Flow, Option<Cause>) {
-        let flow = match self.outage.phase() {
-            _ if self.is_stopped() => Flow::Stopped,
-            _ if lost_writes => return (Flow::Stopped, Some(Cause::LostWrites)),
-            Phase::Open => Flow::Running,
-            Phase::Waiting { .. } => Flow::Waiting,
-            Phase::Failing | Phase::Unmapped => Flow::Failing,
+    /// What becomes of requests and why, given what the flush tracker says of `lost_writes`.
+    pub fn report(&self, lost_writes: bool) -> (IoState, Option<Cause>) {
+        let io = match self.outage.phase() {
+            _ if self.is_stopped() => IoState::Stopped,
+            _ if lost_writes => return (IoState::Stopped, Some(Cause::LostWrites)),
+            Phase::Open => IoState::Running,
+            Phase::Waiting { .. } => IoState::Waiting,
+            Phase::Failing | Phase::Unmapped => IoState::Failing,
         };
-        (flow, self.cause)
+        (io, self.cause)
     }
 
     /// Time has passed.
@@ -290,8 +290,8 @@ impl Standing {
 
     /// Judges the answer to a reopen of a disk that relies on `sectors`.
     ///
-    /// On success the disk is open, and the ledger must learn what became of the cache before any
-    /// request goes out. Otherwise it is stopped.
+    /// On success the disk is open, and the flush tracker must learn what became of the cache
+    /// before any request goes out. Otherwise it is stopped.
     pub fn offered(
         &mut self,
         offer: &Offer,
@@ -299,20 +299,20 @@ impl Standing {
         sectors: u64,
         now: u64,
     ) -> Result<Cache, Cause> {
-        let mut backing = self.backing;
+        let mut device = self.device;
         let judged = match (intent, self.cause) {
-            (Intent::Force, _) => backing.replace(&offer.reply, offer.marks),
+            (Intent::Force, _) => device.replace(&offer.reply, offer.marks),
             // What a server with marks has found, one without cannot undo.
             (_, Some(Cause::Changed(was @ (Changed::AnotherDisk | Changed::Unrecognisable))))
                 if offer.marks.is_none() =>
             {
                 Err(was)
             }
-            _ => backing.reopened(&offer.reply, offer.marks, sectors),
+            _ => device.reopened(&offer.reply, offer.marks, sectors),
         };
         match (judged.map_err(Cause::Changed), offer.bar.map(Cause::Barred)) {
             (Ok(cache), None) => {
-                (self.backing, self.recorded, self.cause) = (backing, offer.keeps_record, None);
+                (self.device, self.recorded, self.cause) = (device, offer.keeps_record, None);
                 self.outage.step(Event::Reopened, now);
                 Ok(cache)
             }

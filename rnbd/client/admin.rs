@@ -11,13 +11,13 @@ use rtrs_client::{Epoch, Transport};
 use zerocopy::FromZeros;
 
 use crate::{
-    channel::Route,
+    channel::DeviceHandle,
     proto::{
         access::AccessMode,
         attach::Attach,
         message::{self, Check, Close, Leave, Open, OpenReply, SessionInfo},
         name::Name,
-        standing::Offer,
+        status::Offer,
         wire::{Call, Reply},
     },
 };
@@ -37,8 +37,8 @@ pub(crate) struct Opened {
 }
 
 impl Opened {
-    pub(crate) fn route(&self) -> Route {
-        Route {
+    pub(crate) fn handle(&self) -> DeviceHandle {
+        DeviceHandle {
             epoch: self.epoch,
             device: self.offer.reply.device,
         }
@@ -46,17 +46,17 @@ impl Opened {
 }
 
 /// Room to remember one orphan.
-pub(crate) type OrphanPlace = RBTreeNodeReservation<Name, ()>;
+pub(crate) type OrphanNode = RBTreeNodeReservation<Name, ()>;
 
-/// Talks to the server, for the one thread that may: see [`crate::errands`].
-pub(crate) struct Control {
+/// Talks to the server, for the one thread that may: see [`crate::admin_queue`].
+pub(crate) struct AdminClient {
     transport: Arc<Transport>,
     greeting: Option<Greeting>,
     /// Names that have no disk here, but that the server may still hold open.
     orphans: RBTree<Name, ()>,
 }
 
-impl Control {
+impl AdminClient {
     pub(crate) fn new(transport: Arc<Transport>) -> Self {
         Self {
             transport,
@@ -74,12 +74,11 @@ impl Control {
         opened.offer.bar.map_or(Ok(opened), |_| Err(ESTALE))
     }
 
-    /// Closes `name` by `route` or by name, or else remembers to close it later.
-    pub(crate) fn give_up(&mut self, name: Name, route: Option<Route>, orphan_place: OrphanPlace) {
-        let closed = route.is_some_and(|route| self.close(route).is_ok());
+    /// Closes `name` by `handle` or by name, or else remembers to close it later.
+    pub(crate) fn give_up(&mut self, name: Name, handle: Option<DeviceHandle>, orphan: OrphanNode) {
+        let closed = handle.is_some_and(|handle| self.close(handle).is_ok());
         if !closed {
-            self.orphans
-                .insert(orphan_place.into_node(name.clone(), ()));
+            self.orphans.insert(orphan.into_node(name.clone(), ()));
             // The session may end with this disk. If this fails, the name stays an orphan.
             let _ = self.close_orphan(&name);
         }
@@ -105,7 +104,7 @@ impl Control {
             false => {
                 let (mode, name) = (AccessMode::ReadOnly, name.clone());
                 (self.open_plainly(epoch, &Open { mode, name }))
-                    .and_then(|opened| self.close(opened.route()))
+                    .and_then(|opened| self.close(opened.handle()))
             }
         };
         if let Err(ECONNABORTED | ENOMEM) = result {
@@ -141,13 +140,13 @@ impl Control {
         Ok(Opened { epoch, offer })
     }
 
-    /// Asks whether `route` is open as it was. `None` if the server cannot say.
-    pub(crate) fn check(&mut self, Route { epoch, device }: Route) -> Option<Result> {
+    /// Asks whether `handle` is open as it was. `None` if the server cannot say.
+    pub(crate) fn check(&mut self, DeviceHandle { epoch, device }: DeviceHandle) -> Option<Result> {
         let greeting = self.greeting?;
         (greeting.epoch == epoch && greeting.extended).then(|| self.call(epoch, &Check { device }))
     }
 
-    pub(crate) fn close(&mut self, Route { epoch, device }: Route) -> Result {
+    pub(crate) fn close(&mut self, DeviceHandle { epoch, device }: DeviceHandle) -> Result {
         self.call(epoch, &Close { device })
     }
 
@@ -168,7 +167,7 @@ impl Control {
             // The server has opened a device that nobody will use.
             if let Some(device) = OpenReply::device_of(reply.as_ref()) {
                 // The reply's fault is the one to report.
-                let _ = self.close(Route { epoch, device });
+                let _ = self.close(DeviceHandle { epoch, device });
             }
             base::err_limited!("bad {} reply: {}\n", C::Reply::NAME, malformed.reason());
             EINVAL

@@ -18,12 +18,12 @@ pub(crate) enum Enforcement {
     On,
 }
 
-pub(crate) struct Policy {
+pub(crate) struct AllowList {
     pub(crate) enforcement: Enforcement,
     pub(crate) rules: KVVec<Rule>,
 }
 
-impl Policy {
+impl AllowList {
     /// Adds `rule`, in place of any with the same subject.
     pub(crate) fn allow(&mut self, rule: &Rule) -> Result {
         let mut replaced = false;

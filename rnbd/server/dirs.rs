@@ -13,7 +13,7 @@ use block::device::{BlockDevice, Number};
 use crate::{proto::name::Name, refused::Refused};
 
 /// `ctl/devices/<name>`. The fields are in the order of their removal.
-struct Share {
+struct DeviceDir {
     users: usize,
     sessions: Dir,
     _block_dev: Link,
@@ -21,17 +21,17 @@ struct Share {
 }
 
 #[pin_data]
-pub(crate) struct Shares {
+pub(crate) struct DeviceDirs {
     #[pin]
-    shares: Mutex<RBTree<Number, Share>>,
+    dirs: Mutex<RBTree<Number, DeviceDir>>,
     /// `ctl/devices`.
     dir: Dir,
 }
 
-impl Shares {
+impl DeviceDirs {
     pub(crate) fn new(dir: Dir) -> Result<Arc<Self>> {
         let this = pin_init!(Self {
-            shares <- new_mutex!(RBTree::new()),
+            dirs <- new_mutex!(RBTree::new()),
             dir,
         });
         Arc::pin_init(this, GFP_KERNEL)
@@ -44,31 +44,31 @@ impl Shares {
         session: &Name,
         data: Arc<T>,
         files: &'static [Attr<T>],
-    ) -> Result<Seat, Refused> {
+    ) -> Result<ExportDir, Refused> {
         let number = device.number();
-        let mut shares = self.shares.lock();
-        if shares.get(&number).is_none() {
-            shares.try_create_and_insert(number, self.new_share(device)?, GFP_KERNEL)?;
+        let mut dirs = self.dirs.lock();
+        if dirs.get(&number).is_none() {
+            dirs.try_create_and_insert(number, self.new_dir(device)?, GFP_KERNEL)?;
         }
-        let share = shares.get_mut(&number).ok_or(ENODEV)?;
-        let dir = share.sessions.child(session.as_bytes(), data, files);
+        let entry = dirs.get_mut(&number).ok_or(ENODEV)?;
+        let dir = entry.sessions.child(session.as_bytes(), data, files);
         if dir.is_ok() {
-            share.users += 1;
-        } else if share.users == 0 {
-            shares.remove(&number);
+            entry.users += 1;
+        } else if entry.users == 0 {
+            dirs.remove(&number);
         }
         let dir = dir.map_err(|error| match error {
             EEXIST => Refused::new(error, "the session has it open by another name"),
             _ => error.into(),
         })?;
-        Ok(Seat {
+        Ok(ExportDir {
             dir: Some(dir),
-            shares: self.clone(),
+            dirs: self.clone(),
             number,
         })
     }
 
-    fn new_share(&self, device: &BlockDevice) -> Result<Share> {
+    fn new_dir(&self, device: &BlockDevice) -> Result<DeviceDir> {
         let mut buffer = [0; 48];
         let len = device.name(&mut buffer).len();
         let name = buffer.get_mut(..len).ok_or(EINVAL)?;
@@ -76,7 +76,7 @@ impl Shares {
             *slash = b'!';
         }
         let dir = self.dir.empty_child(name)?;
-        Ok(Share {
+        Ok(DeviceDir {
             users: 0,
             sessions: dir.empty_child(b"sessions")?,
             _block_dev: device.link_from(&dir, b"block_dev")?,
@@ -86,20 +86,20 @@ impl Shares {
 }
 
 /// One session's use of a device. Dropping it sleeps.
-pub(crate) struct Seat {
+pub(crate) struct ExportDir {
     /// `sessions/<session>`.
     dir: Option<Dir>,
-    shares: Arc<Shares>,
+    dirs: Arc<DeviceDirs>,
     number: Number,
 }
 
-impl Drop for Seat {
+impl Drop for ExportDir {
     fn drop(&mut self) {
         self.dir = None;
-        let mut shares = self.shares.shares.lock();
-        match shares.get_mut(&self.number) {
-            Some(share) if share.users > 1 => share.users -= 1,
-            _ => drop(shares.remove(&self.number)),
+        let mut dirs = self.dirs.dirs.lock();
+        match dirs.get_mut(&self.number) {
+            Some(entry) if entry.users > 1 => entry.users -= 1,
+            _ => drop(dirs.remove(&self.number)),
         }
     }
 }

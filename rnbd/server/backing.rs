@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The name that a disk keeps across boots.
+//! Opens a device, and finds its label: the name that its disk keeps across boots.
 //!
-//! Records are stored under it, so what goes into a label must never change.
+//! Records are stored under that, so what goes into a label must never change.
 //!
 //! This reads sysfs. To lockdep, that must not happen in a store, or under a lock that one takes.
 
@@ -12,7 +12,7 @@ use block::{
     fs::{self, Status},
 };
 
-use crate::proto::{digest::Digest, identity::Marks, record::Sighting, search_path::PATH_MAX};
+use crate::proto::{digest::Digest, identity::Marks, record::Observation, search_path::PATH_MAX};
 
 /// The files in which drivers give a disk's lasting name, best first.
 const FILES: [&str; 7] = [
@@ -26,13 +26,13 @@ const FILES: [&str; 7] = [
 ];
 
 /// An open device, and what it is.
-pub(crate) struct Found {
+pub(crate) struct BackingDevice {
     pub(crate) device: Arc<BlockDevice>,
     pub(crate) marks: Marks,
     is_loop: bool,
 }
 
-impl Found {
+impl BackingDevice {
     pub(crate) fn open(path: &CStr, writable: bool, boot: Digest) -> Result<Self> {
         let device = BlockDevice::open(path, writable)?;
         // What this host has written must show in the statistics, and not land on a client's data.
@@ -48,13 +48,21 @@ impl Found {
     }
 
     /// The device as it is now.
-    pub(crate) fn sighting(&self) -> Sighting {
-        Sighting {
+    pub(crate) fn observation(&self) -> Observation {
+        Observation {
             marks: self.marks,
             changed: self.device.sectors_changed(),
             counts_from_zero: !self.is_loop,
         }
     }
+}
+
+/// Linux tells its boot id to user space only. Without it, each load counts as a boot.
+pub(crate) fn boot_id() -> Result<Digest> {
+    let (mut boot, mut buffer) = (Digest::default(), [0; 64]);
+    base::random::fill(&mut boot.0);
+    let text = fs::read_attribute(c"/proc/sys/kernel/random/boot_id", &mut buffer);
+    Ok(present(text)?.and_then(Digest::parse).unwrap_or(boot))
 }
 
 /// Takes any failure for absence, but a lack of memory: that would give the disk another name.

@@ -8,7 +8,7 @@ use rnbd_proto::{
     identity::{Cache, Changed, Marks},
     message::OpenReply,
     outage::NoPathTimeout,
-    standing::{Cause, Due, Flow, News, Offer, Standing},
+    status::{Cause, DiskStatus, Due, IoState, News, Offer},
 };
 
 const QUIET: News = News {
@@ -39,37 +39,37 @@ fn offer(boot: u8, label: Option<u8>) -> Offer {
     }
 }
 
-fn cut_off(first: &Offer) -> Standing {
-    let mut standing = Standing::new(first);
-    standing.set_timeout(NoPathTimeout::DEFAULT, 0);
-    standing.cut_off(0);
-    standing
+fn cut_off(first: &Offer) -> DiskStatus {
+    let mut status = DiskStatus::new(first);
+    status.set_timeout(NoPathTimeout::DEFAULT, 0);
+    status.cut_off(0);
+    status
 }
 
 #[test]
 fn a_disk_waits_for_ten_minutes_and_asks_all_the_while() {
-    let mut standing = cut_off(&offer(1, Some(1)));
-    assert_eq!(standing.due(QUIET, 0), Due::Now);
-    standing.refused(Cause::ServerStarting, false, 599_000);
+    let mut status = cut_off(&offer(1, Some(1)));
+    assert_eq!(status.due(QUIET, 0), Due::Now);
+    status.refused(Cause::ServerStarting, false, 599_000);
     assert_eq!(
-        standing.report(false),
-        (Flow::Waiting, Some(Cause::ServerStarting))
+        status.report(false),
+        (IoState::Waiting, Some(Cause::ServerStarting))
     );
-    assert_eq!(standing.due(QUIET, 599_000), Due::At(599_500));
-    standing.tick(600_000);
+    assert_eq!(status.due(QUIET, 599_000), Due::At(599_500));
+    status.tick(600_000);
     assert_eq!(
-        standing.report(false),
-        (Flow::Failing, Some(Cause::ServerStarting))
+        status.report(false),
+        (IoState::Failing, Some(Cause::ServerStarting))
     );
-    assert_eq!(standing.due(QUIET, 600_000), Due::At(604_000));
+    assert_eq!(status.due(QUIET, 600_000), Due::At(604_000));
     assert_eq!(
-        standing.offered(&offer(2, Some(1)), Intent::Resume, 100, 0),
+        status.offered(&offer(2, Some(1)), Intent::Resume, 100, 0),
         Ok(Cache::Unknown)
     );
-    assert_eq!(standing.report(false), (Flow::Running, None));
+    assert_eq!(status.report(false), (IoState::Running, None));
     assert_eq!(
-        standing.report(true),
-        (Flow::Stopped, Some(Cause::LostWrites))
+        status.report(true),
+        (IoState::Stopped, Some(Cause::LostWrites))
     );
 }
 
@@ -79,10 +79,10 @@ fn what_an_admin_has_closed_is_not_polled_for() {
         (Cause::NotAllowed, Due::Now),
         (Cause::ClosedByServer, Due::Never),
     ] {
-        let mut standing = Standing::new(&offer(1, None));
-        standing.refused(cause, true, 0);
-        assert_eq!(standing.report(false), (Flow::Failing, Some(cause)));
-        let due = [QUIET, NOTICED, RECONNECTED].map(|news| standing.due(news, 1 << 40));
+        let mut status = DiskStatus::new(&offer(1, None));
+        status.refused(cause, true, 0);
+        assert_eq!(status.report(false), (IoState::Failing, Some(cause)));
+        let due = [QUIET, NOTICED, RECONNECTED].map(|news| status.due(news, 1 << 40));
         assert_eq!(due, [Due::Never, when_noticed, Due::Now]);
     }
 }
@@ -90,57 +90,54 @@ fn what_an_admin_has_closed_is_not_polled_for() {
 #[test]
 fn only_force_ends_a_stop_for_another_writer() {
     let (same, cause) = (offer(1, Some(1)), Cause::Barred(Bar::AnotherWriter));
-    let mut standing = cut_off(&same);
+    let mut status = cut_off(&same);
     let barred = Offer {
         bar: Some(Bar::AnotherWriter),
         ..same
     };
+    assert_eq!(status.offered(&barred, Intent::Resume, 100, 0), Err(cause));
+    status.cut_off(1);
+    status.refused(Cause::DeviceGone, false, 2);
+    status.confirmed(true);
+    assert_eq!(status.report(false), (IoState::Stopped, Some(cause)));
+    assert!(!status.outage().io_waits());
     assert_eq!(
-        standing.offered(&barred, Intent::Resume, 100, 0),
-        Err(cause)
-    );
-    standing.cut_off(1);
-    standing.refused(Cause::DeviceGone, false, 2);
-    standing.confirmed(true);
-    assert_eq!(standing.report(false), (Flow::Stopped, Some(cause)));
-    assert!(!standing.outage().io_waits());
-    assert_eq!(
-        [NOTICED, RECONNECTED].map(|news| standing.due(news, 3)),
+        [NOTICED, RECONNECTED].map(|news| status.due(news, 3)),
         [Due::Never; 2]
     );
-    assert_eq!(standing.intent(false), Err(cause));
-    assert_eq!(standing.intent(true), Ok(Intent::Force));
-    assert!(standing
+    assert_eq!(status.intent(false), Err(cause));
+    assert_eq!(status.intent(true), Ok(Intent::Force));
+    assert!(status
         .offered(&offer(2, Some(2)), Intent::Force, 100, 4)
         .is_ok());
-    assert_eq!(standing.report(false), (Flow::Running, None));
+    assert_eq!(status.report(false), (IoState::Running, None));
 }
 
 #[test]
 fn a_stop_for_another_device_ends_when_the_right_one_is_shown() {
     let (right, cause) = (offer(1, Some(1)), Cause::Changed(Changed::AnotherDisk));
-    let mut standing = cut_off(&right);
+    let mut status = cut_off(&right);
     for wrong in [offer(2, Some(2)), offer(0, None)] {
-        assert_eq!(standing.offered(&wrong, Intent::Resume, 100, 0), Err(cause));
-        assert_eq!(standing.due(RECONNECTED, 0), Due::Never);
+        assert_eq!(status.offered(&wrong, Intent::Resume, 100, 0), Err(cause));
+        assert_eq!(status.due(RECONNECTED, 0), Due::Never);
     }
-    assert!(standing
+    assert!(status
         .offered(&offer(2, Some(1)), Intent::Resume, 100, 0)
         .is_ok());
 }
 
 #[test]
 fn a_server_must_know_the_disk_if_the_last_one_kept_a_record() {
-    let mut standing = cut_off(&offer(1, Some(1)));
+    let mut status = cut_off(&offer(1, Some(1)));
     assert_eq!(
-        (standing.intent(false), standing.protection()),
+        (status.intent(false), status.protection()),
         (Ok(Intent::Resume), (true, true))
     );
-    standing
+    status
         .offered(&offer(0, None), Intent::Resume, 100, 0)
         .unwrap();
     assert_eq!(
-        (standing.intent(false), standing.protection()),
+        (status.intent(false), status.protection()),
         (Ok(Intent::Adopt), (false, false))
     );
 }

@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Admin messages that a sysfs write leaves to the session's own thread.
+//!
+//! A signal can take the writer away, but not its message: that may still reach the server, for
+//! instance after a failover. A close that came late would hit the next device with its id. So only
+//! a thread that gets no signals sends them, one at a time and in order.
+
+use base::linux::{
+    prelude::*,
+    rbtree::{RBTree, RBTreeNodeReservation},
+    sync::{new_mutex, Arc, Mutex, SetOnce},
+};
+use base::sync::Bell;
+
+use crate::{
+    admin::{AdminClient, Opened, OrphanNode},
+    channel::DeviceHandle,
+    device::Device,
+    proto::{attach::Attach, name::Name},
+    wakeups::Wakeups,
+};
+
+/// Where the thread leaves a result.
+#[pin_data]
+pub(crate) struct Pending<T> {
+    result: SetOnce<Result<T>>,
+    #[pin]
+    given: Bell,
+}
+
+impl<T: Copy> Pending<T> {
+    fn new() -> Result<Arc<Self>> {
+        let answer = pin_init!(Self {
+            result: SetOnce::new(),
+            given <- Bell::new(),
+        });
+        Arc::pin_init(answer, GFP_KERNEL)
+    }
+
+    fn give(&self, result: Result<T>) {
+        self.result.populate(result);
+        self.given.ring();
+    }
+
+    /// Waits for the result. After `EINTR` or `ETIMEDOUT`, the operation is still carried out.
+    pub(crate) fn wait(&self, timeout_ms: Option<u64>) -> Result<T> {
+        self.given.wait_interruptible(timeout_ms)?;
+        self.result.copy().unwrap_or(Err(ETIMEDOUT))
+    }
+
+    /// Gives the operation that long to be carried out, whatever signals come.
+    pub(crate) fn wait_uninterruptible(&self, timeout_ms: u64) {
+        self.given.wait(Some(timeout_ms));
+    }
+}
+
+enum AdminOp {
+    Open(Attach, Arc<Pending<Opened>>),
+    Close(Name, Option<DeviceHandle>, OrphanNode, Arc<Pending<()>>),
+    /// By force, if it says so.
+    Reopen(Arc<Device>, bool, Arc<Pending<()>>),
+}
+
+/// The memory for one operation.
+struct Reservation<T> {
+    place: RBTreeNodeReservation<usize, AdminOp>,
+    answer: Arc<Pending<T>>,
+}
+
+impl<T: Copy> Reservation<T> {
+    fn new() -> Result<Self> {
+        Ok(Self {
+            place: RBTreeNodeReservation::new(GFP_KERNEL)?,
+            answer: Pending::new()?,
+        })
+    }
+}
+
+/// The memory to close one device with, set aside before it is opened. A close that was dropped
+/// would leave the device open on the server, and keep other writers out.
+pub(crate) struct CloseReservation {
+    memory: Reservation<()>,
+    orphan: OrphanNode,
+}
+
+impl CloseReservation {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            memory: Reservation::new()?,
+            orphan: OrphanNode::new(GFP_KERNEL)?,
+        })
+    }
+}
+
+#[pin_data]
+pub(crate) struct AdminQueue {
+    wakeups: Arc<Wakeups>,
+    /// By their place in line. `None` once the thread has stopped.
+    #[pin]
+    queue: Mutex<Option<RBTree<usize, AdminOp>>>,
+}
+
+impl AdminQueue {
+    pub(crate) fn new(wakeups: Arc<Wakeups>) -> impl PinInit<Self> {
+        pin_init!(Self {
+            wakeups,
+            queue <- new_mutex!(Some(RBTree::new())),
+        })
+    }
+
+    pub(crate) fn open(&self, attach: Attach) -> Result<Arc<Pending<Opened>>> {
+        self.add(Reservation::new()?, |answer| AdminOp::Open(attach, answer))
+    }
+
+    /// Has the server close `name`: by `handle` if that is known and still valid, or else by name,
+    /// once it can be reached.
+    pub(crate) fn close(
+        &self,
+        name: &Name,
+        handle: Option<DeviceHandle>,
+        CloseReservation { memory, orphan }: CloseReservation,
+    ) -> Result<Arc<Pending<()>>> {
+        self.add(memory, |answer| {
+            AdminOp::Close(name.clone(), handle, orphan, answer)
+        })
+    }
+
+    pub(crate) fn reopen(&self, device: &Arc<Device>, force: bool) -> Result<Arc<Pending<()>>> {
+        self.add(Reservation::new()?, |answer| {
+            AdminOp::Reopen(device.clone(), force, answer)
+        })
+    }
+
+    fn add<T>(
+        &self,
+        Reservation { place, answer }: Reservation<T>,
+        make: impl FnOnce(Arc<Pending<T>>) -> AdminOp,
+    ) -> Result<Arc<Pending<T>>> {
+        let mut queue = self.queue.lock();
+        let queue = (*queue).as_mut().ok_or(ECONNABORTED)?;
+        let number = queue.cursor_back().map_or(0, |last| last.current().0 + 1);
+        queue.insert(place.into_node(number, make(answer.clone())));
+        self.wakeups.admin.ring();
+        Ok(answer)
+    }
+
+    /// Carries out those that are waiting. With `last`, no more are taken.
+    pub(crate) fn run(&self, admin: &mut AdminClient, last: bool) {
+        let next = (!last).then(RBTree::new);
+        let mut ops = core::mem::replace(&mut *self.queue.lock(), next).unwrap_or_default();
+        for op in (0..).map_while(|number| ops.remove(&number)) {
+            match op {
+                AdminOp::Open(attach, answer) => answer.give(admin.open_afresh(&attach)),
+                AdminOp::Close(name, handle, orphan, answer) => {
+                    admin.give_up(name, handle, orphan);
+                    answer.give(Ok(()));
+                }
+                AdminOp::Reopen(device, force, answer) => answer.give(device.remap(admin, force)),
+            }
+        }
+    }
+}
