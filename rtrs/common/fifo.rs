@@ -50,10 +50,4 @@ impl<T: Copy + Default> Fifo<T> {
         self.len -= 1;
         Some(item)
     }
-
-    /// How many items wait.
-    #[inline]
-    pub fn waiting(&self) -> usize {
-        self.len
-    }
 }

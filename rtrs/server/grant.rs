@@ -58,7 +58,7 @@ impl<'a> Granter<'a> {
         queue_pairs: &[Arc<QueuePair<Conn>>],
     ) -> Result<(), Cause> {
         let (link, domain, admin) = (self.link, self.domain, self.admin);
-        let timeout = limits::handshake_timeout();
+        let (health, timeout) = (&link.health, limits::handshake_timeout());
         let count = limits::first_chunks(&link.terms);
         let len = info::REPLY_LEN + (count + link.mailboxes()) * Descriptor::LEN;
         let reply = DmaBuffer::new(domain, len, Direction::Outgoing)?;
@@ -75,16 +75,12 @@ impl<'a> Granter<'a> {
         for (queue_pair, theirs) in queue_pairs.iter().skip(1).zip(request.mailboxes.iter()) {
             let mut inbox = Inbox::new(domain, mailbox::size_for(link.mailboxes()))?;
             let mailbox = Mailbox::new(domain, &inbox, &theirs)?;
-            append(
-                link.health
-                    .post(admin, 1, timeout, |queue| inbox.open(queue))?,
-            )?;
+            append(health.post(admin, 1, timeout, |queue| inbox.open(queue))?)?;
             queue_pair.with(|_, outbox| outbox.mailbox = Some(mailbox));
             queue_pair.handler().inbox.populate(inbox.buffer);
         }
         // It follows the registrations on the same queue, so the keys work when it arrives.
-        link.health
-            .post(admin, 1, timeout, |queue| queue.send(reply.whole(), None))
+        health.post(admin, 1, timeout, |queue| queue.send(reply.whole(), None))
     }
 
     /// Grants the next chunk, or pauses if there is no memory for it yet.
@@ -125,13 +121,8 @@ impl<'a> Granter<'a> {
             Some(buffer) => buffer,
             None => DmaBuffer::new(self.domain, size, Direction::Both)?,
         };
-        match MemoryRegion::new(self.domain, &buffer) {
-            Ok(region) => Ok((buffer, region)),
-            Err(error) => {
-                self.spare = Some(buffer);
-                Err(error)
-            }
-        }
+        let region = MemoryRegion::new(self.domain, self.spare.insert(buffer))?;
+        Ok((self.spare.take().ok_or(EINVAL)?, region))
     }
 
     /// Opens a chunk as the next one. With `announce`, tells the client so.

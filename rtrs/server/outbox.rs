@@ -58,7 +58,7 @@ impl Outbox {
         job: Job,
         waits: &Atomic<u64>,
     ) -> Result<(), Cause> {
-        if self.waiting.waiting() != 0 || !self.attempt(queue, cx, job, true)? {
+        if self.waiting.front().is_some() || !self.attempt(queue, cx, job, true)? {
             // Whatever brings room back pumps.
             self.waiting.push(job)?;
             if queue.room() < chunk::MAX_REPLY_COST {
