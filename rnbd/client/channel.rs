@@ -205,15 +205,16 @@ impl Channel {
                     .map(Effect::Cleans)
                     .map_err(|WritesLost| EIO)
             }
-            _ if io.flags & flag::FUA != 0 || !self.server_caches.load(Relaxed) => Ok(Effect::None),
-            _ if self.takes_flushes => Ok(Effect::Dirties),
-            // The device gained a cache during an outage, and no flush will ever come.
-            Operation::Write => {
+            // No flush will ever come, and a C server does not say if the device gains a cache.
+            // Until then, the server's block layer drops the flag.
+            Operation::Write if !self.takes_flushes => {
                 io.flags |= flag::FUA;
                 Ok(Effect::None)
             }
-            // These have no FUA form. The block layer falls back to writing zeroes itself.
-            Operation::WriteZeroes | Operation::SecureErase => Err(EOPNOTSUPP),
+            _ if io.flags & flag::FUA != 0 || !self.server_caches.load(Relaxed) => Ok(Effect::None),
+            _ if self.takes_flushes => Ok(Effect::Dirties),
+            // The others have no FUA form. The block layer falls back to writing zeroes itself.
+            _ => Err(EOPNOTSUPP),
         }
     }
 

@@ -47,7 +47,7 @@ base::module! {
         failover_delay_ms: u32 {
             default: failover::DEFAULT_DELAY,
             mode: 0o644,
-            description: "How long requests wait for a C server to drop a silent path (default: 40000)",
+            description: "Longest wait for a C server to drop a silent path (default: 0, no limit)",
             check: |delay| *delay <= 3_600_000,
         },
         reserve_mb: u32 {

@@ -6,10 +6,10 @@
 //! path, and it keeps a link until the last of its requests has ended. So the client asks for one,
 //! between the addresses of a path that works, and learns from the answer.
 
-use super::{heartbeat, Millis};
+use super::Millis;
 
-/// The default delay, in milliseconds: a C server's heartbeat timeout and one of its ticks.
-pub const DEFAULT_DELAY: u32 = 40_000;
+/// The default delay, which stands for no limit.
+pub const DEFAULT_DELAY: u32 = 0;
 
 const ENXIO: u16 = 6;
 const EACCES: u16 = 13;
@@ -72,14 +72,14 @@ impl Wait {
 
     /// Takes the `answer` that has come at `now`.
     ///
-    /// While the server says that it keeps the link, the `delay` starts anew. The exception is a
-    /// silent path and a delay too short for the server to notice the silence, by which an admin
-    /// has chosen not to wait for that.
+    /// Only proof ends the wait, unless an admin has set a `delay`. Even that starts anew while
+    /// a server that has heard of the close keeps the link, since its I/O is still under way.
     pub fn judge(&mut self, answer: Answer, now: Millis, delay: u32) -> Verdict {
         let pause = (now.saturating_sub(self.closed_at) / 2).clamp(10, 1000);
         match answer {
             Answer::Dropped => return Verdict::Proven,
-            Answer::Kept if self.confirmed || delay >= heartbeat::DEFAULT_TIMEOUT => {
+            _ if delay == DEFAULT_DELAY => return Verdict::Ask(pause),
+            Answer::Kept if self.confirmed => {
                 self.since = now;
                 return Verdict::Ask(pause);
             }

@@ -36,25 +36,33 @@ fn proof_ends_the_wait_soon() {
 
 #[test]
 fn a_server_that_keeps_the_link_is_waited_for() {
-    for (confirmed, delay) in [(false, DEFAULT_DELAY), (false, 35_000), (true, 0)] {
+    for (confirmed, delay) in [(false, DEFAULT_DELAY), (true, 1)] {
         let (verdict, _) = run(confirmed, delay, |_| Answer::Kept);
         assert!(matches!(verdict, Verdict::Ask(_)), "{confirmed} {delay}");
     }
 }
 
 #[test]
-fn a_short_delay_bounds_the_wait_for_a_silent_path() {
-    for delay in [0, 500, 34_999] {
+fn a_delay_bounds_the_wait_for_a_silent_path() {
+    for delay in [1, 500, 40_000] {
         let ended = run(false, delay, |_| Answer::Kept);
         assert_eq!(ended, (Verdict::Overdue, delay.into()));
     }
 }
 
 #[test]
+fn by_default_only_proof_ends_the_wait() {
+    for confirmed in [false, true] {
+        let (verdict, _) = run(confirmed, DEFAULT_DELAY, |_| Answer::Unknown);
+        assert!(matches!(verdict, Verdict::Ask(_)), "{confirmed}");
+    }
+}
+
+#[test]
 fn without_answers_the_delay_runs_from_the_last_one() {
-    let ended = run(true, DEFAULT_DELAY, |_| Answer::Unknown);
+    let ended = run(true, 40_000, |_| Answer::Unknown);
     assert_eq!(ended, (Verdict::Overdue, 40_000));
-    let (verdict, at) = run(false, DEFAULT_DELAY, kept_until(60_000, Answer::Unknown));
+    let (verdict, at) = run(true, 40_000, kept_until(60_000, Answer::Unknown));
     assert_eq!(verdict, Verdict::Overdue);
     assert!((99_000..=100_000).contains(&at), "{at}");
 }
