@@ -4,9 +4,9 @@
 
 use crate::{
     device::{Device, Stamp},
-    machines::{Machine, SERVER_CTL},
+    machines::{Machine, SERVER, SERVER_CTL},
     mapping::Mapping,
-    world::{World, SERVER},
+    world::World,
 };
 use base::sysfs;
 use kernel::{

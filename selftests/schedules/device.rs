@@ -2,7 +2,7 @@
 
 //! An exported device, and the half of the oracle that watches the bytes that reach it.
 
-use crate::world::{Turn, SERVER};
+use crate::{machines::SERVER, turn::Turn};
 use block::storage::{Model, Storage, SECTOR};
 use kernel::{
     note,
@@ -14,7 +14,10 @@ use std::{
     rc::Rc,
 };
 
+/// The sectors that get stamps.
 pub(crate) const SECTORS: usize = 320;
+/// So many more follow, for discards and writes of zeroes.
+pub(crate) const SPARE_SECTORS: usize = 16;
 
 /// Fills a sector, again and again. A sector that was never written has serial number 0.
 #[derive(Clone, Copy, Debug)]
@@ -29,15 +32,15 @@ pub(crate) struct Stamp {
 }
 
 impl Stamp {
-    pub(crate) fn bytes(self) -> Vec<u8> {
-        let [low, high] = self.sector.to_le_bytes();
-        let place = [self.machine, self.device, low, high];
-        let parts: [&[u8]; 3] = [
-            &self.serial.to_le_bytes(),
-            &self.writer.to_le_bytes(),
-            &place,
-        ];
-        parts.concat().repeat(SECTOR / 16)
+    pub(crate) fn bytes(self) -> [u8; SECTOR] {
+        let ([low, high], mut unit) = (self.sector.to_le_bytes(), [0; 16]);
+        unit[..8].copy_from_slice(&self.serial.to_le_bytes());
+        unit[8..12].copy_from_slice(&self.writer.to_le_bytes());
+        unit[12..].copy_from_slice(&[self.machine, self.device, low, high]);
+        [unit; SECTOR / 16]
+            .as_flattened()
+            .try_into()
+            .expect("a sector")
     }
 
     /// Panics unless `bytes` are whole, and were meant for that place.
@@ -96,8 +99,9 @@ impl Device {
         let (name, rights) = (format!("vm{number}"), Rc::new(Rights::default()));
         let model = Model {
             name: name.clone(),
-            wwid: (!one_in(8)).then(|| format!("naa.500{number}")),
-            sectors: SECTORS,
+            attributes: Vec::from_iter((!one_in(8)).then(|| ("wwid", format!("naa.500{number}")))),
+            sectors: SECTORS + SPARE_SECTORS,
+            block_size: 512,
             write_cache: !one_in(3),
             fua: !one_in(3),
             tags: pick(&[1, 4, 64]),
@@ -105,6 +109,9 @@ impl Device {
         note!("{model:?}");
         let (watched, landed) = (rights.clone(), RefCell::new(vec![0; SECTORS]));
         let watch = move |sector: usize, bytes: &[u8]| {
+            if sector >= SECTORS {
+                return assert!(bytes == [0; SECTOR], "corruption: data lands on {sector}");
+            }
             let (stamp, writer) = (Stamp::of(bytes, number, sector), watched.writer.get());
             assert!(stamp.serial != 0, "corruption: zeros land on {sector}");
             assert!(

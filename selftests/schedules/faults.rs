@@ -2,10 +2,7 @@
 
 //! What can happen in a storm.
 
-use crate::{
-    mapping::Mapping,
-    world::{World, SERVER},
-};
+use crate::{machines::SERVER, mapping::Mapping, world::World};
 use kernel::{
     note,
     sched::{self, below, one_in, pick, spread, MS, SECOND},
@@ -17,7 +14,7 @@ use rdma::fabric::{self, Route};
 pub(crate) type Strike = fn(&'static World);
 
 /// How long a task or a device may stall. Without the fence, far longer would let a write go stale.
-const STALL: u64 = 5 * SECOND;
+pub(crate) const STALL: u64 = 5 * SECOND;
 
 /// Chooses what one schedule draws from. Few kinds at a time meet more often, and excuse less.
 pub(crate) fn choose() -> Vec<Strike> {
@@ -29,6 +26,8 @@ pub(crate) fn choose() -> Vec<Strike> {
         (4, abandon_writes),
         (2, move_disk),
         (1, repeat_connect_request),
+        (1, remove_adapter),
+        (1, grow_device),
         (3, stall_tasks),
         (3, stall_device),
         (1, fail_flush),
@@ -164,6 +163,32 @@ fn move_disk(world: &'static World) {
 fn repeat_connect_request(_: &'static World) {
     count("faults: a connect request comes again");
     fabric::repeat_connect_request();
+}
+
+fn remove_adapter(world: &'static World) {
+    let address = world.any_address(pick(&[SERVER, world.any_client().number]));
+    if address.has_adapter() {
+        count("faults: an adapter is removed");
+        use_disk(world);
+        sched::sleep(spread(2 * MS));
+        address.remove_adapter();
+        sched::sleep(spread(10 * SECOND));
+        address.add_adapter();
+    }
+}
+
+fn grow_device(world: &'static World) {
+    world.with_any_disk(|mapping| {
+        let storage = mapping.device.storage;
+        storage.resize(storage.sectors() + 8);
+        // Only a disk that is open takes it.
+        if mapping
+            .store("resize", &storage.sectors().to_string())
+            .is_ok()
+        {
+            count("admin: a disk grows");
+        }
+    });
 }
 
 fn stall_tasks(world: &'static World) {

@@ -1,28 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Booting a machine, loading and unloading its modules, and cutting its power.
+//! A machine and its modules.
 
-use crate::{
-    device::SECTORS,
-    world::{Turn, World, SERVER},
-};
+use crate::turn::Turn;
 use base::{module::Loaded, sysfs};
 use kernel::{
     error::{code::ENOMEM, Result},
-    sched::{self, Host, MS, SECOND},
+    sched::{self, MS},
     sync::live_objects,
-    trace::count,
 };
 use std::cell::{Cell, RefCell};
 
+pub(crate) const SERVER: u8 = 1;
 pub(crate) const SERVER_CTL: &str = "/sys/class/rnbd-server/ctl";
 
 pub(crate) struct Machine {
     pub(crate) number: u8,
     /// For loading and unloading.
-    turn: Turn,
+    pub(crate) turn: Turn,
     /// In the order of their loading.
-    modules: RefCell<Vec<Loaded>>,
+    pub(crate) modules: RefCell<Vec<Loaded>>,
     pub(crate) power_cuts: Cell<u32>,
 }
 
@@ -47,7 +44,7 @@ impl Machine {
     }
 
     /// Boots the machine if it is down, and loads what is not loaded.
-    fn load(&'static self) {
+    pub(crate) fn load(&'static self) {
         if sched::running(self.number).is_none() {
             sched::boot(self.number);
         }
@@ -86,64 +83,5 @@ impl Machine {
             }
             panic!("leak: an unload leaves {:?}", live_objects(sched::host()));
         });
-    }
-}
-
-impl World {
-    /// Brings `machine` up. A server gets its rules some time later.
-    pub(crate) fn start(&'static self, machine: &'static Machine) {
-        machine.turn.with(|| machine.load());
-        if machine.number == SERVER {
-            sched::sleep(sched::spread(3 * SECOND));
-            self.rules.with(|| self.load_rules());
-        }
-    }
-
-    pub(crate) fn reload_server(&'static self) {
-        self.server.turn.try_with(|| {
-            count("faults: the server is reloaded");
-            self.server.unload();
-            sched::sleep(sched::spread(10 * SECOND));
-        });
-        self.start(&self.server);
-    }
-
-    pub(crate) fn cut_power(&'static self, machine: &'static Machine) {
-        let Some(host) = sched::running(machine.number) else {
-            return;
-        };
-        sched::cut_power(host);
-        std::mem::forget(machine.modules.take());
-        machine.power_cuts.set(machine.power_cuts.get() + 1);
-        match machine.number {
-            SERVER => self.server_goes_dark(),
-            _ => self.client_goes_dark(host),
-        }
-        sched::sleep(MS + sched::spread(20 * SECOND));
-        self.start(machine);
-    }
-
-    fn server_goes_dark(&self) {
-        count("faults: the server loses power");
-        let torn = block::fs::cut_power(SERVER);
-        if torn {
-            count("a power cut tears the record");
-        }
-        for device in &self.devices {
-            let model = &device.storage.model;
-            device.storage.cut_power();
-            device
-                .may_fail
-                .set(device.may_fail.get() || model.write_cache);
-            if torn || model.wwid.is_none() || device.claim_ended.get() {
-                device.allow_stop();
-            }
-        }
-        (self.mappings().iter()).for_each(|mapping| mapping.look_for_loss(0..SECTORS));
-    }
-
-    fn client_goes_dark(&self, host: Host) {
-        count("faults: a client loses power");
-        (self.mappings.borrow_mut()).retain(|mapping| mapping.host != host);
     }
 }

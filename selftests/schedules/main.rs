@@ -9,7 +9,9 @@ mod device;
 mod faults;
 mod machines;
 mod mapping;
+mod power;
 mod script;
+mod turn;
 mod world;
 
 use kernel::{sched, trace};

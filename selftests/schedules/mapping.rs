@@ -3,9 +3,9 @@
 //! A mapped disk, its users, and the half of the oracle that checks what they are told.
 
 use crate::{
-    device::{Device, Stamp, SECTORS},
-    machines::Machine,
-    world::{await_that, Turn, SERVER},
+    device::{Device, Stamp, SECTORS, SPARE_SECTORS},
+    machines::{Machine, SERVER},
+    turn::{await_that, Turn},
 };
 use base::sysfs;
 use block::{
@@ -117,8 +117,12 @@ impl Mapping {
         self.mount.take()
     }
 
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.users.get() != 0
+    }
+
     pub(crate) fn await_users(&self) {
-        await_that(|| self.users.get() == 0);
+        await_that(|| !self.is_in_use());
     }
 
     pub(crate) fn is_overtaken(&self) -> bool {
@@ -157,7 +161,11 @@ impl Mapping {
         let (rounds, pause) = pick(&[(1, 0), (2, 0), (6, 0), (8, 3 * SECOND)]);
         self.start(rounds, pause, |this, user| {
             let jobs = 0..=sched::spread(16).max(below(4));
-            jobs.map(|_| this.any_job(user)).collect()
+            let job = |_| Job {
+                fails_fast: one_in(16),
+                ..this.any_job(user)
+            };
+            jobs.map(job).collect()
         });
     }
 
@@ -218,6 +226,10 @@ impl Mapping {
         let is_free = self.is_free(start..start + len);
         match below(8) {
             0 if self.writer.is_some() => Job::flush(),
+            6 if self.writer.is_some() && one_in(3) => {
+                let operation = pick(&[Operation::Discard, Operation::WriteZeroes]);
+                Job::without_data(operation, SECTORS as u64, SPARE_SECTORS)
+            }
             1..6 if self.writer.is_some() && is_free => self.write(start..start + len, one_in(5)),
             _ => Job::read(start as u64, len),
         }
@@ -233,8 +245,9 @@ impl Mapping {
             device: self.device.number,
             sector: sector as u16,
         };
-        let data: Vec<_> = sectors.clone().map(|n| stamp(n).bytes()).collect();
-        Job::write(sectors.start as u64, data.concat(), fua)
+        let mut data = Vec::with_capacity(sectors.len() * SECTOR);
+        (sectors.clone()).for_each(|n| data.extend_from_slice(&stamp(n).bytes()));
+        Job::write(sectors.start as u64, data, fua)
     }
 
     /// Whether a read and a write succeed, once the disk's other users have ended.
@@ -285,7 +298,7 @@ impl Mapping {
             count_silently("requests that fail");
             failed += 1;
             assert!(
-                self.device.may_fail.get(),
+                self.device.may_fail.get() || job.fails_fast,
                 "needless error: {}: {result:?}",
                 self.describe(job)
             );
@@ -340,7 +353,7 @@ impl Mapping {
                 self.acknowledged.borrow_mut()[sectors.clone()].fill(serial);
                 self.look_for_loss(sectors);
             }
-            _ => {
+            Operation::Flush => {
                 for (n, due) in before.acknowledged.iter().enumerate() {
                     assert!(
                         device.durable(n) >= *due,
@@ -349,6 +362,7 @@ impl Mapping {
                     );
                 }
             }
+            _ => count_silently("a range is discarded or zeroed"),
         }
     }
 
@@ -364,7 +378,8 @@ impl Mapping {
                 let fua = if job.fua { " FUA" } else { "" };
                 format!("{disk} write {} to {sectors:?}{fua}", stamp.serial)
             }
-            _ => format!("{disk} flush"),
+            Operation::Flush => format!("{disk} flush"),
+            _ => format!("{disk} discard or zero {sectors:?}"),
         }
     }
 }

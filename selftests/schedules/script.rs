@@ -5,9 +5,10 @@
 use crate::{
     admin::SESSIONS,
     faults,
-    machines::SERVER_CTL,
+    machines::{SERVER, SERVER_CTL},
     mapping::Mapping,
-    world::{await_that, World, SERVER},
+    turn::await_that,
+    world::World,
 };
 use base::sysfs;
 use kernel::{
@@ -21,7 +22,7 @@ use std::{cell::Cell, rc::Rc};
 const PATIENCE: u64 = 400 * SECOND;
 
 pub(crate) fn play() {
-    trace::read_log(|line| {
+    trace::read_log(|_, line| {
         let bad = [
             "BUG",
             "broke the protocol",
@@ -115,12 +116,32 @@ fn calm_down(world: &'static World) {
     }
 }
 
+/// Waits until every cut and stall is over, and every path that one has hurt is known to be lost.
+fn await_aftermath(world: &World) {
+    let (start, settings) = (sched::now(), &world.settings);
+    let by_default = if settings.rtrs_extensions {
+        9000
+    } else {
+        35_000
+    };
+    let silence = u64::from(settings.heartbeat_timeout_ms.unwrap_or(by_default)) * MS;
+    let mended = rdma::fabric::mended_at().max(start + faults::STALL);
+    sched::sleep(mended - start + 2 * silence + 2 * SECOND);
+    // Requests may still wait for the server to drop a path. Idle heartbeats are most of the cost
+    // of a schedule, so only some go on without such a reason.
+    let idles = one_in(10);
+    while sched::now() < start + 100 * SECOND
+        && (idles || world.mappings().iter().any(|mapping| mapping.is_in_use()))
+    {
+        sched::sleep(SECOND);
+    }
+}
+
 /// Every disk must come back, or be stopped for a reason.
 fn recover(world: &'static World) {
     calm_down(world);
     world.devices.iter().for_each(|d| d.storage.fail_flushes(0));
-    // Until every cut is over, and every path that it has hurt is known to be lost.
-    sched::sleep(100 * SECOND);
+    await_aftermath(world);
     for mapping in world.mappings() {
         revive_paths(world, &mapping);
         while mapping.on(|mapping| !is_settled(world, mapping)) == Some(true) {
@@ -132,12 +153,7 @@ fn recover(world: &'static World) {
 
 fn is_settled(world: &World, mapping: &Mapping) -> bool {
     let (cause, device, settings) = (mapping.cause(), mapping.device, &world.settings);
-    note!(
-        "{}@{}: {}",
-        device.name,
-        mapping.session,
-        mapping.show("cause")
-    );
+    note!("{}@{}: {cause}", device.name, mapping.session);
     let hears_news = settings.rnbd_extension && settings.rtrs_extensions;
     match cause.as_str() {
         // Without news from the server, only a request shows that the device was closed.

@@ -2,10 +2,15 @@
 
 //! What one schedule has: its settings, machines, devices and mappings.
 
-use crate::{device::Device, machines::Machine, mapping::Mapping};
+use crate::{
+    device::Device,
+    machines::{Machine, SERVER},
+    mapping::Mapping,
+    turn::Turn,
+};
 use kernel::{
     note,
-    sched::{self, one_in, pick, Host, MS},
+    sched::{self, one_in, pick, Host},
     trace::count_silently,
 };
 use rdma::fabric::Address;
@@ -13,35 +18,6 @@ use std::{
     cell::{Cell, RefCell},
     rc::Rc,
 };
-
-pub(crate) const SERVER: u8 = 1;
-
-/// Keeps two admins from doing what the oracle could not put in order.
-#[derive(Default)]
-pub(crate) struct Turn(Cell<bool>);
-
-impl Turn {
-    /// Runs `f`, unless somebody else has the turn.
-    pub(crate) fn try_with<R>(&self, f: impl FnOnce() -> R) -> Option<R> {
-        let result = (!self.0.replace(true)).then(f)?;
-        self.0.set(false);
-        Some(result)
-    }
-
-    pub(crate) fn with<R>(&self, f: impl FnOnce() -> R) -> R {
-        await_that(|| !self.0.get());
-        self.try_with(f).expect("the turn is free")
-    }
-}
-
-/// Sleeps until `holds`.
-pub(crate) fn await_that(holds: impl Fn() -> bool) {
-    let mut pause = MS / 10;
-    while !holds() {
-        sched::sleep(pause);
-        pause = (2 * pause).min(500 * MS);
-    }
-}
 
 #[derive(Debug)]
 pub(crate) struct Settings {

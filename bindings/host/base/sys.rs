@@ -4,7 +4,7 @@
 
 #![allow(non_camel_case_types)]
 
-use core::{alloc::Layout, ffi::c_void, ptr};
+use core::{cell::Cell, ffi::c_void, ptr};
 use kernel::{page::PAGE_SIZE, sched};
 
 #[derive(Default)]
@@ -17,27 +17,38 @@ pub(crate) unsafe fn si_meminfo(info: &mut sysinfo) {
     (info.totalram, info.mem_unit) = (1 << 20, PAGE_SIZE as u32);
 }
 
-fn pages(len: usize) -> Layout {
-    Layout::from_size_align(len, PAGE_SIZE).expect("a length that fits")
-}
-
+/// Pages come from untouched memory and are never used again, so only those that a run writes cost
+/// anything. Most of a mailbox or a chunk stays zero.
 pub(crate) unsafe fn alloc_zeroed_pages_exact(len: usize) -> *mut c_void {
-    match kernel::alloc::attempt() {
-        // SAFETY: `Pages` asks for no empty allocation.
-        Ok(()) => unsafe { std::alloc::alloc_zeroed(pages(len)) }.cast(),
-        Err(_) => ptr::null_mut(),
+    const SUPPLY: usize = 64 << 20;
+    thread_local!(static FRESH: Cell<&'static mut [u8]> = Cell::default());
+
+    if kernel::alloc::attempt_pages(len).is_err() {
+        return ptr::null_mut();
     }
+    let mut fresh = FRESH.take();
+    if fresh.len() < len + PAGE_SIZE {
+        fresh = vec![0; SUPPLY.max(len + PAGE_SIZE)].leak();
+    }
+    let gap = fresh.as_ptr().align_offset(PAGE_SIZE);
+    let (pages, rest) = fresh[gap..].split_at_mut(len);
+    FRESH.set(rest);
+    pages.as_mut_ptr().cast()
 }
 
-pub(crate) unsafe fn free_pages_exact(start: *mut c_void, len: usize) {
-    // SAFETY: The caller gives back what `alloc_zeroed_pages_exact` gave it.
-    unsafe { std::alloc::dealloc(start.cast(), pages(len)) };
-}
+pub(crate) unsafe fn free_pages_exact(_: *mut c_void, _: usize) {}
 
 pub(crate) use memmove as memcpy;
 
 pub(crate) unsafe fn memmove(to: *mut c_void, from: *const c_void, len: usize) {
     sched::point();
+    // SAFETY: As in C. No task runs while the slices are used.
+    let bytes =
+        |start: *const c_void| unsafe { core::slice::from_raw_parts(start.cast::<u8>(), len) };
+    // A new bounce buffer gets a copy of zeros, which would touch all its pages.
+    if len > PAGE_SIZE && bytes(to) == bytes(from) {
+        return;
+    }
     // SAFETY: As in C.
     unsafe { ptr::copy(from.cast::<u8>(), to.cast(), len) };
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Open block devices, each a whole [`Storage`] that is never pulled and has no page cache.
+//! Open block devices, each a whole [`Storage`].
 
 use crate::{storage::Storage, Limits};
 use base::sysfs::{Dir, Link};
@@ -12,38 +12,43 @@ pub struct Number(usize);
 
 impl Number {
     pub fn look_up(path: &CStr) -> Result<Self> {
-        sched::might_sleep();
-        let path = path.to_string_lossy();
-        let words = || path.split('/').filter(|word| !word.is_empty());
-        let machine = sched::host().machine;
-        let is_it = |s: &Storage| s.machine == machine && words().eq(["dev", &s.model.name]);
-        Ok(Self(Storage::find(is_it).ok_or(ENOENT)?.number))
+        Storage::at(path).map(|storage| Self(storage.number))
     }
 }
 
 pub struct BlockDevice {
-    number: Number,
+    storage: &'static Storage,
     writable: bool,
 }
+
+// SAFETY: The storage is reached only after a `sched::point`, and so on the one thread of the run.
+unsafe impl Send for BlockDevice {}
+// SAFETY: Likewise.
+unsafe impl Sync for BlockDevice {}
 
 impl BlockDevice {
     pub fn open(path: &CStr, writable: bool) -> Result<Self> {
         kernel::alloc::attempt()?;
-        Number::look_up(path).map(|number| Self { number, writable })
+        match Storage::at(path)? {
+            storage if writable && storage.read_only.get() => Err(EACCES),
+            storage => Ok(Self { storage, writable }),
+        }
     }
 
     fn storage(&self) -> &'static Storage {
         sched::point();
-        Storage::find(|storage| storage.number == self.number.0).expect("it is never pulled")
+        self.storage
     }
 
     pub fn hold(&self) -> Result<Exclusive> {
         kernel::alloc::attempt()?;
-        if self.storage().boot.borrow().held.replace(true) {
-            return Err(EBUSY);
+        let (storage, writable) = (self.storage(), false);
+        match storage.pulled.get() {
+            true => Err(ENODEV),
+            false => storage
+                .hold()
+                .map(|()| Exclusive(Self { storage, writable })),
         }
-        let (number, writable) = (self.number, false);
-        Ok(Exclusive(Self { number, writable }))
     }
 
     pub(crate) fn as_raw(&self) -> *mut Storage {
@@ -55,7 +60,7 @@ impl BlockDevice {
     }
 
     pub fn number(&self) -> Number {
-        self.number
+        Number(self.storage().number)
     }
 
     pub fn name<'a>(&self, buffer: &'a mut [u8; 48]) -> &'a [u8] {
@@ -63,7 +68,7 @@ impl BlockDevice {
     }
 
     pub fn sectors(&self) -> u64 {
-        self.storage().model.sectors as u64
+        self.storage().sectors() as u64
     }
 
     pub fn start(&self) -> u64 {
@@ -72,7 +77,7 @@ impl BlockDevice {
 
     /// As in Linux, the same number can come again in the next boot.
     pub fn sequence(&self) -> u64 {
-        self.number.0 as u64 + 1
+        self.storage().number as u64 + 1
     }
 
     pub fn has_changed(&self) -> bool {
@@ -80,15 +85,15 @@ impl BlockDevice {
     }
 
     pub fn is_present(&self) -> bool {
-        true
+        !self.storage().pulled.get()
     }
 
     pub fn is_read_only(&self) -> bool {
-        false
+        self.storage().read_only.get()
     }
 
     pub fn has_write_cache(&self) -> bool {
-        self.storage().model.write_cache
+        self.storage().write_cache.get()
     }
 
     pub fn sectors_changed(&self) -> Option<u64> {
@@ -96,10 +101,12 @@ impl BlockDevice {
     }
 
     pub fn has_dirty_pages(&self) -> bool {
-        false
+        self.storage().has_dirty_pages()
     }
 
     pub fn write_dirty_pages(&self) -> Result {
+        sched::might_sleep();
+        self.storage().write_dirty_pages();
         Ok(())
     }
 
@@ -110,8 +117,8 @@ impl BlockDevice {
 
     pub fn disk_attribute<'a>(&self, file: &str, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
         kernel::alloc::attempt()?;
-        let wwid = self.storage().model.wwid.as_ref();
-        let text = wwid.filter(|_| file == "wwid").ok_or(ENOENT)?;
+        let mut attributes = self.storage().model.attributes.iter();
+        let (_, text) = attributes.find(|(name, _)| *name == file).ok_or(ENOENT)?;
         Ok(crate::fs::fill(buffer, text.as_bytes()))
     }
 
@@ -120,23 +127,23 @@ impl BlockDevice {
     }
 
     pub(crate) fn logical_block_size(&self) -> u32 {
-        512
+        self.storage().model.block_size
     }
 
     pub fn limits(&self) -> Limits {
-        let model = &self.storage().model;
+        let (model, write_cache) = (&self.storage().model, self.has_write_cache());
         Limits {
             logical_block_size: self.logical_block_size(),
             physical_block_size: 4096,
             max_hw_sectors: 2048,
             max_segments: 128,
-            max_write_zeroes_sectors: 0,
+            max_write_zeroes_sectors: 2048,
             max_secure_erase_sectors: 0,
-            max_discard_sectors: 0,
-            discard_granularity: 0,
+            max_discard_sectors: 2048,
+            discard_granularity: model.block_size,
             discard_alignment: 0,
-            write_cache: model.write_cache,
-            fua: model.write_cache && model.fua,
+            write_cache,
+            fua: write_cache && model.fua,
         }
     }
 
@@ -158,6 +165,6 @@ impl Deref for Exclusive {
 impl Drop for Exclusive {
     fn drop(&mut self) {
         sched::might_sleep();
-        self.storage().boot.borrow().held.set(false);
+        self.storage().let_go();
     }
 }

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Each machine's files. Every directory exists.
+//! Each machine's files. Every directory exists, but for `/nowhere`.
 
-use crate::{device::Number, storage::SECTOR};
+use crate::storage::{Storage, SECTOR};
 use core::cell::{Cell, RefCell};
 use kernel::{
     prelude::*,
@@ -28,6 +28,17 @@ thread_local! {
 /// Has every write to a file fail for `span`.
 pub fn refuse_writes(span: u64) {
     FULL_UNTIL.set(sched::now() + span);
+}
+
+/// Lets `f` change, make or remove one of the present machine's files, for good.
+pub fn edit(path: &str, f: impl FnOnce(&mut Option<Vec<u8>>)) {
+    let place = (sched::host().machine, path.into());
+    FILES.with_borrow_mut(|files| {
+        let mut content = files.remove(&place).map(|file| file.visible);
+        f(&mut content);
+        let durable = content.clone();
+        files.extend(content.map(|visible| (place, Content { visible, durable })));
+    });
 }
 
 /// Leaves of each sector that was not synced the old content or the new. Returns whether some
@@ -69,8 +80,9 @@ pub struct Status {
 
 impl Status {
     pub fn of(path: &CStr) -> Result<Self> {
-        let is_block_device = Number::look_up(path).is_ok();
-        if !is_block_device && !path.to_bytes().ends_with(b"/") {
+        let is_block_device = Storage::at(path).is_ok();
+        let is_directory = path.to_bytes().ends_with(b"/") && path != c"/nowhere/";
+        if !is_block_device && !is_directory {
             File::open(path, Purpose::Read)?;
         }
         Ok(Self {

@@ -3,6 +3,7 @@
 //! Disks that a [`Driver`] serves, and a [`User`] of one.
 
 mod disk;
+mod queue;
 mod request;
 mod user;
 

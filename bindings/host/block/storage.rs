@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A machine's own disks, with a volatile cache, a few tags, and stalls.
+//! A machine's own disks, with a volatile cache, a few tags, and whatever may befall them.
 
 use crate::Operation;
 use core::cell::{Cell, RefCell};
@@ -19,9 +19,12 @@ pub const SECTOR: usize = 512;
 pub struct Model {
     /// Its node is `/dev/NAME`.
     pub name: String,
-    /// Its identity.
-    pub wwid: Option<String>,
+    /// The files of its directory in sysfs, such as `wwid`.
+    pub attributes: Vec<(&'static str, String)>,
+    /// At first.
     pub sectors: usize,
+    pub block_size: u32,
+    /// At first.
     pub write_cache: bool,
     /// Whether it says that it does FUA. The block layer makes up for it otherwise.
     pub fua: bool,
@@ -41,13 +44,26 @@ type Watcher = Box<dyn Fn(usize, &[u8])>;
 pub(crate) struct Boot {
     pub(crate) held: Cell<bool>,
     pub(crate) sectors_changed: Cell<u64>,
+    /// What a local program has written to the page cache.
+    dirty: RefCell<Vec<(usize, Vec<u8>)>>,
     busy_tags: Cell<usize>,
 }
 
 pub struct Storage {
     pub model: Model,
-    pub(crate) machine: u8,
+    /// More paths that lead to it.
+    pub links: RefCell<Vec<String>>,
+    pub read_only: Cell<bool>,
+    pub write_cache: Cell<bool>,
+    /// Every request that covers it fails.
+    pub bad_sector: Cell<Option<usize>>,
+    /// Every request takes this much longer.
+    pub delay: Cell<u64>,
+    machine: u8,
     pub(crate) number: usize,
+    pub(crate) pulled: Cell<bool>,
+    suspended: Cell<bool>,
+    requests: Cell<u64>,
     /// What a read gets, and what a power cut is sure to leave.
     visible: RefCell<Vec<Version>>,
     durable: RefCell<Vec<Version>>,
@@ -78,8 +94,16 @@ impl Storage {
     pub fn install(machine: u8, model: Model, watcher: Watcher) -> &'static Self {
         let blank = vec![Version(0, [0; SECTOR].into()); model.sectors];
         let this = Box::leak(Box::new(Self {
+            links: RefCell::default(),
+            read_only: Cell::new(false),
+            write_cache: Cell::new(model.write_cache),
+            bad_sector: Cell::new(None),
+            delay: Cell::new(0),
             model,
             machine,
+            pulled: Cell::new(false),
+            suspended: Cell::new(false),
+            requests: Cell::new(0),
             number: ALL.with_borrow(Vec::len),
             visible: RefCell::new(blank.clone()),
             durable: RefCell::new(blank),
@@ -93,8 +117,58 @@ impl Storage {
         this
     }
 
-    pub(crate) fn find(chosen: impl Fn(&Self) -> bool) -> Option<&'static Self> {
-        ALL.with_borrow(|all| all.iter().copied().find(|storage| chosen(storage)))
+    /// The present machine's device at `path`.
+    pub(crate) fn at(path: &CStr) -> Result<&'static Self> {
+        sched::might_sleep();
+        fn words(path: &str) -> impl Iterator<Item = &str> {
+            path.split('/').filter(|word| !matches!(*word, "" | "."))
+        }
+        let (path, machine) = (path.to_string_lossy(), sched::host().machine);
+        let is_named = |this: &Self| {
+            words(&path).eq(["dev", &this.model.name])
+                || (this.links.borrow().iter()).any(|link| words(&path).eq(words(link)))
+        };
+        let is_it = |this: &&Self| this.machine == machine && !this.pulled.get() && is_named(this);
+        ALL.with_borrow(|all| all.iter().copied().find(is_it).ok_or(ENOENT))
+    }
+
+    pub fn sectors(&self) -> usize {
+        self.visible.borrow().len()
+    }
+
+    pub fn resize(&self, sectors: usize) {
+        for content in [&self.visible, &self.durable] {
+            (content.borrow_mut()).resize(sectors, Version(0, [0; SECTOR].into()));
+        }
+    }
+
+    /// Removes it for good.
+    pub fn pull(&self) {
+        self.pulled.set(true);
+    }
+
+    /// Has every request wait, or lets them go on.
+    pub fn suspend(&self, suspended: bool) {
+        self.suspended.set(suspended);
+        sched::wake(Key::of("a suspended device", self));
+    }
+
+    /// How many requests have been submitted to it.
+    pub fn requests(&self) -> u64 {
+        self.requests.get()
+    }
+
+    /// Opens it exclusively, as a mount does.
+    pub fn hold(&self) -> Result {
+        match self.boot.borrow().held.replace(true) {
+            true => Err(EBUSY),
+            false => Ok(()),
+        }
+    }
+
+    /// Ends a [`Self::hold`].
+    pub fn let_go(&self) {
+        self.boot.borrow().held.set(false);
     }
 
     /// What a read of `sector` would get.
@@ -112,6 +186,20 @@ impl Storage {
         self.write(sector, bytes, true);
     }
 
+    /// The same, into the page cache only.
+    pub fn write_buffered(&self, sector: usize, bytes: &[u8]) {
+        (self.boot.borrow().dirty.borrow_mut()).push((sector, bytes.into()));
+    }
+
+    pub(crate) fn has_dirty_pages(&self) -> bool {
+        !self.boot.borrow().dirty.borrow().is_empty()
+    }
+
+    pub fn write_dirty_pages(&self) {
+        let dirty = self.boot.borrow().dirty.take();
+        (dirty.iter()).for_each(|(sector, bytes)| self.write(*sector, bytes, false));
+    }
+
     /// Has about half of the requests that come in the next `span` wait until that is over.
     pub fn stall(&self, span: u64) {
         self.stalled_until.set(sched::now() + span);
@@ -125,9 +213,14 @@ impl Storage {
     /// Its machine has lost power.
     pub fn cut_power(&self) {
         self.boot.take();
+        self.lose_cache(|| sched::one_in(4));
+    }
+
+    /// Empties the cache. A sector in it reaches the medium if `survives` says so.
+    pub fn lose_cache(&self, survives: impl Fn() -> bool) {
         let (mut visible, mut durable) = (self.visible.borrow_mut(), self.durable.borrow_mut());
         for (visible, durable) in visible.iter_mut().zip(durable.iter_mut()) {
-            if visible.0 != durable.0 && sched::one_in(4) {
+            if visible.0 != durable.0 && survives() {
                 *durable = visible.clone();
             } else if visible.0 != durable.0 {
                 count_silently("a cached sector is lost");
@@ -142,7 +235,7 @@ impl Storage {
         let changed = &self.boot.borrow().sectors_changed;
         changed.set(changed.get() + 1);
         let version = Version(self.writes.get(), bytes.into());
-        if durably || !self.model.write_cache {
+        if durably || !self.write_cache.get() {
             self.durable.borrow_mut()[sector] = version.clone();
         }
         self.visible.borrow_mut()[sector] = version;
@@ -150,7 +243,7 @@ impl Storage {
 
     /// Makes durable what was written before this call, and nothing that is written during it.
     pub(crate) fn flush(&self) -> Result {
-        if !self.model.write_cache {
+        if !self.write_cache.get() {
             return Ok(());
         }
         let covered = self.visible.borrow().clone();
@@ -171,11 +264,12 @@ impl Storage {
     fn take_time(&self) {
         let stall = self.stalled_until.get().saturating_sub(sched::now());
         let stall = if sched::one_in(2) { stall } else { 0 };
-        sched::sleep(stall + US + sched::spread(2 * MS));
+        sched::sleep(self.delay.get() + stall + US + sched::spread(2 * MS));
     }
 
     pub(crate) fn take_tag(&self) -> Tag {
         sched::might_sleep();
+        self.requests.set(self.requests.get() + 1);
         while self.boot.borrow().busy_tags.get() == self.model.tags {
             count_silently("a device has no tag left");
             sched::wait(Key::of("a device's tag", self), None);
@@ -192,8 +286,12 @@ impl Storage {
     /// The data of a read or write must stay valid until then.
     pub(crate) unsafe fn execute(&self, _: Tag, transfer: &Transfer) -> Result {
         let sectors = transfer.sector..transfer.sector + transfer.data.len() / SECTOR;
+        while self.suspended.get() {
+            sched::wait(Key::of("a suspended device", self), None);
+        }
+        let is_bad = (self.bad_sector.get()).is_some_and(|bad| sectors.contains(&bad));
         let mut result = match transfer.preflush {
-            _ if sectors.end > self.model.sectors => Err(EIO),
+            _ if sectors.end > self.sectors() || is_bad || self.pulled.get() => Err(EIO),
             true => self.flush(),
             false => Ok(()),
         };
@@ -204,12 +302,14 @@ impl Storage {
                 let data = unsafe { &mut *transfer.data };
                 for (sector, bytes) in sectors.zip(data.chunks_mut(SECTOR)) {
                     match transfer.operation {
-                        Operation::Read => bytes.copy_from_slice(&self.visible(sector)),
+                        Operation::Read => bytes.copy_from_slice(&self.visible.borrow()[sector].1),
                         _ => self.write(sector, bytes, transfer.fua),
                     }
                 }
-            } else {
+            } else if transfer.operation == Operation::SecureErase {
                 result = Err(EOPNOTSUPP);
+            } else {
+                sectors.for_each(|sector| self.write(sector, &[0; SECTOR], false));
             }
             sched::sleep(sched::spread(200 * US));
         }

@@ -3,7 +3,10 @@
 //! Boxes and vectors whose allocations [fail on demand](fail_one_in).
 
 use crate::{
-    error::{code::EINVAL, Error, Result},
+    error::{
+        code::{EINVAL, ENOMEM},
+        Error, Result,
+    },
     sched,
 };
 use core::{
@@ -16,6 +19,12 @@ use pinned_init::PinInit;
 #[derive(Clone, Copy, Debug)]
 pub struct AllocError;
 
+impl From<AllocError> for Error {
+    fn from(_: AllocError) -> Self {
+        ENOMEM
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Flags(());
 
@@ -23,6 +32,24 @@ pub const GFP_KERNEL: Flags = Flags(());
 
 thread_local! {
     static SHORTAGE: Cell<Option<(u8, u64)>> = const { Cell::new(None) };
+    static COUNTDOWN: Cell<Option<(u8, u64)>> = const { Cell::new(None) };
+    static TOO_LONG: Cell<usize> = const { Cell::new(usize::MAX) };
+}
+
+/// Makes one allocation on a machine fail, after so many others. Returns what was left of the last
+/// such call, if its allocation has not come.
+pub fn fail_after(machine_and_count: Option<(u8, u64)>) -> Option<(u8, u64)> {
+    COUNTDOWN.replace(machine_and_count)
+}
+
+/// Makes allocations of pages fail from `len` bytes on, as when memory is fragmented.
+pub fn fail_pages_from(len: usize) {
+    TOO_LONG.set(len);
+}
+
+/// Decides the fate of an allocation of pages.
+pub fn attempt_pages(len: usize) -> Result<(), AllocError> {
+    attempt().and((len < TOO_LONG.get()).then_some(()).ok_or(AllocError))
 }
 
 /// Makes one in `odds` of the allocations on a machine fail, or with `None` ends that.
@@ -33,6 +60,10 @@ pub fn fail_one_in(machine_and_odds: Option<(u8, u64)>) {
 /// Decides the fate of an allocation that may sleep.
 pub fn attempt() -> Result<(), AllocError> {
     sched::might_sleep();
+    if let Some((machine, count)) = COUNTDOWN.get().filter(|due| due.0 == sched::host().machine) {
+        COUNTDOWN.set(count.checked_sub(1).map(|count| (machine, count)));
+        return COUNTDOWN.get().map(drop).ok_or(AllocError);
+    }
     match SHORTAGE.get() {
         Some((machine, odds)) if machine == sched::host().machine && sched::one_in(odds) => {
             crate::trace::count("an allocation fails");

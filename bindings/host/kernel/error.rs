@@ -2,7 +2,6 @@
 
 //! Errnos.
 
-use crate::alloc::AllocError;
 use core::{convert::Infallible, fmt, num::TryFromIntError};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,12 +61,6 @@ pub fn from_err_ptr<T>(pointer: *mut T) -> Result<*mut T> {
     match pointer.addr() as isize {
         errno @ -4095..0 => Err(Error(errno as i32)),
         _ => Ok(pointer),
-    }
-}
-
-impl From<AllocError> for Error {
-    fn from(_: AllocError) -> Self {
-        code::ENOMEM
     }
 }
 

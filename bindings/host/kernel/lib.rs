@@ -4,7 +4,13 @@
 //!
 //! An item that has the name of one in that crate behaves as is documented there.
 
-#![feature(allocator_api, coerce_unsized, legacy_receiver_trait, unsize)]
+#![feature(
+    allocator_api,
+    coerce_unsized,
+    legacy_receiver_trait,
+    thread_local,
+    unsize
+)]
 
 pub mod alloc;
 pub mod error;

@@ -6,14 +6,17 @@
 //! to a [`Host`], whose power can be cut: they then never run again, and nothing of theirs is
 //! dropped. A process makes one [`run`], since that leaves the drivers' statics used.
 
+mod random;
+
+pub use random::{below, one_in, pick, spread};
+
 use core::{
     cell::{Cell, RefCell},
-    mem::ManuallyDrop,
     ptr,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
 };
 use corosensei::{stack::DefaultStack, Coroutine, CoroutineResult, Yielder};
-use std::{collections::BTreeSet, rc::Rc};
+use std::rc::Rc;
 
 /// A microsecond. Times and spans are in nanoseconds.
 pub const US: u64 = 1000;
@@ -71,6 +74,8 @@ struct Task {
     body: Option<Coroutine<(), (), ()>>,
     yielder: *const Yielder<(), ()>,
     asleep: Option<(Option<Key>, Option<u64>)>,
+    /// Where it is in `waiting`, while it waits for a key.
+    place: usize,
     /// [`DEPTH`] while the task is not running.
     depth: u32,
     /// Counts the switches at which the task was outside an atomic section.
@@ -80,14 +85,14 @@ struct Task {
     ended: bool,
 }
 
-#[derive(Default)]
 struct Scheduler {
     tasks: Vec<Task>,
     live: Vec<usize>,
     ready: Vec<usize>,
-    /// In the order of their coming, since a key may be an address, which no seed fixes.
-    waiting: Vec<(Key, usize)>,
-    timers: BTreeSet<(u64, usize)>,
+    /// A key's number and a task. Not sorted, since a key may be an address, which no seed fixes.
+    waiting: Vec<(usize, usize)>,
+    /// A deadline and a task, with the earliest last.
+    timers: Vec<(u64, usize)>,
     stacks: Vec<DefaultStack>,
     up: Vec<Host>,
     boots: u32,
@@ -97,19 +102,34 @@ struct Scheduler {
     slice: u64,
 }
 
-thread_local! {
-    // Dropping a task would unwind its stack, and so run the drivers' code.
-    static SCHEDULER: ManuallyDrop<RefCell<Scheduler>> = ManuallyDrop::default();
-    static RANDOM: RefCell<fastrand::Rng> = const { RefCell::new(fastrand::Rng::with_seed(0)) };
-    static NOW: Cell<u64> = const { Cell::new(0) };
-    static CURRENT: Cell<Option<usize>> = const { Cell::new(None) };
-    static POINTS_LEFT: Cell<u64> = const { Cell::new(0) };
-    /// How many [`Atomically`] the present task has.
-    static DEPTH: Cell<u32> = const { Cell::new(0) };
-}
+// Unlike `thread_local!`, these cost no call, and are never dropped. Dropping a task would unwind
+// its stack, and so run the drivers' code.
+#[thread_local]
+static SCHEDULER: RefCell<Scheduler> = RefCell::new(Scheduler {
+    tasks: Vec::new(),
+    live: Vec::new(),
+    ready: Vec::new(),
+    waiting: Vec::new(),
+    timers: Vec::new(),
+    stacks: Vec::new(),
+    up: Vec::new(),
+    boots: 0,
+    switches: 0,
+    cpus: 0,
+    slice: 0,
+});
+#[thread_local]
+static NOW: Cell<u64> = Cell::new(0);
+#[thread_local]
+static CURRENT: Cell<Option<usize>> = Cell::new(None);
+#[thread_local]
+static POINTS_LEFT: Cell<u64> = Cell::new(0);
+/// How many [`Atomically`] the present task has.
+#[thread_local]
+static DEPTH: Cell<u32> = Cell::new(0);
 
 fn scheduler<R>(f: impl FnOnce(&mut Scheduler) -> R) -> R {
-    SCHEDULER.with(|scheduler| f(&mut scheduler.borrow_mut()))
+    f(&mut SCHEDULER.borrow_mut())
 }
 
 fn current() -> usize {
@@ -126,18 +146,31 @@ impl Scheduler {
             return;
         };
         if key.is_some() {
-            self.waiting.retain(|(_, other)| *other != id);
+            let place = self.tasks[id].place;
+            self.waiting.swap_remove(place);
+            if let Some(&(_, moved)) = self.waiting.get(place) {
+                self.tasks[moved].place = place;
+            }
         }
         if let Some(deadline) = deadline {
-            self.timers.remove(&(deadline, id));
+            self.timers.remove(self.timer_place((deadline, id)));
         }
         self.ready.push(id);
     }
 
+    fn timer_place(&self, timer: (u64, usize)) -> usize {
+        self.timers.partition_point(|other| *other > timer)
+    }
+
     fn wake(&mut self, key: Key) {
-        let waits = |(other, _): &&(Key, usize)| other.1 == key.1 && other.0 == key.0;
-        while let Some(&(_, id)) = self.waiting.iter().find(waits) {
-            self.rouse(id);
+        let mut from = 0;
+        while let Some(skipped) = self.waiting[from..].iter().position(|(n, _)| *n == key.1) {
+            from += skipped;
+            let (_, id) = self.waiting[from];
+            match self.tasks[id].asleep {
+                Some((Some(own), _)) if own == key => self.rouse(id),
+                _ => from += 1,
+            }
         }
     }
 
@@ -151,7 +184,7 @@ impl Scheduler {
         self.switches += 1;
         assert!(self.switches < MAX_SWITCHES, "tasks run without end");
         NOW.set(now() + SWITCH);
-        while let Some(&(deadline, id)) = self.timers.first() {
+        while let Some(&(deadline, id)) = self.timers.last() {
             if deadline > now() && !self.ready.is_empty() {
                 break;
             }
@@ -169,7 +202,7 @@ impl Scheduler {
 pub fn run(seed: u64, main: impl FnOnce() + 'static) {
     static USED: AtomicBool = AtomicBool::new(false);
     assert!(!USED.swap(true, SeqCst), "a process makes one run");
-    RANDOM.with_borrow_mut(|random| random.seed(seed));
+    random::seed(seed);
     scheduler(|s| {
         (s.cpus, s.slice) = (pick(&[1, 2, 2, 3]), pick(&[3, 10, 40, 200]));
         s.up.push(Host::OUTSIDE);
@@ -215,6 +248,7 @@ pub fn spawn(host: Host, name: &str, f: impl FnOnce() + 'static) -> TaskId {
             body: Some(body),
             yielder: ptr::null(),
             asleep: None,
+            place: 0,
             depth: 0,
             rests: 0,
             stalled_until: 0,
@@ -251,8 +285,11 @@ fn suspend(asleep: Option<(Option<Key>, Option<u64>)>) {
         match asleep {
             None => s.ready.push(id),
             Some((key, deadline)) => {
-                s.waiting.extend(key.map(|key| (key, id)));
-                s.timers.extend(deadline.map(|deadline| (deadline, id)));
+                s.tasks[id].place = s.waiting.len();
+                s.waiting.extend(key.map(|key| (key.1, id)));
+                if let Some(deadline) = deadline {
+                    (s.timers).insert(s.timer_place((deadline, id)), (deadline, id));
+                }
             }
         }
         let task = &mut s.tasks[id];
@@ -292,6 +329,7 @@ pub fn undisturbed<R>(f: impl FnOnce() -> R) -> R {
 
 /// Panics under a spinlock, under RCU and in an interrupt.
 #[track_caller]
+#[inline]
 pub fn might_sleep() {
     assert!(DEPTH.get() == 0, "sleeps in an atomic section");
 }
@@ -335,6 +373,7 @@ pub struct Atomically(core::marker::PhantomData<*const ()>);
 
 impl Atomically {
     /// Begins the section.
+    #[inline]
     pub fn begin() -> Self {
         DEPTH.set(DEPTH.get() + 1);
         Self(core::marker::PhantomData)
@@ -342,6 +381,7 @@ impl Atomically {
 }
 
 impl Drop for Atomically {
+    #[inline]
     fn drop(&mut self) {
         DEPTH.set(DEPTH.get() - 1);
     }
@@ -447,26 +487,7 @@ pub fn cpus() -> u32 {
 }
 
 /// The time since the run began.
+#[inline]
 pub fn now() -> u64 {
     NOW.get()
-}
-
-/// A number below `limit`.
-pub fn below(limit: u64) -> u64 {
-    RANDOM.with_borrow_mut(|random| random.u64(..limit))
-}
-
-/// True once in `odds` times.
-pub fn one_in(odds: u64) -> bool {
-    below(odds) == 0
-}
-
-/// A number up to `most`, as likely to be a thousandth of that as to be near it.
-pub fn spread(most: u64) -> u64 {
-    below(most + 1) >> below(11)
-}
-
-/// One of `choices`.
-pub fn pick<T: Clone>(choices: &[T]) -> T {
-    choices[below(choices.len() as u64) as usize].clone()
 }

@@ -14,7 +14,7 @@ pub type Tally = BTreeMap<&'static str, u64>;
 
 thread_local! {
     static ON: Cell<bool> = const { Cell::new(false) };
-    static READER: Cell<fn(&str)> = const { Cell::new(|_| ()) };
+    static READER: Cell<fn(&str, &str)> = const { Cell::new(|_, _| ()) };
     static TALLY: RefCell<Tally> = const { RefCell::new(Tally::new()) };
 }
 
@@ -39,8 +39,8 @@ pub fn line(text: Arguments<'_>) {
     });
 }
 
-/// Has `reader` see each line of the kernel's log.
-pub fn read_log(reader: fn(&str)) {
+/// Has `reader` see the module and the text of each line of the kernel's log.
+pub fn read_log(reader: fn(&str, &str)) {
     READER.set(reader);
 }
 
@@ -49,7 +49,7 @@ pub fn log(module: &str, text: Arguments<'_>) {
     let text = sched::undisturbed(|| text.to_string());
     let module = module.split("::").next().unwrap_or(module);
     line(format_args!("{module}: {}", text.trim_end()));
-    READER.get()(&text);
+    READER.get()(module, &text);
 }
 
 /// Counts one more of `what`, and notes it in the trace.
@@ -68,10 +68,10 @@ pub fn tally() -> Tally {
     TALLY.with_borrow(Tally::clone)
 }
 
-/// Adds a formatted line to the trace.
+/// Adds a formatted line to the trace. Its arguments are evaluated only if that is on.
 #[macro_export]
 macro_rules! note {
-    ($($text:tt)+) => { $crate::trace::line(format_args!($($text)+)) };
+    ($($text:tt)+) => { $crate::trace::if_on(|| $crate::trace::line(format_args!($($text)+))) };
 }
 
 #[macro_export]

@@ -7,11 +7,14 @@
 
 #![allow(non_camel_case_types, non_upper_case_globals)]
 
-pub(crate) mod cm;
+mod cm;
+pub(crate) mod manager;
 mod memory;
-pub(crate) mod queues;
+pub(crate) mod network;
+mod pair;
+mod queues;
 mod types;
-mod wire;
+pub(crate) mod wire;
 
 pub(crate) use cm::*;
 pub(crate) use memory::*;

@@ -2,10 +2,7 @@
 
 //! Adding, changing and removing a disk.
 
-use super::{
-    request::{Fate, Slot},
-    Driver, HwQueue, Job, Request, User,
-};
+use super::{queue::Queue, Driver, Job, User};
 use crate::Limits;
 use base::sysfs::{Attr, Dir, Link};
 use core::{
@@ -14,10 +11,10 @@ use core::{
 };
 use kernel::{
     prelude::*,
-    sched::{self, Host, Key},
+    sched::{self, Key},
     sync::Arc,
 };
-use std::{collections::BTreeMap, rc::Rc};
+use std::rc::Rc;
 
 pub struct Major {
     name: &'static CStr,
@@ -62,65 +59,6 @@ pub struct DiskConfig {
     pub backlog: Arc<Backlog>,
 }
 
-/// A [`Driver`] without its type.
-pub(super) trait Operations {
-    fn queue(&self, slot: &Rc<Slot>, queue: HwQueue, more: bool) -> Fate;
-    fn commit(&self, queue: HwQueue);
-    fn poll(&self, queue: usize) -> usize;
-}
-
-impl<D: Driver> Operations for Arc<D> {
-    fn queue(&self, slot: &Rc<Slot>, queue: HwQueue, more: bool) -> Fate {
-        D::queue(self, Request::new(slot, self), queue, more).0
-    }
-
-    fn commit(&self, queue: HwQueue) {
-        D::commit(self, queue);
-    }
-
-    fn poll(&self, queue: usize) -> usize {
-        D::poll(self, queue)
-    }
-}
-
-/// The side of a disk that its users see, which they may keep after it is removed.
-pub(super) struct Queue {
-    pub(super) limits: Limits,
-    pub(super) read_only: bool,
-    pub(super) depth: usize,
-    pub(super) poll_queues: usize,
-    key: Key,
-    /// `None` once no more requests are taken.
-    pub(super) driver: RefCell<Option<Rc<dyn Operations>>>,
-    pub(super) sectors: Cell<u64>,
-    pub(super) busy_tags: Cell<usize>,
-    pub(super) paused: Cell<bool>,
-    pub(super) refuses_opens: Cell<bool>,
-    pub(super) users: Cell<usize>,
-    pub(super) tenancy: Cell<u32>,
-}
-
-thread_local! {
-    // Dropping a queue runs the driver's code, which only a task may.
-    static QUEUES: &'static RefCell<BTreeMap<(Host, String), Rc<Queue>>> = Box::leak(Box::default());
-}
-
-impl Queue {
-    /// Finds the present host's disk with that directory in sysfs.
-    pub(super) fn find(path: &str) -> Option<Rc<Self>> {
-        QUEUES.with(|all| all.borrow().get(&(sched::host(), path.into())).cloned())
-    }
-
-    /// Is woken by whatever a user of the disk may be waiting for.
-    pub(super) fn key(&self) -> Key {
-        self.key
-    }
-
-    pub(super) fn restart(&self) {
-        sched::wake(self.key);
-    }
-}
-
 pub struct Disk<D: Driver> {
     index: u32,
     path: String,
@@ -152,9 +90,9 @@ impl<D: Driver> Disk<D> {
             paused: Cell::new(false),
             refuses_opens: Cell::new(false),
             users: Cell::new(0),
-            tenancy: Cell::new(0),
+            tenancy: Rc::default(),
         });
-        QUEUES.with(|all| (all.borrow_mut()).insert((sched::host(), path.clone()), queue));
+        Queue::register(&path, Some(queue));
         // The scan for partitions, which may fail.
         User::open(&path, false)?.run(&mut [Job::read(0, 8)], false, |_, _, _| ());
         Ok(Self {
@@ -229,9 +167,9 @@ impl<D: Driver> Drop for Disk<D> {
         let driver = queue.driver.take();
         self.set_paused(false);
         while queue.busy_tags.get() != 0 {
-            sched::wait(queue.key(), None);
+            sched::wait(queue.key, None);
         }
         drop(driver);
-        QUEUES.with(|all| all.borrow_mut().remove(&(sched::host(), self.path.clone())));
+        Queue::register(&self.path, None);
     }
 }

@@ -2,20 +2,31 @@
 
 //! Requests, from dispatch to their end.
 
-use super::{disk::Queue, Driver, Outcome};
+use super::{Driver, Outcome};
 use crate::{Io, Operation};
 use base::payload::{Lender, Payload, Segment};
 use core::{
-    cell::{Cell, UnsafeCell},
+    cell::{Cell, RefCell, UnsafeCell},
     marker::PhantomData,
     ops::Deref,
     ptr::NonNull,
 };
-use kernel::{page::PAGE_SIZE, prelude::*, sched, sync::Arc};
+use kernel::{
+    page::PAGE_SIZE,
+    prelude::*,
+    sched::{self, Key},
+    sync::Arc,
+};
 use std::rc::Rc;
 
 #[repr(align(4096))]
 struct Page(UnsafeCell<[u8; PAGE_SIZE]>);
+
+thread_local! {
+    /// The C library is slow to align them.
+    #[allow(clippy::vec_box, reason = "each is lent by itself")]
+    static FREE_PAGES: RefCell<Vec<Box<Page>>> = const { RefCell::new(Vec::new()) };
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
@@ -29,23 +40,34 @@ pub(super) enum Stage {
 
 /// A request as the block layer has it.
 pub(super) struct Slot {
-    pub(super) queue: Rc<Queue>,
-    pub(super) io: Io,
+    /// Those of its disk.
+    key: Key,
+    tenancy: Rc<Cell<u32>>,
+    io: Io,
+    fails_fast: bool,
     pub(super) stage: Cell<Stage>,
     /// Scattered, as those of the page cache are.
     pages: Vec<Box<Page>>,
 }
 
 impl Slot {
-    pub(super) fn new(queue: Rc<Queue>, io: Io, data: &[u8]) -> Rc<Self> {
+    pub(super) fn new(
+        (key, tenancy): (Key, Rc<Cell<u32>>),
+        io: Io,
+        fails_fast: bool,
+        data: &[u8],
+    ) -> Rc<Self> {
         let page = |part: &[u8]| {
-            let mut page = Box::new(Page(UnsafeCell::new([0; PAGE_SIZE])));
+            let page = FREE_PAGES.with_borrow_mut(Vec::pop);
+            let mut page = page.unwrap_or_else(|| Box::new(Page(UnsafeCell::new([0; PAGE_SIZE]))));
             page.0.get_mut()[..part.len()].copy_from_slice(part);
             page
         };
         Rc::new(Self {
-            queue,
+            key,
+            tenancy,
             io,
+            fails_fast,
             stage: Cell::new(Stage::Queued),
             pages: data.chunks(PAGE_SIZE).map(page).collect(),
         })
@@ -62,6 +84,12 @@ impl Slot {
     }
 }
 
+impl Drop for Slot {
+    fn drop(&mut self) {
+        FREE_PAGES.with_borrow_mut(|free| free.append(&mut self.pages));
+    }
+}
+
 pub struct Command<'r>(&'r Rc<Slot>);
 
 impl Command<'_> {
@@ -70,7 +98,7 @@ impl Command<'_> {
     }
 
     pub fn fails_fast(&self) -> bool {
-        false
+        self.0.fails_fast
     }
 
     pub fn start_time_ns(&self) -> Option<u64> {
@@ -79,7 +107,7 @@ impl Command<'_> {
 
     pub fn tenancy(&self) -> u32 {
         sched::point();
-        self.0.queue.tenancy.get()
+        self.0.tenancy.get()
     }
 }
 
@@ -163,7 +191,7 @@ unsafe impl<D: Driver> Lender for Loan<D> {
     }
 
     fn len(&self) -> usize {
-        self.slot.io.bytes as usize
+        usize::from(self.slot.io.operation.has_data()) * self.slot.io.bytes as usize
     }
 
     fn is_writable(&self) -> bool {
@@ -185,13 +213,13 @@ unsafe impl<D: Driver> Lender for Loan<D> {
         // SAFETY: It is from `into_raw`, and is not used again.
         let Self { slot, driver, note } = *unsafe { Box::from_raw(raw.cast().as_ptr()) };
         assert!(slot.stage.get() == Stage::Lent, "a request ends twice");
-        slot.queue.restart();
+        sched::wake(slot.key);
         let outcome = driver.completed(&Command(&slot), note, result);
         drop(driver);
         slot.stage.set(match outcome {
             Outcome::End(result) => Stage::Ended(result),
             Outcome::Retry => Stage::Queued,
         });
-        sched::wake(slot.queue.key());
+        sched::wake(slot.key);
     }
 }

@@ -3,7 +3,7 @@
 //! A program that has a disk open, together with what blk-mq does for its requests.
 
 use super::{
-    disk::{Operations, Queue},
+    queue::{Operations, Queue},
     request::{Fate, Slot, Stage},
     HwQueue,
 };
@@ -16,11 +16,13 @@ use kernel::{
 };
 use std::rc::Rc;
 
-/// A read, a write or a flush.
+/// A request as a program makes it.
 pub struct Job {
     pub operation: Operation,
     pub sector: u64,
     pub fua: bool,
+    /// As those of dm-multipath do.
+    pub fails_fast: bool,
     /// What is to be written, or what has been read.
     pub data: Vec<u8>,
 }
@@ -38,7 +40,16 @@ impl Job {
             operation: Operation::Write,
             sector,
             fua,
+            fails_fast: false,
             data,
+        }
+    }
+
+    /// A discard, or a write of zeroes.
+    pub fn without_data(operation: Operation, sector: u64, sectors: usize) -> Self {
+        Self {
+            operation,
+            ..Self::write(sector, vec![0; sectors * SECTOR], false)
         }
     }
 
@@ -78,6 +89,10 @@ impl User {
     pub fn max_sectors(&self) -> usize {
         let limits = &self.0.limits;
         (limits.max_hw_sectors as usize).min(usize::from(limits.max_segments) * 8)
+    }
+
+    pub fn sectors(&self) -> u64 {
+        self.0.sectors.get()
     }
 
     /// Whether writes are volatile until a flush.
@@ -142,7 +157,7 @@ impl User {
             if any || has_tag || is_back || (active.is_empty() && next == jobs.len()) {
                 continue;
             }
-            sched::wait(queue.key(), must_look_again.then(|| sched::now() + pause));
+            sched::wait(queue.key, must_look_again.then(|| sched::now() + pause));
             pause = (2 * pause).min(200 * MS);
         }
     }
@@ -178,7 +193,17 @@ impl User {
             preflush: job.operation == Operation::Flush,
             no_unmap: false,
         };
-        Slot::new(self.0.clone(), io, &job.data)
+        let data = if job.operation.has_data() {
+            &job.data[..]
+        } else {
+            &[]
+        };
+        Slot::new(
+            (self.0.key, self.0.tenancy.clone()),
+            io,
+            job.fails_fast,
+            data,
+        )
     }
 
     fn is_due(&self, slot: &Slot) -> bool {

@@ -1,316 +1,28 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The connection manager. Its messages take the same routes as data, and are retried for a time.
+//! The calls of `rdma_cm`.
 
-use super::{queues::number_of, *};
-use crate::fabric::{Address, Route};
+use super::{
+    manager::{manager, send, Id, Manager, Request, State},
+    network::{Address, Route},
+    queues::{create_pair, number_of},
+    types::*,
+    wire::queues,
+};
 use core::ffi::{c_int, c_void};
 use kernel::{
     error::code::*,
-    sched::{self, Host, MS, SECOND, US},
+    sched::{self, Host, MS, US},
 };
-use std::collections::VecDeque;
 
-/// For how long a message is sent again.
-const PATIENCE: u64 = 20 * SECOND;
 /// The private data of a request is padded to this.
 const REQUEST_DATA: usize = 56;
-
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Idle,
-    Listening(u16),
-    /// Active, and waiting for the reply.
-    Asking,
-    /// Passive, before the answer and after it.
-    Asked,
-    Accepted,
-    Connected,
-    /// It has sent a disconnect request, or has got one.
-    Leaving,
-    Left,
-    Closed,
-}
-
-struct Event {
-    kind: u32,
-    status: u32,
-    data: Vec<u8>,
-}
-
-struct Id {
-    raw: *mut rdma_cm_id,
-    host: Host,
-    state: State,
-    route: Option<Route>,
-    peer: Option<usize>,
-    /// The listener, until the handler of the request has returned.
-    parent: Option<usize>,
-    pair: Option<usize>,
-    events: VecDeque<Event>,
-    handling: bool,
-    destroyed: bool,
-}
-
-#[derive(Clone)]
-pub(crate) struct Request {
-    from: Option<usize>,
-    route: Route,
-    port: u16,
-    data: Vec<u8>,
-}
-
-#[derive(Default)]
-pub(crate) struct Manager {
-    ids: Vec<Id>,
-    requests: Vec<Request>,
-}
-
-state!(pub(crate) fn manager() -> Manager);
-
-fn socket_address(address: Address, port: u16) -> sockaddr {
-    let ([a, b], [c, d]) = ((AF_INET as u16).to_ne_bytes(), port.to_be_bytes());
-    let [e, f, g, h] = address.ip().octets();
-    let mut storage = sockaddr::default();
-    storage[0] = u64::from_ne_bytes([a, b, c, d, e, f, g, h]);
-    storage
-}
 
 /// The family, the port, and the address if it is IPv4.
 fn parts(address: &sockaddr) -> (u32, u16, [u8; 4]) {
     let [a, b, c, d, ip @ ..] = address[0].to_ne_bytes();
     let family = u16::from_ne_bytes([a, b]).into();
     (family, u16::from_be_bytes([c, d]), ip)
-}
-
-fn adapter() -> *mut ib_device {
-    let mut name = [0; 64];
-    name[..4].copy_from_slice(b"sim0");
-    leak(ib_device {
-        name,
-        attrs: ib_device_attr {
-            device_cap_flags: ib_device_cap_flags_IB_DEVICE_MEM_MGT_EXTENSIONS.into(),
-            max_qp_wr: 1 << 15,
-            max_cqe: 1 << 20,
-            max_send_sge: 30,
-            max_fast_reg_page_list_len: 512,
-            max_qp_rd_atom: 16,
-        },
-        ops: ib_device_ops::default(),
-        num_comp_vectors: sched::cpus() as i32,
-    })
-}
-
-thread_local! {
-    /// Machines do not compare their adapters, so one does for all.
-    static ADAPTER: *mut ib_device = adapter();
-}
-
-/// Has `arrive` run once a message has crossed `route`, or else `lost` when it is given up.
-fn send(
-    route: Route,
-    arrive: impl FnOnce(&mut Manager) + 'static,
-    lost: impl FnOnce(&mut Manager) + 'static,
-) {
-    let deadline = sched::now() + PATIENCE;
-    sched::spawn(Host::OUTSIDE, "cm", move || {
-        sched::sleep(sched::spread(2 * MS));
-        while !route.is_passable() {
-            if sched::now() >= deadline {
-                return manager(lost);
-            }
-            sched::sleep(100 * MS + sched::below(400 * MS));
-        }
-        manager(arrive)
-    });
-}
-
-/// Calls the handler of id `number` with each of its events.
-fn handle_events(number: usize) {
-    let next = |m: &mut Manager| {
-        let id = &mut m.ids[number];
-        let event = id.events.pop_front().filter(|_| !id.destroyed);
-        id.handling = event.is_some();
-        event.map(|event| (id.raw, event))
-    };
-    while let Some((raw, event)) = manager(next) {
-        let conn = rdma_conn_param {
-            private_data: event.data.as_ptr().cast(),
-            private_data_len: event.data.len() as u8,
-            ..Default::default()
-        };
-        let mut report = rdma_cm_event {
-            event: event.kind,
-            status: event.status as c_int,
-            param: rdma_cm_param { conn },
-        };
-        // SAFETY: Destroying the id, or the listener of a request, waits for this.
-        let refused = unsafe { (*raw).event_handler.expect("a handler")(raw, &mut report) } != 0;
-        manager(|m| {
-            m.ids[number].parent = None;
-            if refused {
-                m.destroy(number);
-            }
-        });
-    }
-}
-
-impl Manager {
-    fn add(&mut self, host: Host, mut raw: rdma_cm_id) -> usize {
-        raw.number = self.ids.len();
-        self.ids.push(Id {
-            raw: leak(raw),
-            host,
-            state: State::Idle,
-            route: None,
-            peer: None,
-            parent: None,
-            pair: None,
-            events: VecDeque::new(),
-            handling: false,
-            destroyed: false,
-        });
-        raw.number
-    }
-
-    fn bind(&mut self, number: usize, route: Route, ports: (u16, u16)) {
-        self.ids[number].route = Some(route);
-        // SAFETY: It is never freed, and no task runs meanwhile.
-        let raw = unsafe { &mut *self.ids[number].raw };
-        (raw.device, raw.port_num) = (ADAPTER.with(|adapter| *adapter), 1);
-        raw.route.addr.src_addr = socket_address(route.from, ports.0);
-        raw.route.addr.dst_addr = socket_address(route.to, ports.1);
-    }
-
-    fn raise(&mut self, number: usize, kind: u32, status: u32, data: Vec<u8>) {
-        let id = &mut self.ids[number];
-        id.events.push_back(Event { kind, status, data });
-        if !core::mem::replace(&mut id.handling, true) {
-            sched::spawn(id.host, "cm", move || handle_events(number));
-        }
-    }
-
-    /// If id `number` is in one of the states `from`, moves it to `to` and raises `event`.
-    fn step(&mut self, number: usize, from: &[State], to: State, event: u32, data: &[u8]) -> bool {
-        let id = &mut self.ids[number];
-        let applies = from.contains(&id.state) && sched::is_up(id.host);
-        if applies {
-            id.state = to;
-            self.raise(number, event, 0, data.into());
-        }
-        applies
-    }
-
-    fn unreachable(&mut self, number: usize) {
-        let event = rdma_cm_event_type_RDMA_CM_EVENT_UNREACHABLE;
-        let connecting = [State::Asking, State::Accepted];
-        self.step(number, &connecting, State::Closed, event, &[]);
-    }
-
-    fn reject(route: Route, to: Option<usize>, reason: u32, data: Vec<u8>) {
-        let Some(to) = to else { return };
-        let arrive = move |m: &mut Self| {
-            if matches!(m.ids[to].state, State::Asking | State::Accepted) {
-                m.ids[to].state = State::Closed;
-                m.raise(to, rdma_cm_event_type_RDMA_CM_EVENT_REJECTED, reason, data);
-            }
-        };
-        send(route, arrive, move |m| m.unreachable(to));
-    }
-
-    fn request_arrives(&mut self, request: Request) {
-        let (route, host) = (
-            request.route.back(),
-            sched::running(request.route.to.machine),
-        );
-        let listens = |id: &Id| id.state == State::Listening(request.port) && Some(id.host) == host;
-        let Some(listener) = self.ids.iter().position(listens) else {
-            let reason = ib_cm_rej_reason_IB_CM_REJ_INVALID_SERVICE_ID;
-            return Self::reject(route, request.from, reason, Vec::new());
-        };
-        // SAFETY: It is never freed.
-        let inherited = unsafe { *self.ids[listener].raw };
-        let number = self.add(self.ids[listener].host, inherited);
-        self.bind(number, route, (request.port, 0));
-        let id = &mut self.ids[number];
-        (id.state, id.peer, id.parent) = (State::Asked, request.from, Some(listener));
-        let event = rdma_cm_event_type_RDMA_CM_EVENT_CONNECT_REQUEST;
-        self.raise(number, event, 0, request.data);
-    }
-
-    /// Delivers some earlier connect request again.
-    pub(crate) fn repeat_request(&mut self) {
-        if !self.requests.is_empty() {
-            let mut request = sched::pick(&self.requests);
-            request.from = None;
-            send(request.route, |m| m.request_arrives(request), |_| ());
-        }
-    }
-
-    fn reply_arrives(&mut self, passive: usize, data: &[u8]) {
-        let event = rdma_cm_event_type_RDMA_CM_EVENT_ESTABLISHED;
-        let route = self.ids[passive].route.expect("a route").back();
-        let active = (self.ids[passive].peer)
-            .filter(|active| self.step(*active, &[State::Asking], State::Connected, event, data));
-        let Some(active) = active else {
-            let reason = ib_cm_rej_reason_IB_CM_REJ_TIMEOUT;
-            return Self::reject(route, Some(passive), reason, Vec::new());
-        };
-        self.ids[active].peer = Some(passive);
-        self.join_pairs(active);
-        let ready = move |m: &mut Self| {
-            m.step(passive, &[State::Accepted], State::Connected, event, &[]);
-        };
-        send(route, ready, move |m| m.unreachable(passive));
-    }
-
-    fn join_pairs(&self, number: usize) {
-        let id = &self.ids[number];
-        let peer = id.peer.and_then(|peer| self.ids[peer].pair);
-        let (pair, route) = id.pair.zip(id.route).expect("a queue pair");
-        queues(|q| q.pairs[pair].peer = Some((peer, route)));
-    }
-
-    fn confirm_disconnect(route: Route, to: usize) {
-        let end = move |m: &mut Self| {
-            let event = rdma_cm_event_type_RDMA_CM_EVENT_DISCONNECTED;
-            m.step(to, &[State::Leaving], State::Closed, event, &[]);
-        };
-        send(route, end, |_| ());
-    }
-
-    fn disconnect(&mut self, number: usize) {
-        let id = &mut self.ids[number];
-        let Some((peer, route)) = id.peer.zip(id.route) else {
-            return;
-        };
-        match id.state {
-            State::Connected => id.state = State::Leaving,
-            State::Left => {
-                id.state = State::Closed;
-                return Self::confirm_disconnect(route, peer);
-            }
-            _ => return,
-        }
-        let arrive = move |m: &mut Self| {
-            let event = rdma_cm_event_type_RDMA_CM_EVENT_DISCONNECTED;
-            let open = [State::Accepted, State::Connected];
-            if !m.step(peer, &open, State::Left, event, &[]) {
-                Self::confirm_disconnect(route.back(), number);
-            }
-        };
-        send(route, arrive, |_| ());
-    }
-
-    fn destroy(&mut self, number: usize) {
-        self.disconnect(number);
-        let id = &mut self.ids[number];
-        if let (State::Asked | State::Accepted, Some(route)) = (id.state, id.route) {
-            let reason = ib_cm_rej_reason_IB_CM_REJ_TIMEOUT;
-            Self::reject(route, id.peer, reason, Vec::new());
-        }
-        (id.state, id.destroyed) = (State::Closed, true);
-    }
 }
 
 fn id_number(id: *mut rdma_cm_id) -> usize {
@@ -380,7 +92,7 @@ pub(crate) unsafe fn rdma_listen(id: *mut rdma_cm_id, _backlog: c_int) -> c_int 
 
 pub(crate) unsafe fn rdma_resolve_addr(
     id: *mut rdma_cm_id,
-    _from: *mut sockaddr,
+    from: *mut sockaddr,
     to: *mut sockaddr,
     timeout_ms: usize,
 ) -> c_int {
@@ -394,6 +106,14 @@ pub(crate) unsafe fn rdma_resolve_addr(
         from: Address { machine, ..to },
         to,
     };
+    // SAFETY: The caller passes an address, which may have no family.
+    let (family, _, source) = parts(unsafe { &*from });
+    if family != 0 && Address::of(source) != Some(route.from) {
+        return EADDRNOTAVAIL.to_errno();
+    }
+    if !route.from.has_adapter() {
+        return ENODEV.to_errno();
+    }
     // The neighbour's entry may be cached.
     let known = sched::one_in(2) || (route.is_passable() && route.back().is_passable());
     sched::spawn(Host::OUTSIDE, "cm", move || {
@@ -406,6 +126,10 @@ pub(crate) unsafe fn rdma_resolve_addr(
         };
         sched::sleep(pause);
         manager(|m| {
+            let event = match route.from.has_adapter() {
+                true => event,
+                false => rdma_cm_event_type_RDMA_CM_EVENT_ADDR_ERROR,
+            };
             m.bind(number, route, (0, port));
             m.raise(number, event, 0, Vec::new());
         });
@@ -432,7 +156,7 @@ pub(crate) unsafe fn rdma_create_qp(
         return ENOMEM.to_errno();
     }
     // SAFETY: The caller passes attributes.
-    let qp = queues::create_pair(pd, unsafe { &*attributes });
+    let qp = create_pair(pd, unsafe { &*attributes });
     // SAFETY: It is never freed, and no task runs meanwhile.
     unsafe { (*id).qp = qp };
     manager(|m| m.ids[number].pair = Some(number_of(qp)));

@@ -3,55 +3,16 @@
 //! Queue pairs and completion queues, as the software that posts and polls sees them.
 
 use super::{
-    wire::{Action, Pair, Receive, Work},
+    pair::{copy_out, Action, Pair, Receive, Work},
+    wire::{self, completion_key, queues, Completions},
     *,
 };
 use core::ffi::{c_int, c_void};
 use kernel::{
     error::code::ENOMEM,
-    sched::{self, Atomically, Host, Key, TaskId, US},
+    sched::{self, Atomically, Host, US},
 };
 use std::collections::VecDeque;
-
-/// A work request keeps its place in its queue until such an entry has been polled.
-pub(super) struct Entry {
-    pub(super) completion: ib_wc,
-    pub(super) pair: usize,
-    pub(super) sends: usize,
-    pub(super) receives: usize,
-}
-
-struct Completions {
-    raw: *mut ib_cq,
-    size: usize,
-    entries: VecDeque<Entry>,
-    /// `None` if it is polled directly.
-    task: Option<TaskId>,
-    handling: bool,
-    freed: bool,
-}
-
-#[derive(Default)]
-pub(crate) struct Queues {
-    pub(super) pairs: Vec<Pair>,
-    completions: Vec<Completions>,
-}
-
-state!(pub(crate) fn queues() -> Queues);
-
-fn completion_key(cq: usize) -> Key {
-    Key::new("a completion", cq)
-}
-
-impl Queues {
-    pub(super) fn complete(&mut self, entry: Entry) {
-        let number = self.pairs[entry.pair].cq;
-        let cq = &mut self.completions[number];
-        assert!(cq.entries.len() < cq.size, "a completion queue overflows");
-        cq.entries.push_back(entry);
-        sched::wake(completion_key(number));
-    }
-}
 
 /// Handles the next completion, if there is one.
 fn handle_one(number: usize) -> bool {
@@ -189,7 +150,7 @@ unsafe fn read_work(raw: *const ib_send_wr, pair: &Pair) -> Work {
     // SAFETY: A work request has that many.
     let source = unsafe { pieces(wr.sg_list, wr.num_sge, (!is_inline).then_some(pair.lkey)) };
     // SAFETY: The poster of an inline request lends its memory for the call.
-    let inline = is_inline.then(|| unsafe { wire::copy_out(&source) });
+    let inline = is_inline.then(|| unsafe { copy_out(&source) });
     let inline_len = inline.as_ref().map_or(0, Vec::len);
     assert!(inline_len <= pair.cap.max_inline_data as usize);
     let with_immediate = [

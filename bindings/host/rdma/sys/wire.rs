@@ -2,95 +2,48 @@
 
 //! What an adapter does with a queue pair's work: it sends, delivers, acknowledges and flushes.
 
-use super::{dma_data_direction::*, queues::Entry, *};
-use crate::fabric::{self, Route};
+use super::{
+    dma_data_direction::*,
+    memory::{check_mapped, translate},
+    network::{self, Route},
+    pair::{Action, Pair, Posted, State},
+    state,
+    types::*,
+};
 use kernel::{
-    sched::{self, Host, Key, MS, US},
+    sched::{self, Key, TaskId, MS},
     trace::{count, count_silently},
 };
 use std::collections::VecDeque;
 
-#[derive(Clone, Copy)]
-pub(super) enum Action {
-    Send,
-    /// To a key and an address.
-    Write(u32, u64),
-    /// A key, its first address and its rights.
-    Register(u32, u64, u32),
-    Invalidate(u32),
+/// A work request keeps its place in its queue until such an entry has been polled.
+pub(super) struct Entry {
+    pub(super) completion: ib_wc,
+    pub(super) pair: usize,
+    pub(super) sends: usize,
+    pub(super) receives: usize,
 }
 
-pub(super) struct Work {
-    pub(super) cqe: *mut ib_cqe,
-    pub(super) signalled: bool,
-    pub(super) action: Action,
-    pub(super) immediate: Option<u32>,
-    pub(super) source: Vec<(u64, u32)>,
-    pub(super) inline: Option<Vec<u8>>,
+pub(super) struct Completions {
+    pub(super) raw: *mut ib_cq,
+    pub(super) size: usize,
+    pub(super) entries: VecDeque<Entry>,
+    /// `None` if it is polled directly.
+    pub(super) task: Option<TaskId>,
+    pub(super) handling: bool,
+    pub(super) freed: bool,
 }
 
-pub(super) struct Receive {
-    pub(super) cqe: *mut ib_cqe,
-    pub(super) place: Vec<(u64, u32)>,
+#[derive(Default)]
+pub(crate) struct Queues {
+    pub(super) pairs: Vec<Pair>,
+    pub(super) completions: Vec<Completions>,
 }
 
-struct Posted {
-    work: Work,
-    /// When it may take its next step.
-    due: u64,
-    /// How long each step takes.
-    pace: u64,
-}
+state!(pub(crate) fn queues() -> Queues);
 
-/// It can outlive its sender.
-struct Packet {
-    action: Action,
-    immediate: Option<u32>,
-    bytes: Vec<u8>,
-    due: u64,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Working,
-    /// It touches no more memory, and flushes its queues at that time.
-    Failed(u64),
-    Destroyed,
-}
-
-pub(super) struct Pair {
-    host: Host,
-    pd: *mut ib_pd,
-    pub(super) lkey: u32,
-    pub(super) cq: usize,
-    pub(super) cap: ib_qp_cap,
-    state: State,
-    /// The other queue pair, which a stale connect request lacks, and the way there.
-    pub(super) peer: Option<(Option<usize>, Route)>,
-    /// The first `started` of these have been carried out or sent.
-    sends: VecDeque<Posted>,
-    started: usize,
-    /// How many of those that were sent have arrived, and await their acknowledgement.
-    arrived: usize,
-    /// Since when the oldest has had no answer.
-    silent_since: u64,
-    unsignalled: usize,
-    wire: VecDeque<Packet>,
-    receives: VecDeque<Receive>,
-    pub(super) sends_held: usize,
-    pub(super) receives_held: usize,
-}
-
-/// # Safety
-///
-/// The pieces must be readable.
-pub(super) unsafe fn copy_out(pieces: &[(u64, u32)]) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    for &(address, len) in pieces {
-        // SAFETY: The caller says so, and no task runs meanwhile.
-        bytes.extend_from_slice(unsafe { core::slice::from_raw_parts(address as _, len as _) });
-    }
-    bytes
+pub(super) fn completion_key(cq: usize) -> Key {
+    Key::new("a completion", cq)
 }
 
 fn copy_in(mut bytes: &[u8], places: &[(u64, u32)]) {
@@ -102,97 +55,6 @@ fn copy_in(mut bytes: &[u8], places: &[(u64, u32)]) {
         bytes = rest;
     }
     assert!(bytes.is_empty(), "a message is longer than its buffer");
-}
-
-impl Work {
-    fn bytes(&self) -> Vec<u8> {
-        self.inline.clone().unwrap_or_else(|| {
-            (self.source.iter()).for_each(|piece| check_mapped(*piece, DMA_TO_DEVICE));
-            // SAFETY: Memory stays allocated while it is mapped.
-            unsafe { copy_out(&self.source) }
-        })
-    }
-
-    fn is_local(&self) -> bool {
-        matches!(self.action, Action::Register(..) | Action::Invalidate(_))
-    }
-}
-
-impl Pair {
-    pub(super) fn new(pd: *mut ib_pd, lkey: u32, cq: usize, cap: ib_qp_cap) -> Self {
-        Self {
-            host: sched::host(),
-            pd,
-            lkey,
-            cq,
-            cap,
-            state: State::Working,
-            peer: None,
-            sends: VecDeque::new(),
-            started: 0,
-            arrived: 0,
-            silent_since: 0,
-            unsignalled: 0,
-            wire: VecDeque::new(),
-            receives: VecDeque::new(),
-            sends_held: 0,
-            receives_held: 0,
-        }
-    }
-
-    pub(super) fn post(&mut self, work: Work, at_once: bool) {
-        assert!(self.state != State::Destroyed && self.peer.is_some());
-        self.sends_held += 1;
-        let size = self.cap.max_send_wr as usize;
-        assert!(self.sends_held <= size, "a send queue overflows");
-        if self.sends_held + 1 == size {
-            count_silently("a send queue is full");
-        }
-        let pace = if at_once { 0 } else { sched::spread(100 * US) };
-        let due = sched::now() + pace;
-        self.sends.push_back(Posted { work, due, pace });
-    }
-
-    pub(super) fn post_receive(&mut self, receive: Receive) {
-        assert!(self.state != State::Destroyed);
-        self.receives_held += 1;
-        let size = self.cap.max_recv_wr as usize;
-        assert!(self.receives_held <= size, "a receive queue overflows");
-        self.receives.push_back(receive);
-    }
-
-    pub(super) fn is_flushed(&self) -> bool {
-        self.sends.is_empty() && self.receives.is_empty()
-    }
-
-    fn works(&self) -> bool {
-        self.state == State::Working && sched::is_up(self.host)
-    }
-
-    /// Starts what is due, and returns when the next is.
-    fn start(&mut self) -> Option<u64> {
-        while let Some(posted) = self.sends.get_mut(self.started) {
-            if posted.due > sched::now() {
-                return Some(posted.due);
-            }
-            posted.due = sched::now() + posted.pace;
-            match posted.work.action {
-                Action::Register(key, start, access) => open_region(self.pd, key, start, access),
-                Action::Invalidate(key) => close_region(self.pd, key),
-                action @ (Action::Send | Action::Write(..)) => self.wire.push_back(Packet {
-                    action,
-                    immediate: posted.work.immediate,
-                    bytes: posted.work.bytes(),
-                    due: posted.due,
-                }),
-            }
-            if self.started == 0 {
-                self.silent_since = sched::now();
-            }
-            self.started += 1;
-        }
-        None
-    }
 }
 
 fn key(pair: usize) -> Key {
@@ -220,6 +82,14 @@ pub(super) fn run(number: usize) {
 }
 
 impl Queues {
+    fn complete(&mut self, entry: Entry) {
+        let number = self.pairs[entry.pair].cq;
+        let cq = &mut self.completions[number];
+        assert!(cq.entries.len() < cq.size, "a completion queue overflows");
+        cq.entries.push_back(entry);
+        sched::wake(completion_key(number));
+    }
+
     /// Does all that is due, and returns when more is.
     pub(super) fn advance(&mut self, number: usize) -> Option<u64> {
         let works = self.pairs[number].works();
@@ -309,7 +179,7 @@ impl Queues {
             if !posted.work.is_local() {
                 let (_, route) = pair.peer?;
                 let answered = (pair.arrived != 0).then(|| posted.due.max(route.back().open_at()));
-                let given_up = pair.silent_since + fabric::retry_time();
+                let given_up = pair.silent_since + network::retry_time();
                 if answered.is_none_or(|at| at > now) {
                     if given_up > now {
                         return Some(answered.map_or(given_up, |at| at.min(given_up)));
@@ -371,7 +241,7 @@ impl Queues {
     pub(crate) fn fail(&mut self, number: usize) {
         let pair = &mut self.pairs[number];
         if pair.state == State::Working {
-            pair.state = State::Failed(sched::now() + sched::spread(fabric::flush_time()));
+            pair.state = State::Failed(sched::now() + sched::spread(network::flush_time()));
             if sched::one_in(2) {
                 let kept = sched::below(pair.wire.len() as u64 + 1);
                 pair.wire.truncate(kept as usize);
