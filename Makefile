@@ -17,7 +17,7 @@ rnbdctl := $(or $(CARGO_TARGET_DIR),target)/release/rnbdctl
 unless-built = $(if $(wildcard $1),,$2)
 
 .PHONY: modules install uninstall tools install-tools uninstall-tools deb dist clean \
-	rustdoc rust-analyzer demo test test-debug test-install soak bench lint help
+	rustdoc rust-analyzer demo test test-debug test-install coverage soak bench lint help
 .NOTPARALLEL:
 
 modules:
@@ -62,6 +62,9 @@ test-debug:
 test-install:
 	@selftests/install/run
 
+coverage:
+	@selftests/schedules/coverage
+
 soak:
 	@selftests/soak
 
@@ -91,6 +94,7 @@ help:
 	@echo 'make test             run the test suite'
 	@echo 'make test-debug       run it on a kernel with KASAN, lockdep and kmemleak'
 	@echo "make test-install     test the packages and the manual on Debian's own kernel"
+	@echo 'make coverage         say how much of the drivers the host tests execute'
 	@echo 'make soak             run the long randomised tests'
 	@echo 'make bench            compare with the C modules and NVMe over RDMA'
 	@echo 'make lint             run rustfmt, clippy, shellcheck and the source checks'
