@@ -6,11 +6,13 @@
 //! fills it up.
 
 use crate::proto::MAX_SEGMENTS;
-use kernel::prelude::*;
+use kernel::{page::PAGE_SIZE, prelude::*};
 use rdma::{DmaPayload, ProtectionDomain};
 
 pub(crate) type Region = KBox<DmaPayload>;
 
+/// NFS takes its headers off this, and rounds down to a power of two.
+pub(crate) const MAX_PAYLOAD: usize = (1 << 20) + PAGE_SIZE;
 /// The most that one RPC uses: a chunk each way.
 pub(crate) const PER_RPC: usize = 2 * MAX_SEGMENTS;
 static_assert!(PER_RPC <= sunrpc::MAX_LOANS);
@@ -22,11 +24,11 @@ const PAGE: usize = 4096;
 /// The longest piece of a message that one region takes on that device.
 ///
 /// One region for a whole payload lets the server invalidate it.
-pub(crate) fn region_len(domain: &ProtectionDomain, payload: usize) -> Option<usize> {
+pub(crate) fn region_len(domain: &ProtectionDomain) -> Option<usize> {
     // A piece that begins inside a page ends in one more.
-    let len = (domain.limits().region_pages.saturating_sub(1) * PAGE).min(payload);
+    let len = (domain.limits().region_pages.saturating_sub(1) * PAGE).min(MAX_PAYLOAD);
     // A chunk also has a head and a tail.
-    (len * (MAX_SEGMENTS - 2) >= payload).then_some(len)
+    (len * (MAX_SEGMENTS - 2) >= MAX_PAYLOAD).then_some(len)
 }
 
 pub(crate) fn new_region(domain: &ProtectionDomain, len: usize) -> Result<Region> {

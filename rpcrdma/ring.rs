@@ -18,7 +18,7 @@ use sunrpc::Outgoing;
 const SLACK: usize = 32;
 
 struct Context {
-    window: DmaBuffer,
+    buffer: DmaBuffer,
     /// It is in use until that many work requests have been retired.
     busy_until: u64,
 }
@@ -35,9 +35,9 @@ impl Ring {
     pub(crate) fn new(domain: &ProtectionDomain, depth: usize) -> Result<Self> {
         let count = depth / 4 + SLACK;
         let mut contexts = KVVec::with_capacity(count, GFP_KERNEL)?;
-        for window in DmaBuffer::many(domain, count, INLINE, Direction::Outgoing)? {
+        for buffer in DmaBuffer::many(domain, count, INLINE, Direction::Outgoing)? {
             let busy_until = 0;
-            contexts.push(Context { window, busy_until }, GFP_KERNEL)?;
+            contexts.push(Context { buffer, busy_until }, GFP_KERNEL)?;
         }
         Ok(Self {
             contexts,
@@ -65,14 +65,14 @@ impl Ring {
         }
         let context = self.contexts.get_mut(self.next).ok_or(ENOSPC)?;
         let header = header.encode(&mut self.header);
-        context.window.whole().write(header)?;
+        context.buffer.whole().write(header)?;
         let mut len = header.len();
         for part in parts.iter().filter(|part| !Range::is_empty(part)) {
-            let (pages, offset) = context.window.at(len, part.len())?.pages();
+            let (pages, offset) = context.buffer.at(len, part.len())?.pages();
             message.copy_to(part.clone(), pages, offset)?;
             len += part.len();
         }
-        queue.send(context.window.at(0, len)?, None)?;
+        queue.send(context.buffer.at(0, len)?, None)?;
         context.busy_until = queue.added();
         self.next += 1;
         if self.next == self.contexts.len() {

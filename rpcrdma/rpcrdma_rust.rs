@@ -1,10 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The client's RPC-over-RDMA transport, which carries `mount -t nfs -o proto=rdma`.
+//!
+//! # Lock order
+//!
+//! 1. `Shared::commands` or `Shared::exchange`, never both.
+//! 2. The locks that the methods of `Xprt` take, or the send queue's.
+//! 3. That of `Health`.
 
 #![deny(unsafe_code)]
 
+#[path = "../dial/backoff.rs"]
+#[allow(unreachable_pub, reason = "`rtrs/proto` compiles it too")]
+mod backoff;
 mod counters;
+#[path = "../dial/mod.rs"]
+#[allow(dead_code, unreachable_pub, reason = "RTRS exports all of it")]
+mod dial;
 mod exchange;
 mod owner;
 mod pool;
@@ -12,6 +24,8 @@ mod pool;
 #[allow(unreachable_pub, reason = "it is a crate of its own on the host")]
 mod proto;
 mod ring;
+mod rpc;
+mod shared;
 mod transport;
 
 use kernel::prelude::*;

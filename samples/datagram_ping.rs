@@ -11,6 +11,10 @@
 
 #![deny(unsafe_code)]
 
+#[path = "../dial/mod.rs"]
+#[allow(dead_code, unreachable_pub, unused_imports)]
+mod dial;
+
 use base::{
     net::Namespace,
     param::Text,
@@ -19,6 +23,7 @@ use base::{
     thread::Thread,
 };
 use core::net::IpAddr;
+use dial::{Cause, Health};
 use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
@@ -28,7 +33,7 @@ use rdma::{
         AddressHandle, Buffer, Config, Datagram, Destination, Group, Handler, Port, PortEvent,
         PortWatcher, Refused, Role, Sender, Socket, Source, DEFAULT_KEY,
     },
-    Cause, Failure, Health, SocketAddress,
+    Failure, SocketAddress,
 };
 
 base::module! {

@@ -16,7 +16,6 @@ use kernel::{
 
 /// What the connection manager reports about one connection.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum Event<'a> {
     /// [`Id::resolve_address`] has succeeded.
     AddressResolved,
@@ -26,19 +25,25 @@ pub enum Event<'a> {
     Unresolved(&'static str),
     /// The connection is up. The active side gets the peer's private data.
     Established(&'a [u8]),
-    /// The peer has refused the connection.
-    Rejected {
-        /// The connection manager's reason.
-        reason: &'static str,
-        /// The private data, if it was the peer's application that refused.
-        data: Option<&'a [u8]>,
-    },
+    /// The peer has refused the connection. The text is the connection manager's, for logs.
+    Rejected(Rejection<'a>, &'static str),
     /// The peer has closed the connection, or has confirmed that we did.
     Disconnected,
     /// The device is going away, and waits for the id and its [`ProtectionDomain`] to be dropped.
     DeviceRemoved,
     /// Anything else that makes the connection useless.
     Failed(&'static str),
+}
+
+/// Why a peer has refused a connection.
+#[derive(Clone, Copy, Debug)]
+pub enum Rejection<'a> {
+    /// Its application has, with this private data.
+    Application(&'a [u8]),
+    /// Its connection manager still remembers a connection that had our queue pair's number.
+    Stale,
+    /// Its connection manager has another reason, such as that nobody listens.
+    Other,
 }
 
 /// Receives the events of an [`Id`].
@@ -298,12 +303,18 @@ unsafe extern "C" fn handle(id: *mut sys::rdma_cm_id, raw: *mut sys::rdma_cm_eve
             let mut len = 0;
             // SAFETY: This is the rejection of `id`, which has a device since it tried to connect.
             let data = unsafe { sys::rdma_consumer_reject_data(id, raw, ptr::from_mut(&mut len)) };
-            Event::Rejected {
-                // SAFETY: As above; the function returns a string literal.
-                reason: unsafe { crate::message(sys::rdma_reject_msg(id, event.status)) },
+            let rejection = if !data.is_null() {
                 // SAFETY: This event has connection parameters.
-                data: (!data.is_null()).then(|| unsafe { private_data(event) }),
-            }
+                Rejection::Application(unsafe { private_data(event) })
+            } else if event.status == sys::ib_cm_rej_reason_IB_CM_REJ_STALE_CONN as c_int {
+                // iWARP's reasons are negative errnos, so none is mistaken for this.
+                Rejection::Stale
+            } else {
+                Rejection::Other
+            };
+            // SAFETY: The id has a device, as above. The function returns a string literal.
+            let reason = unsafe { crate::message(sys::rdma_reject_msg(id, event.status)) };
+            Event::Rejected(rejection, reason)
         }
         sys::rdma_cm_event_type_RDMA_CM_EVENT_DISCONNECTED
         | sys::rdma_cm_event_type_RDMA_CM_EVENT_TIMEWAIT_EXIT => Event::Disconnected,

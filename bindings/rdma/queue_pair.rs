@@ -20,7 +20,6 @@ use kernel::{
 
 /// Why a queue pair has stopped working.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub enum Failure {
     /// The driver refused a work request.
     Post(Error),

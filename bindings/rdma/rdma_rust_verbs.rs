@@ -21,8 +21,6 @@
 mod sys;
 
 mod address;
-pub mod backoff;
-mod cause;
 mod cm;
 mod connection;
 pub mod datagram;
@@ -30,7 +28,6 @@ mod direction;
 mod dma_buffer;
 mod dma_payload;
 mod domain;
-mod health;
 mod limits;
 mod listener;
 mod queue_pair;
@@ -41,14 +38,12 @@ mod send_ring;
 mod strict;
 
 pub use address::SocketAddress;
-pub use cause::Cause;
-pub use cm::{Event, Id, Watcher};
+pub use cm::{Event, Id, Rejection, Watcher};
 pub use connection::{Config, Connection, Polling};
 pub use direction::Direction;
 pub use dma_buffer::{DmaBuffer, Span};
 pub use dma_payload::DmaPayload;
 pub use domain::{ProtectionDomain, Quiet};
-pub use health::Health;
 pub use limits::Limits;
 pub use listener::{Acceptor, ConnectRequest, Listener};
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};

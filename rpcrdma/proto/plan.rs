@@ -107,8 +107,6 @@ pub struct Plan {
     pub form: ReplyForm,
     /// The parts of the reply's buffer that the server may write.
     pub written: Pieces,
-    /// How many pieces those two have.
-    pub regions: usize,
 }
 
 impl Plan {
@@ -142,13 +140,18 @@ impl Plan {
             }
         };
 
-        (read.count.max(written.count) <= MAX_SEGMENTS).then(|| Self {
-            regions: read.count + written.count,
+        (read.count.max(written.count) <= MAX_SEGMENTS).then_some(Self {
             inline,
             read,
             form,
             written,
         })
+    }
+
+    /// How many memory regions it takes.
+    #[inline]
+    pub fn regions(&self) -> usize {
+        self.read.count + self.written.count
     }
 
     /// Where the read chunk belongs in the call. Zero means that it is the whole call.

@@ -140,9 +140,7 @@ impl Watcher for Link {
                 progress.accept.get_or_insert_with(|| Accept::decode(data));
                 progress.steps += 1;
             }
-            Event::Rejected {
-                data: Some(data), ..
-            } => {
+            Event::Rejected(rdma::Rejection::Application(data), _) => {
                 progress.rejected = true;
                 if let Ok(errno) = connect::decode_reject(data) {
                     progress.rejection = Some(errno);

@@ -11,18 +11,19 @@
 #[path = "../proto/mod.rs"]
 pub mod proto;
 
+#[path = "../../dial/mod.rs"]
+mod dial;
 mod ends;
 mod fifo;
-mod health;
 mod mailbox;
 mod signals;
 mod stats;
+mod supervise;
 
+pub use dial::{Cause, Dialer, Health};
 pub use ends::Ends;
 pub use fifo::Fifo;
-pub use health::Health;
 pub use mailbox::{Inbox, Mailbox, MAIL_TAG};
-pub use rdma::Cause;
 pub use signals::Signals;
 pub use stats::{expect_one, Traffic};
 

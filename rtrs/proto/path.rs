@@ -2,7 +2,7 @@
 
 //! The life of a client's path: connecting, losing the connection, and trying again.
 
-#[path = "../../bindings/rdma/backoff.rs"]
+#[path = "../../dial/backoff.rs"]
 #[allow(unreachable_pub)]
 mod backoff;
 

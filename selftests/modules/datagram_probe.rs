@@ -8,6 +8,10 @@
 
 #![deny(unsafe_code)]
 
+#[path = "../../dial/mod.rs"]
+#[allow(dead_code, unreachable_pub, unused_imports)]
+mod dial;
+
 use base::{
     net::Namespace,
     param::Text,
@@ -15,6 +19,7 @@ use base::{
     sysfs::{Attr, Class, Dir, Page},
 };
 use core::net::{IpAddr, Ipv4Addr, SocketAddr};
+use dial::Health;
 use kernel::{
     prelude::*,
     str::CString,
@@ -26,7 +31,7 @@ use rdma::{
         AddressHandle, Buffer, Config, Datagram, Destination, Group, Handler, Port, PortEvent,
         PortWatcher, Role, Sender, Socket, Source, DEFAULT_KEY,
     },
-    Failure, Health, SocketAddress,
+    Failure, SocketAddress,
 };
 
 base::module! {

@@ -9,10 +9,6 @@ mod sys;
 
 #[path = "../../rdma/address.rs"]
 mod address;
-#[path = "../../rdma/backoff.rs"]
-pub mod backoff;
-#[path = "../../rdma/cause.rs"]
-mod cause;
 #[path = "../../rdma/cm.rs"]
 mod cm;
 #[path = "../../rdma/connection.rs"]
@@ -25,8 +21,6 @@ mod dma_buffer;
 mod dma_payload;
 #[path = "../../rdma/domain.rs"]
 mod domain;
-#[path = "../../rdma/health.rs"]
-mod health;
 #[path = "../../rdma/limits.rs"]
 mod limits;
 #[path = "../../rdma/listener.rs"]
@@ -45,14 +39,12 @@ mod send_ring;
 mod strict;
 
 pub use address::SocketAddress;
-pub use cause::Cause;
-pub use cm::{Event, Id, Watcher};
+pub use cm::{Event, Id, Rejection, Watcher};
 pub use connection::{Config, Connection, Polling};
 pub use direction::Direction;
 pub use dma_buffer::{DmaBuffer, Span};
 pub use dma_payload::DmaPayload;
 pub use domain::{ProtectionDomain, Quiet};
-pub use health::Health;
 pub use limits::Limits;
 pub use listener::{Acceptor, ConnectRequest, Listener};
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};

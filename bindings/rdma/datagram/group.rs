@@ -5,7 +5,7 @@
 use super::{
     destination::ALL_ATTACHED, path::Path, waiter::Waiter, AddressHandle, Destination, Port,
 };
-use crate::{address::Storage, cm::RawId, sys, Cause, SocketAddress};
+use crate::{address::Storage, cm::RawId, sys, SocketAddress};
 use core::{net::IpAddr, ptr};
 use kernel::{error::to_result, prelude::*, sync::Arc};
 
@@ -103,12 +103,8 @@ unsafe extern "C" fn id_event(id: *mut sys::rdma_cm_id, event: *mut sys::rdma_cm
             // SAFETY: The join has succeeded, and we are its handler.
             joining.offer((unsafe { Path::to_group(&joined.ah_attr) }, joined.qkey));
         }
-        sys::rdma_cm_event_type_RDMA_CM_EVENT_DEVICE_REMOVAL => {
-            joining.health.watch(&crate::Event::DeviceRemoved);
-        }
-        _ => joining
-            .health
-            .fail(Cause::new(ENETUNREACH, "the group cannot be joined")),
+        sys::rdma_cm_event_type_RDMA_CM_EVENT_DEVICE_REMOVAL => joining.fail(ECONNABORTED),
+        _ => joining.fail(ENETUNREACH),
     }
     // Anything else would free the id under its owner.
     0

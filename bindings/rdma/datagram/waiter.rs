@@ -2,8 +2,8 @@
 
 //! Sleeping until one of ib_core's or rdma_cm's handlers has an answer.
 
-use crate::{Event, Health, Watcher};
-use base::sync::Bell;
+use crate::{Event, Watcher};
+use base::{sync::Bell, time::now_ms};
 use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
@@ -13,16 +13,15 @@ use kernel::{
 #[pin_data]
 pub(super) struct Waiter<T> {
     #[pin]
-    pub(super) health: Health,
+    bell: Bell,
     #[pin]
-    answer: Mutex<Option<T>>,
+    answer: Mutex<Option<Result<T>>>,
 }
 
 impl<T: Unpin> Waiter<T> {
     pub(super) fn new() -> Result<Arc<Self>> {
-        let bell = Arc::pin_init(Bell::new(), GFP_KERNEL)?;
         let this = pin_init!(Self {
-            health <- Health::new(bell),
+            bell <- Bell::new(),
             answer <- new_mutex!(None),
         });
         Arc::pin_init(this, GFP_KERNEL)
@@ -30,13 +29,35 @@ impl<T: Unpin> Waiter<T> {
 
     /// Gives the answer, unless another has not been taken yet.
     pub(super) fn offer(&self, answer: T) {
-        self.answer.lock().get_or_insert(answer);
-        self.health.bell.ring();
+        self.answer.lock().get_or_insert(Ok(answer));
+        self.bell.ring();
+    }
+
+    /// Makes every later wait fail. The first error stands.
+    pub(super) fn fail(&self, error: Error) {
+        let mut answer = self.answer.lock();
+        if !matches!(*answer, Some(Err(_))) {
+            *answer = Some(Err(error));
+        }
+        self.bell.ring();
     }
 
     pub(super) fn take(&self, timeout_ms: u64) -> Result<T> {
-        let answer = || Ok(self.answer.lock().take());
-        (self.health.wait_for(timeout_ms, "an answer", answer)).map_err(|cause| cause.error)
+        let deadline = now_ms().saturating_add(timeout_ms);
+        loop {
+            let mut answer = self.answer.lock();
+            if let Some(Err(error)) = *answer {
+                return Err(error);
+            }
+            if let Some(answer) = answer.take() {
+                return answer;
+            }
+            drop(answer);
+            match deadline.saturating_sub(now_ms()) {
+                0 => return Err(ETIMEDOUT),
+                left => self.bell.wait(Some(left)),
+            };
+        }
     }
 }
 
@@ -45,7 +66,9 @@ impl Watcher for Waiter<()> {
     fn event(&self, event: Event<'_>) {
         match event {
             Event::AddressResolved | Event::RouteResolved => self.offer(()),
-            _ => self.health.watch(&event),
+            Event::Unresolved(_) => self.fail(EHOSTUNREACH),
+            Event::DeviceRemoved => self.fail(ECONNABORTED),
+            _ => self.fail(ECONNRESET),
         }
     }
 }

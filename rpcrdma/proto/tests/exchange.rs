@@ -114,7 +114,7 @@ proptest! {
         memory[call.head + call.pages..call.head + call.pages.next_multiple_of(4)].fill(0);
         let plan = Plan::new(&call, &reply, &terms, REGION).unwrap();
         let (read, written) = (chunk(plan.read.clone()), chunk(plan.written.clone()));
-        prop_assert_eq!(plan.regions, read.segments().len() + written.segments().len());
+        prop_assert_eq!(plan.regions(), read.segments().len() + written.segments().len());
         let header = Header {
             xid: XID,
             credits: 128,

@@ -264,6 +264,7 @@ pub(crate) fn rdma_reject_msg(_: *mut rdma_cm_id, reason: c_int) -> &'static str
     match reason as u32 {
         ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED => "consumer defined",
         ib_cm_rej_reason_IB_CM_REJ_INVALID_SERVICE_ID => "invalid service ID",
+        ib_cm_rej_reason_IB_CM_REJ_STALE_CONN => "stale conn",
         _ => "timeout",
     }
 }

@@ -147,6 +147,7 @@ pub(crate) const ib_device_cap_flags_IB_DEVICE_MEM_MGT_EXTENSIONS: u32 = 1 << 21
 constants! {
     ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED
     ib_cm_rej_reason_IB_CM_REJ_INVALID_SERVICE_ID
+    ib_cm_rej_reason_IB_CM_REJ_STALE_CONN
     ib_cm_rej_reason_IB_CM_REJ_TIMEOUT
     ib_event_type_IB_EVENT_COMM_EST
     ib_event_type_IB_EVENT_QP_ACCESS_ERR

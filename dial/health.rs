@@ -2,22 +2,25 @@
 
 //! Whether a set of connections still works, as handlers tell its owner.
 
-use crate::{Cause, Event, Handler, QueuePair, SendQueue};
-use base::{sync::Bell, time::now_ms};
-use kernel::{
+use super::cause::Cause;
+use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Full, Relaxed},
         Arc, SpinLockIrq,
     },
 };
+use base::{sync::Bell, time::now_ms};
+use rdma::{Event, Handler, QueuePair, SendQueue};
 
-/// The first failure of a set of connections that share an owner.
+/// The first failure of a set of connections that share an owner, and their signs of life.
 #[pin_data]
 pub struct Health {
     /// Wakes the owner.
     pub bell: Arc<Bell>,
     failed: Atomic<bool>,
+    heard: Atomic<bool>,
+    disconnected: Atomic<bool>,
     #[pin]
     cause: SpinLockIrq<Option<Cause>>,
 }
@@ -28,7 +31,9 @@ impl Health {
         pin_init!(Self {
             bell,
             failed: Atomic::new(false),
-            cause <- base::shared_spinlock_irq!(None, "rdma::Health"),
+            heard: Atomic::new(true),
+            disconnected: Atomic::new(false),
+            cause <- base::shared_spinlock_irq!(None, "dial::Health"),
         })
     }
 
@@ -53,13 +58,33 @@ impl Health {
         self.fail(match *event {
             Event::AddressResolved | Event::RouteResolved | Event::Established(_) => return,
             Event::Unresolved(text) => Cause::with_text(EHOSTUNREACH, "no way to the server", text),
-            Event::Rejected { reason, .. } => {
-                Cause::with_text(ECONNRESET, "the connection was refused", reason)
+            Event::Rejected(_, reason) => Cause::refused(reason),
+            Event::Disconnected => {
+                self.disconnected.xchg(true, Full);
+                Cause::new(ECONNRESET, "the peer disconnected")
             }
-            Event::Disconnected => Cause::new(ECONNRESET, "the peer disconnected"),
             Event::DeviceRemoved => Cause::new(ECONNABORTED, "the RDMA device was removed"),
             Event::Failed(text) => Cause::with_text(ECONNRESET, "the connection failed", text),
         });
+    }
+
+    /// Whether the peer has closed a connection, or has confirmed that we did.
+    pub fn is_disconnected(&self) -> bool {
+        self.disconnected.load(Relaxed)
+    }
+
+    /// Something has arrived from the peer.
+    #[inline]
+    pub fn heard(&self) {
+        // Reading first keeps the cache line shared between CPUs.
+        if !self.heard.load(Relaxed) {
+            self.heard.store(true, Relaxed);
+        }
+    }
+
+    /// Whether something has arrived since the last call.
+    pub fn take_heard(&self) -> bool {
+        self.heard.xchg(false, Relaxed)
     }
 
     /// Whether [`Health::fail`] has been called.

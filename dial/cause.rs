@@ -2,9 +2,9 @@
 
 //! Why a connection went down, as an errno and in words.
 
-use crate::Failure;
+use base::linux::{alloc::AllocError, prelude::*};
 use core::fmt;
-use kernel::{alloc::AllocError, prelude::*};
+use rdma::Failure;
 
 #[derive(Clone, Copy)]
 enum Detail {
@@ -19,6 +19,8 @@ enum Detail {
 pub struct Cause {
     /// What a waiting admin is told.
     pub error: Error,
+    /// The server's application has refused the connection, with this code of its protocol.
+    pub rejection: Option<u16>,
     what: &'static str,
     detail: Detail,
 }
@@ -26,11 +28,11 @@ pub struct Cause {
 impl Cause {
     /// A cause that `what` describes in full.
     pub const fn new(error: Error, what: &'static str) -> Self {
-        let detail = Detail::None;
         Self {
             error,
+            rejection: None,
             what,
-            detail,
+            detail: Detail::None,
         }
     }
 
@@ -48,6 +50,11 @@ impl Cause {
             detail: Detail::Text(text),
             ..Self::new(error, what)
         }
+    }
+
+    /// The connection was refused, for the connection manager's `reason`.
+    pub const fn refused(reason: &'static str) -> Self {
+        Self::with_text(ECONNRESET, "the connection was refused", reason)
     }
 
     /// The peer has broken the protocol, as `text` says.
