@@ -2,7 +2,10 @@
 
 //! Admin messages, for which the caller sleeps.
 
-use crate::{transport::Order, Direction, Epoch, Refusal, Transport};
+use crate::{
+    request::{Epoch, Submission},
+    transport::Transport,
+};
 use base::linux::{
     prelude::*,
     sync::{Arc, SetOnce},
@@ -12,6 +15,7 @@ use base::{
     payload::{PagesOwner, Payload},
     sync::Bell,
 };
+use rtrs::proto::io::Direction;
 
 /// Outlives a caller that a signal has taken away.
 #[pin_data]
@@ -50,21 +54,17 @@ impl Transport {
         });
         let call: Arc<Call> = Arc::pin_init(call, GFP_KERNEL)?;
 
-        let permits = self.permits().ok_or(ECONNABORTED)?;
-        let id = permits.take();
-        if permits.end_starving() {
-            self.announce_room();
-        }
-        let order = Order {
-            id: id?,
+        let request = Submission {
+            id: self.permits.take()?,
             cid: 0,
             direction,
             message,
             resent: false,
         };
         let payload = Payload::from_pages(call.clone());
-        if let Err((refusal, payload)) = self.dispatch(epoch, &order, payload, false) {
-            self.finish(order.id, payload, Err(refusal.into()));
+        if let Err((refusal, payload)) = self.send(epoch, &request, payload, false) {
+            self.permits
+                .finish(request.id, payload, Err(refusal.into()));
         }
 
         loop {
@@ -74,15 +74,5 @@ impl Transport {
             };
         }
         call.pages().map_or(Ok(()), |pages| pages.read(0, reply))
-    }
-}
-
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Busy => ENOMEM,
-            Refusal::NoPath => ECONNABORTED,
-            Refusal::Invalid => EINVAL,
-        }
     }
 }

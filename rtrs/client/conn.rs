@@ -3,8 +3,7 @@
 //! One connection of a link: what it sends, and what it does with each completion.
 
 use crate::{
-    link::Link,
-    slot::{Answered, Step},
+    by_mail::Mailer, events::Notifier, link_state::LinkState, request::Step, slot::Answered,
 };
 use base::linux::{
     prelude::*,
@@ -13,7 +12,6 @@ use base::linux::{
         Arc, SetOnce,
     },
 };
-use base::time::now_ns;
 use rdma::{Completion, DmaBuffer, Failure, Handler, QueuePair, Received, SendQueue, Span, Tag};
 use rtrs::{
     proto::{
@@ -22,116 +20,174 @@ use rtrs::{
         mailbox::{Notice, ReplyRecord, HEADER_LEN, UNIT},
         Violation,
     },
-    Cause, Fifo, Mailbox, Signals, MAIL_TAG,
+    Cause, Fifo, Health, Mailbox, Signals, MAIL_TAG,
 };
 
+const UNEXPECTED: Violation = Violation("unexpected message");
+
 pub(crate) struct Conn {
-    link: Arc<Link>,
+    health: Arc<Health>,
+    notifier: Notifier,
     cid: usize,
-    /// Extension: the ring that the server writes replies to.
-    pub(crate) inbox: SetOnce<DmaBuffer>,
+    /// The server decides when messages come, so only a check can keep them from coming too soon.
+    established: SetOnce<Established>,
     /// Requests were queued with `more`, and nobody has sent them yet.
     held: Atomic<bool>,
 }
 
+struct Established {
+    link: Arc<LinkState>,
+    /// Extension: the ring that the server writes replies to.
+    inbox: Option<DmaBuffer>,
+}
+
 /// What the send queue's lock protects.
 pub(crate) struct State {
+    signals: Signals,
+    pub(crate) phase: Phase,
+}
+
+pub(crate) enum Phase {
+    /// With room for the info reply while that is awaited, and its length once it is there.
+    Handshake(Option<(KVVec<u8>, Option<usize>)>),
+    Up(Outbox),
+}
+
+pub(crate) struct Outbox {
     /// The ids that wait for their next step, each at most once.
-    pub(crate) waiting: Fifo<u16>,
-    pub(crate) signals: Signals,
+    waiting: Fifo<u16>,
     /// Extension: a fence that waits to be sent.
     pub(crate) fence: Option<DmaBuffer>,
-    pub(crate) mailbox: Option<Mailbox>,
-    /// Requests that went through the mailbox and have not been answered.
-    mailed: usize,
+    mailer: Option<Mailer>,
 }
 
 impl Conn {
-    pub(crate) fn new(link: Arc<Link>, cid: usize) -> Result<(Self, State)> {
+    pub(crate) fn new(health: Arc<Health>, notifier: Notifier, cid: usize) -> (Self, State) {
         let conn = Self {
-            link,
+            health,
+            notifier,
             cid,
-            inbox: SetOnce::new(),
+            established: SetOnce::new(),
             held: Atomic::new(false),
         };
-        let state = State {
-            // The handshake replaces it, once the queue depth is known.
-            waiting: Fifo::new(1)?,
-            signals: Signals::default(),
-            fence: None,
-            mailbox: None,
-            mailed: 0,
-        };
-        Ok((conn, state))
+        let (signals, phase) = (Signals::default(), Phase::Handshake(None));
+        (conn, State { signals, phase })
     }
 
-    /// Changes the state, and then sends all that can be sent.
+    /// Ends the handshake, whose reply must have been taken. `mail` has the inbox, if any.
+    pub(crate) fn establish(
+        queue_pair: &QueuePair<Self>,
+        link: Arc<LinkState>,
+        mail: Option<(DmaBuffer, Mailbox)>,
+    ) -> Result {
+        let ((inbox, mailbox), unanswered) = (mail.unzip(), 0);
+        let outbox = Outbox {
+            waiting: Fifo::new(link.slots.len())?,
+            fence: None,
+            mailer: mailbox.map(|mailbox| Mailer {
+                mailbox,
+                unanswered,
+            }),
+        };
+        queue_pair.with(|_, state| state.phase = Phase::Up(outbox));
+        let established = &queue_pair.handler().established;
+        established.populate(Established { link, inbox });
+        Ok(())
+    }
+
     #[inline]
-    pub(crate) fn drive(queue_pair: &QueuePair<Self>, change: impl FnOnce(&mut State)) {
+    fn established(&self) -> Result<&Established, Violation> {
+        (self.established.as_ref()).ok_or(Violation("message before the handshake"))
+    }
+
+    /// Changes what is to be sent, and then sends all that can be.
+    #[inline]
+    pub(crate) fn drive(
+        queue_pair: &QueuePair<Self>,
+        link: &LinkState,
+        change: impl FnOnce(&mut Outbox),
+    ) {
         let conn = queue_pair.handler();
-        queue_pair.with(|queue, state| {
-            change(state);
-            conn.link.health.require(conn.pump(queue, state));
+        queue_pair.with(|queue, State { signals, phase }| {
+            if let Phase::Up(outbox) = phase {
+                change(outbox);
+                conn.health.require(conn.pump(link, queue, signals, outbox));
+            }
         });
     }
 
     /// Queues request `id` for its next step. On a closed connection it stays in its slot.
     #[inline]
-    pub(crate) fn enqueue(queue_pair: &QueuePair<Self>, id: u16, more: bool) {
+    pub(crate) fn enqueue(queue_pair: &QueuePair<Self>, link: &LinkState, id: u16, more: bool) {
         let conn = queue_pair.handler();
-        queue_pair.with(|queue, state| {
-            let queued = state.waiting.push(id).map_err(Cause::from);
-            conn.held.store(more, Relaxed);
-            let sent = queued.and_then(|()| match more {
-                true => Ok(()),
-                false => conn.pump(queue, state),
-            });
-            conn.link.health.require(sent);
+        queue_pair.with(|queue, State { signals, phase }| {
+            if let Phase::Up(outbox) = phase {
+                let queued = outbox.waiting.push(id).map_err(Cause::from);
+                conn.held.store(more, Relaxed);
+                conn.health.require(queued.and_then(|()| match more {
+                    true => Ok(()),
+                    false => conn.pump(link, queue, signals, outbox),
+                }));
+            }
         });
     }
 
     #[inline]
-    pub(crate) fn commit(queue_pair: &QueuePair<Self>) {
+    pub(crate) fn commit(queue_pair: &QueuePair<Self>, link: &LinkState) {
         let held = &queue_pair.handler().held;
         if held.load(Relaxed) {
-            Self::drive(queue_pair, |_| held.store(false, Relaxed));
+            Self::drive(queue_pair, link, |_| held.store(false, Relaxed));
         }
     }
 
-    fn pump(&self, queue: &mut SendQueue<'_>, state: &mut State) -> Result<(), Cause> {
-        state.signals.flush(queue)?;
-        if let Some(fence) = state.fence.take_if(|_| queue.room() != 0) {
+    /// Sends `signal` as soon as there is room, even during the handshake.
+    pub(crate) fn signal(queue_pair: &QueuePair<Self>, signal: impl Into<Option<Imm>>) {
+        queue_pair.with(|queue, state| {
+            if let Some(signal) = signal.into() {
+                state.signals.raise(signal);
+            }
+            let sent = state.signals.flush(queue).map_err(Cause::from);
+            queue_pair.handler().health.require(sent);
+        });
+    }
+
+    fn pump(
+        &self,
+        link: &LinkState,
+        queue: &mut SendQueue<'_>,
+        signals: &mut Signals,
+        outbox: &mut Outbox,
+    ) -> Result<(), Cause> {
+        signals.flush(queue)?;
+        if let Some(fence) = outbox.fence.take_if(|_| queue.room() != 0) {
             queue.send(fence.whole(), Some(Imm::Fence.encode()))?;
         }
-        while let Some(id) = state.waiting.front() {
-            let ready = self.link.ready()?;
-            let (geometry, mailbox) = (ready.terms.geometry, state.mailbox.as_mut());
-            let mut slot = ready.slot(id.into())?.lock();
-            match slot.advance(id, geometry, queue, mailbox, state.mailed)? {
-                Step::Mailed => state.mailed += 1,
-                Step::Posted => (),
+        while let Some(id) = outbox.waiting.front() {
+            let mut slot = link.slot(id.into())?.lock();
+            match slot.advance(id, link.terms.geometry, queue, outbox.mailer.as_mut())? {
+                Step::Taken => outbox.waiting.pop(),
                 Step::NoRoom => break,
                 Step::NoChunk => {
-                    self.want_chunk(id);
+                    self.want_chunk(link, id);
                     break;
                 }
-            }
-            state.waiting.pop();
+            };
         }
-        if let Some(mailbox) = &mut state.mailbox {
-            mailbox.flush(queue, state.mailed.saturating_sub(1), Some(state.mailed))?;
+        if let Some(mailer) = &mut outbox.mailer {
+            let coming = mailer.unanswered;
+            (mailer.mailbox).flush(queue, coming.saturating_sub(1), Some(coming))?;
         }
         Ok(())
     }
 
     /// Has the link's owner ask the server for more chunks.
     #[cold]
-    fn want_chunk(&self, id: u16) {
-        let wanted = &self.link.chunks_wanted;
+    fn want_chunk(&self, link: &LinkState, id: u16) {
+        let wanted = &link.chunks_wanted;
         let mut seen = wanted.load(Relaxed);
         while seen <= id.into() {
             match wanted.cmpxchg(seen, usize::from(id) + 1, Full) {
-                Ok(_) => return self.link.health.bell.ring(),
+                Ok(_) => return self.health.bell.ring(),
                 Err(now) => seen = now,
             }
         }
@@ -139,87 +195,83 @@ impl Conn {
 
     fn receive(completion: &Completion<'_, Self>, message: &Received<'_>) -> Result<(), Cause> {
         let (conn, queue_pair) = (completion.handler(), completion.queue_pair());
-        let link = &*conn.link;
         let Some(immediate) = message.immediate else {
-            return conn.info_reply(message.data);
+            return Self::info_reply(&queue_pair, message.data);
         };
+        let up = conn.established();
         match Imm::decode(immediate)? {
-            Imm::Mail(notice) => return Self::mail(completion, notice, None),
+            Imm::Mail(notice) => return Self::mail(completion, up?, notice, None),
             Imm::LoneReply(id, notice) => {
-                let data_len = link.ready()?.slot(id.into())?.lock().mailed_reply_len() as u16;
+                let data_len = up?.link.slot(id.into())?.lock().mailed_reply_len() as u16;
                 let len = data_len.div_ceil(UNIT as u16);
                 let reply = ReplyRecord {
                     id,
                     errno: 0,
                     data_len,
                 };
-                return Self::mail(completion, Notice { len, ..notice }, Some(reply));
+                return Self::mail(completion, up?, Notice { len, ..notice }, Some(reply));
             }
-            Imm::Reply { id, errno } => return Self::reply(completion, id, errno, message.data),
-            Imm::Heartbeat => Self::drive(&queue_pair, |s| s.signals.raise(Imm::HeartbeatAck)),
+            Imm::Reply { id, errno } => {
+                return Self::reply(completion, &up?.link, id, errno, message.data);
+            }
+            Imm::Heartbeat => Self::signal(&queue_pair, Imm::HeartbeatAck),
             Imm::News => {
-                Self::drive(&queue_pair, |s| s.signals.raise(Imm::HeartbeatAck));
-                link.transport.announce_news();
+                Self::signal(&queue_pair, Imm::HeartbeatAck);
+                conn.notifier.read(|events| events.map(|e| e.noticed()));
             }
-            Imm::HeartbeatAck => {
-                let probed_at = link.probed_at.xchg(0, Relaxed);
-                if probed_at != 0 {
-                    let latency = now_ns().saturating_sub(probed_at);
-                    link.stats.latency.store(latency, Relaxed);
-                }
-            }
-            Imm::Grant(id) => conn.grant(id, message.data)?,
-            Imm::Fenced if link.fencing.xchg(false, Full) => {
-                link.fenced.ring();
-                link.health.bell.ring();
-            }
+            Imm::HeartbeatAck => up.iter().for_each(|up| up.link.heartbeat_answered()),
+            Imm::Grant(id) => conn.grant(&up?.link, id, message.data)?,
+            Imm::Fenced if up.is_ok_and(|up| up.link.fencer.confirm(&conn.health)) => (),
             Imm::Fenced | Imm::Request(_) | Imm::Grow(_) | Imm::Fence => {
-                return Err(Violation("unexpected message").into());
+                return Err(UNEXPECTED.into());
             }
         }
         Ok(())
     }
 
-    fn info_reply(&self, data: &[u8]) -> Result<(), Cause> {
-        let mut progress = self.link.progress.lock();
-        let expected = self.cid == 0 && progress.reply_len.is_none();
-        (progress.reply.get_mut(..data.len()).filter(|_| expected))
-            .ok_or(Violation("unexpected message"))?
-            .copy_from_slice(data);
-        progress.reply_len = Some(data.len());
-        self.link.health.bell.ring();
+    fn info_reply(queue_pair: &QueuePair<Self>, data: &[u8]) -> Result<(), Cause> {
+        let kept = queue_pair.with(|_, state| {
+            let Phase::Handshake(Some((room, len @ None))) = &mut state.phase else {
+                return Err(UNEXPECTED);
+            };
+            (room.get_mut(..data.len()).ok_or(UNEXPECTED)?).copy_from_slice(data);
+            *len = Some(data.len());
+            Ok(())
+        });
+        kept.transpose()?;
+        queue_pair.handler().health.bell.ring();
         Ok(())
     }
 
-    fn grant(&self, id: u32, data: &[u8]) -> Result<(), Cause> {
-        let (ready, chunk) = (self.link.ready()?, Descriptor::decode(data)?);
-        let mut slot = ready.slot(id)?.lock();
-        if slot.chunk.is_some() || chunk.len != ready.terms.geometry.chunk_size() {
+    fn grant(&self, link: &LinkState, id: u32, data: &[u8]) -> Result<(), Cause> {
+        let chunk = Descriptor::decode(data)?;
+        let mut slot = link.slot(id)?.lock();
+        if slot.chunk.remote.is_some() || chunk.len != link.terms.geometry.chunk_size() {
             return Err(Violation("bad grant of a chunk").into());
         }
-        slot.chunk = Some(chunk);
+        slot.chunk.remote = Some(chunk);
         drop(slot);
-        self.link.chunks_came.xchg(true, Full);
-        self.link.health.bell.ring();
+        link.chunks_came.xchg(true, Full);
+        self.health.bell.ring();
         Ok(())
     }
 
     /// The reply to a request in a chunk.
     fn reply(
         completion: &Completion<'_, Self>,
+        link: &LinkState,
         id: u32,
         errno: u16,
         data: &[u8],
     ) -> Result<(), Cause> {
         let conn = completion.handler();
-        let ready = conn.link.ready()?;
-        let key = (ready.terms.new_keys.then(|| NewKey::decode(data, id))).transpose()?;
+        let key = (link.terms.new_keys.then(|| NewKey::decode(data, id))).transpose()?;
         let key = key.map(|message| message.key);
-        let answered = (ready.slot(id)?.lock()).answer(completion, conn.cid, errno, key)?;
-        conn.link.stats.completed_for(conn.cid, 1);
+        let answered = (link.slot(id)?.lock()).answer(completion, conn.cid, errno, key)?;
+        link.stats.completed_for(conn.cid, 1);
         match answered {
-            Answered::Ended(payload, errno) => conn.link.finish(id as u16, payload, errno),
-            Answered::NeedsStep => Self::enqueue(&completion.queue_pair(), id as u16, false),
+            Answered::Ended(payload, errno) => link.finish(id as u16, payload, errno),
+            Answered::NeedsStep => Self::enqueue(&completion.queue_pair(), link, id as u16, false),
             Answered::Pending => (),
         }
         Ok(())
@@ -228,49 +280,55 @@ impl Conn {
     /// A batch of replies, or the data of a `lone` one.
     fn mail(
         completion: &Completion<'_, Self>,
+        Established { link, inbox }: &Established,
         notice: Notice,
         lone: Option<ReplyRecord>,
     ) -> Result<(), Cause> {
         const NO_MAILBOX: Violation = Violation("mail without a mailbox");
 
         let (conn, queue_pair) = (completion.handler(), completion.queue_pair());
-        let arrived = |_: &mut SendQueue<'_>, state: &mut State| {
-            state.mailbox.as_mut().ok_or(NO_MAILBOX)?.arrived(notice)
+        let arrived = |_: &mut SendQueue<'_>, state: &mut State| match &mut state.phase {
+            Phase::Up(outbox) => {
+                (outbox.mailer.as_mut().ok_or(NO_MAILBOX)?.mailbox).arrived(notice)
+            }
+            Phase::Handshake(_) => Err(NO_MAILBOX.into()),
         };
         let Some(mut rest) = queue_pair.with(arrived).transpose()? else {
             return Ok(());
         };
-        let inbox = conn.inbox.as_ref().ok_or(NO_MAILBOX)?;
+        let inbox = inbox.as_ref().ok_or(NO_MAILBOX)?;
         let batch = inbox.span(rest.clone())?;
         batch.sync_for_cpu(completion.domain())?;
 
         let mut replies = 0;
         if let Some(reply) = lone {
-            conn.deliver(&reply, batch)?;
+            conn.deliver(link, &reply, batch)?;
             (replies, rest.start) = (1, rest.end);
         }
         while !rest.is_empty() {
             let mut header = [0; HEADER_LEN];
             inbox.span(rest.clone())?.read(&mut header)?;
             let reply = ReplyRecord::decode(header, rest.len())?;
-            conn.deliver(&reply, inbox.span(rest.start + HEADER_LEN..rest.end)?)?;
+            conn.deliver(link, &reply, inbox.span(rest.start + HEADER_LEN..rest.end)?)?;
             rest.start += reply.size();
             replies += 1;
         }
 
         batch.sync_for_device(completion.domain())?;
-        conn.link.stats.completed_for(conn.cid, replies);
-        Self::drive(&queue_pair, |state| {
-            state.mailed = state.mailed.saturating_sub(replies);
-            state.mailbox.iter_mut().for_each(Mailbox::consumed);
+        link.stats.completed_for(conn.cid, replies);
+        Self::drive(&queue_pair, link, |outbox| {
+            if let Some(mailer) = &mut outbox.mailer {
+                mailer.unanswered = mailer.unanswered.saturating_sub(replies);
+                mailer.mailbox.consumed();
+            }
         });
         Ok(())
     }
 
     /// Ends a request that was answered by mail. Its data is at the start of `data`.
     #[inline(always)]
-    fn deliver(&self, reply: &ReplyRecord, data: Span<'_>) -> Result<(), Cause> {
-        let slot = self.link.ready()?.slot(reply.id.into())?;
+    fn deliver(&self, link: &LinkState, reply: &ReplyRecord, data: Span<'_>) -> Result<(), Cause> {
+        let slot = link.slot(reply.id.into())?;
         let mut payload = slot.lock().answer_mail(self.cid, reply)?;
         let (pages, at) = data.pages();
         let copied = match reply.data_len {
@@ -278,7 +336,7 @@ impl Conn {
             _ => payload.copy_from(pages, at),
         };
         let errno = copied.map_or_else(|error| -error.to_errno() as u16, |()| reply.errno);
-        self.link.finish(reply.id, payload, errno);
+        link.finish(reply.id, payload, errno);
         Ok(())
     }
 }
@@ -287,30 +345,32 @@ impl Handler for Conn {
     type State = State;
 
     fn received(completion: &Completion<'_, Self>, message: Received<'_>) {
-        let health = &completion.handler().link.health;
+        let health = &completion.handler().health;
         health.heard();
         health.require(Self::receive(completion, &message));
     }
 
     fn sent(completion: &Completion<'_, Self>, tag: Option<Tag>) {
-        let link = &completion.handler().link;
+        let (conn, queue_pair) = (completion.handler(), completion.queue_pair());
+        let Ok(Established { link, .. }) = conn.established() else {
+            // The handshake may be waiting for room, and so may a signal.
+            conn.health.bell.ring();
+            return Self::signal(&queue_pair, None);
+        };
         if let Some(id) = tag.filter(|tag| *tag != MAIL_TAG) {
-            let slot = link.ready().and_then(|ready| ready.slot(id));
-            if let Some((payload, errno)) = slot.ok().and_then(|s| s.lock().settle(completion)) {
+            let slot = link.slot(id).ok();
+            if let Some((payload, errno)) = slot.and_then(|slot| slot.lock().settle(completion)) {
                 link.finish(id as u16, payload, errno);
             }
-        } else if link.ready().is_err() {
-            // The handshake may be waiting for room.
-            link.health.bell.ring();
         }
-        Self::drive(&completion.queue_pair(), |state| {
-            if tag == Some(MAIL_TAG) {
-                state.mailbox.iter_mut().for_each(Mailbox::completed);
+        Self::drive(&queue_pair, link, |outbox| {
+            if let (Some(MAIL_TAG), Some(mailer)) = (tag, &mut outbox.mailer) {
+                mailer.mailbox.completed();
             }
         });
     }
 
     fn failed(&self, failure: Failure) {
-        self.link.health.fail(failure.into());
+        self.health.fail(failure.into());
     }
 }

@@ -2,18 +2,18 @@
 
 //! Makes sure that the server is done with a lost link before its requests are sent again.
 
-use crate::{
-    connect::{Attempt, Plan},
-    link::Route,
-    params,
+use crate::{connect::Plan, link::Link, params};
+use base::linux::{
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
 };
-use base::{text::Escaped, time::now_ms};
+use base::{sync::Bell, text::Escaped, time::now_ms};
 use rtrs::{
     proto::{
-        connect::{Features, Request},
+        connect::{Features, Request, MAX_PATHS},
         failover::{Answer, Verdict, Wait},
         io::Fence,
-        Millis,
+        Millis, Uuid,
     },
     Cause,
 };
@@ -23,42 +23,105 @@ const PROBE_TIMEOUT: u32 = 5000;
 /// A wait is worth a line in the log once it has taken this long.
 const LONG_WAIT: Millis = 3000;
 
-/// A link that was lost with requests on it, and that the server may still be serving.
+/// A session's links that were lost with requests on them, and that the server may still be
+/// serving. Each is known by its [`Fence`].
+#[pin_data]
+pub(crate) struct LostLinks {
+    #[pin]
+    list: Mutex<KVec<Lost>>,
+}
+
+impl LostLinks {
+    pub(crate) fn new() -> Result<Pin<KBox<Self>>> {
+        let list = KVec::with_capacity(2 * MAX_PATHS, GFP_KERNEL)?;
+        KBox::pin_init(pin_init!(Self { list <- new_mutex!(list) }), GFP_KERNEL)
+    }
+
+    /// Needs no memory.
+    pub(crate) fn add(&self, fence: Fence) {
+        let (now, mut list) = (now_ms(), self.list.lock());
+        list.retain(|old| old.fence.path != fence.path);
+        // There is one entry per path, and a new epoch begins with none.
+        let _ = list.push_within_capacity(Lost {
+            fence,
+            wait: Wait::new(now),
+            log_at: Some(now.saturating_add(LONG_WAIT)),
+        });
+    }
+
+    pub(crate) fn first(&self) -> Option<Fence> {
+        self.list.lock().first().map(|lost| lost.fence)
+    }
+
+    pub(crate) fn contains(&self, fence: &Fence) -> bool {
+        self.with(fence, |_| ()).is_some()
+    }
+
+    /// The link has left nothing to wait for.
+    pub(crate) fn forget(&self, fence: &Fence) {
+        self.list.lock().retain(|lost| lost.fence != *fence);
+    }
+
+    /// Nor has any other of that `path`.
+    pub(crate) fn forget_path(&self, path: &Uuid) {
+        self.list.lock().retain(|lost| lost.fence.path != *path);
+    }
+
+    /// Notes whether the server has heard of the close of `link`, which `fence` names.
+    pub(crate) fn note_farewell(&self, link: &Link, fence: &Fence) {
+        let heard = link.health.is_disconnected();
+        self.with(fence, |lost| lost.wait.confirmed |= heard);
+    }
+
+    /// Asks the server about a link, through another that may be the caller's `own`, and sleeps.
+    /// The link is forgotten if the server is done with it.
+    ///
+    /// An error means that `through` has failed too.
+    pub(crate) fn shut(
+        &self,
+        fence: &Fence,
+        through: &Link,
+        plan: &Plan<'_>,
+        own: bool,
+    ) -> Result<(), Cause> {
+        let Some(mut lost) = self.with(fence, |lost| *lost) else {
+            return Ok(());
+        };
+        if through.can_fence() {
+            through.fence(fence, own.then_some(plan.timeout.into()))?;
+        } else if !through.state.fencer.sponsor(|bell| {
+            lost.probe(through, plan, if own { &through.health.bell } else { bell })
+        })? {
+            self.with(fence, |entry| {
+                lost.wait.confirmed |= entry.wait.confirmed;
+                *entry = lost;
+            });
+            return Ok(());
+        }
+        self.forget(fence);
+        Ok(())
+    }
+
+    fn with<R>(&self, fence: &Fence, f: impl FnOnce(&mut Lost) -> R) -> Option<R> {
+        let mut list = self.list.lock();
+        list.iter_mut().find(|lost| lost.fence == *fence).map(f)
+    }
+}
+
 #[derive(Clone, Copy)]
-pub(crate) struct Lost {
-    pub(crate) fence: Fence,
-    pub(crate) wait: Wait,
+struct Lost {
+    fence: Fence,
+    wait: Wait,
     /// When to log the wait, unless that is done.
     log_at: Option<Millis>,
 }
 
 impl Lost {
-    pub(crate) fn new(fence: Fence) -> Self {
-        let now = now_ms();
-        Self {
-            fence,
-            wait: Wait::new(now),
-            log_at: Some(now.saturating_add(LONG_WAIT)),
-        }
-    }
-
-    /// Asks the server through `route`, which may be the caller's `own`, and sleeps.
-    ///
-    /// Returns false if it must be asked again. An error means that `route` has failed too.
-    pub(crate) fn shut(
-        &mut self,
-        route: &Route,
-        plan: &Plan<'_>,
-        own: bool,
-    ) -> Result<bool, Cause> {
-        if route.can_fence {
-            route.fence(&self.fence, own.then_some(plan.timeout.into()))?;
-            return Ok(true);
-        }
-        let (_turn, link) = (route.fence.lock(), &route.link);
-        let bell = if own { &link.health.bell } else { &link.fenced };
+    /// Learns from how a server that takes no fence refuses the lost link's path, between the
+    /// addresses of `link`. Returns false, after a pause, if it must be asked again.
+    fn probe(&mut self, link: &Link, plan: &Plan<'_>, bell: &Arc<Bell>) -> Result<bool, Cause> {
         let probe = Plan {
-            address: route.address,
+            address: link.address,
             request: Request {
                 connections: 1,
                 attempt: self.fence.attempt.wrapping_add(1),
@@ -70,7 +133,7 @@ impl Lost {
             timeout: PROBE_TIMEOUT,
             ..*plan
         };
-        let answer = Attempt::probe(&probe, link, bell).unwrap_or(Answer::Unknown);
+        let answer = probe.probe(&link.health, bell).unwrap_or(Answer::Unknown);
         link.health.check()?;
 
         let (name, now) = (Escaped(plan.name), now_ms());

@@ -2,20 +2,23 @@
 
 //! A session's request ids. Whoever holds one may use the server's chunk of that number.
 
+use crate::{events::Notifier, request::Limits};
 use base::linux::{
     prelude::*,
     sync::{
         atomic::{Atomic, Full, Relaxed},
-        new_mutex, Mutex,
+        new_mutex, Arc, Mutex,
     },
 };
-use base::sync::Bell;
+use base::{payload::Payload, sync::Bell};
 
 const BITS: usize = usize::BITS as usize;
 
 /// A bitmap of ids in use, without a lock.
 #[pin_data]
 pub(crate) struct Permits {
+    pub(crate) limits: Limits,
+    notifier: Notifier,
     words: KVec<Atomic<usize>>,
     /// A submitter was turned away, and waits to hear of room.
     starved: Atomic<bool>,
@@ -28,20 +31,23 @@ pub(crate) struct Permits {
 }
 
 impl Permits {
-    pub(crate) fn new(count: usize) -> Result<Pin<KBox<Self>>> {
+    pub(crate) fn new(limits: Limits, notifier: Notifier) -> Result<Arc<Self>> {
+        let count = limits.queue_depth;
         let mut words = KVec::with_capacity(count.div_ceil(BITS), GFP_KERNEL)?;
         for first in (0..count).step_by(BITS) {
             let beyond = usize::MAX.checked_shl((count - first) as u32).unwrap_or(0);
             words.push(Atomic::new(beyond), GFP_KERNEL)?;
         }
         let permits = pin_init!(Self {
+            limits,
+            notifier,
             words,
             starved: Atomic::new(false),
             reserved: Atomic::new(false),
             sleeper <- new_mutex!(()),
             released <- Bell::new(),
         });
-        KBox::pin_init(permits, GFP_KERNEL)
+        Arc::pin_init(permits, GFP_KERNEL)
     }
 
     /// Takes the lowest free id, which keeps the server's memory in use small and warm.
@@ -60,7 +66,7 @@ impl Permits {
         None
     }
 
-    /// Takes an id. If there is none, a later [`Permits::release`] returns true.
+    /// Takes an id. If there is none, the user will hear of room.
     #[inline]
     pub(crate) fn try_take(&self) -> Option<u16> {
         let attempt = || (!self.reserved.load(Relaxed)).then(|| self.find())?;
@@ -70,14 +76,14 @@ impl Permits {
         })
     }
 
-    /// Makes the next [`Permits::release`] return true.
+    /// Makes the next [`Permits::release`] announce room.
     pub(crate) fn starve(&self) {
         self.starved.xchg(true, Full);
     }
 
-    /// Sleeps for an id. Afterwards, with or without one, submitters must be told of room.
+    /// Sleeps for an id.
     pub(crate) fn take(&self) -> Result<u16> {
-        let _turn = self.sleeper.lock();
+        let turn = self.sleeper.lock();
         self.reserved.xchg(true, Full);
         let taken = loop {
             if let Some(id) = self.find() {
@@ -88,12 +94,21 @@ impl Permits {
             }
         };
         self.reserved.xchg(false, Full);
+        drop(turn);
+        // Submitters may have stood back for nothing.
+        self.end_starving();
         taken
     }
 
-    /// Frees `id`. Returns whether submitters must be told of room.
+    /// Ends a request that is on no path any more. No lock may be held.
     #[inline]
-    pub(crate) fn release(&self, id: u16) -> bool {
+    pub(crate) fn finish(&self, id: u16, payload: Payload, result: Result) {
+        self.release(id);
+        payload.complete(result);
+    }
+
+    #[inline(always)]
+    pub(crate) fn release(&self, id: u16) {
         let id = usize::from(id);
         if let Some(word) = self.words.get(id / BITS) {
             // The bit is set, so this clears it.
@@ -102,12 +117,14 @@ impl Permits {
         if self.reserved.load(Relaxed) {
             self.released.ring();
         }
-        self.end_starving()
+        self.end_starving();
     }
 
-    /// Returns whether a submitter has been turned away since the last call.
+    /// Announces room if a submitter has been turned away since the last call.
     #[inline]
-    pub(crate) fn end_starving(&self) -> bool {
-        self.starved.load(Relaxed) && self.starved.xchg(false, Full)
+    fn end_starving(&self) {
+        if self.starved.load(Relaxed) && self.starved.xchg(false, Full) {
+            self.notifier.read(|events| events.map(|e| e.room()));
+        }
     }
 }

@@ -4,21 +4,44 @@
 //!
 //! Open a [`Session`], then hand requests to its [`Transport`]. The session keeps its paths
 //! connected, and moves requests off a path that fails.
+//!
+//! # Lock order
+//!
+//! 1. `PathSet::members`, which no path's thread takes.
+//! 2. One of `Path::control`, `Multipath::inner`, `Fencer::turn`, `Shared::permits` and
+//!    `Permits::sleeper`. [`Events::connectivity_changed`] runs under the second.
+//! 3. `LostLinks::list`, or a [`Dialer`](rtrs::Dialer)'s.
+//! 4. A connection's send queue. From here on they are spinlocks, with interrupts off.
+//! 5. A `Slot`.
+//! 6. That of [`Health`](rtrs::Health).
+//!
+//! A request is completed with no spinlock held.
 
 #![deny(unsafe_code)]
 
 mod address;
+mod by_chunk;
+mod by_mail;
 mod call;
 mod conn;
 mod connect;
+mod events;
+mod fence;
+mod handshake;
 mod history;
 mod link;
+mod link_state;
 mod lost;
+mod multipath;
+mod owner;
 mod path;
+mod path_set;
 mod permits;
-mod roster;
+mod request;
+mod selector;
 mod session;
 mod settings;
+mod shared;
 mod slot;
 mod stats;
 mod sysfs;
@@ -26,9 +49,11 @@ mod trace;
 mod transport;
 
 pub use address::PathAddress;
+pub use events::Events;
+pub use request::{Epoch, Limits, Queue, Refusal};
 pub use rtrs::proto::io::Direction;
-pub use session::{Config, Events, Session};
-pub use transport::{Epoch, Limits, Queue, Refusal, Transport};
+pub use session::{Config, Session};
+pub use transport::Transport;
 
 use base::linux::{prelude::*, sync::Arc};
 use base::{reserve::Reserve, sync::Rcu, sysfs::Class};

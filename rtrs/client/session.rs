@@ -1,39 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A session: its paths, as an admin adds and removes them.
+//! Opening and closing a session.
 
-use crate::{path::Path, roster::Roster, settings::Settings, sysfs, PathAddress, Transport};
+use crate::{
+    address::PathAddress, events::Events, multipath::Multipath, path_set::PathSet,
+    settings::Settings, shared::Shared, sysfs, transport::Transport,
+};
 use base::linux::{
     prelude::*,
-    sync::{new_mutex, Arc, Mutex},
+    sync::{new_mutex, Arc},
 };
-use base::{
-    reserve::Reserve,
-    sysfs::Dir,
-    text::Escaped,
-    thread::{without_io, Thread},
-};
-use rtrs::proto::{
-    connect::{MAX_CONNECTIONS, MAX_PATHS},
-    info,
-    path::AdminAction,
-    Uuid,
-};
-
-/// What a session tells its user. Nothing is called once the session has been dropped.
-pub trait Events: Send + Sync {
-    /// [`Transport::epoch`] has changed. If it has ended, this comes before its requests fail.
-    ///
-    /// Runs in process context, and must not wait for the session: wake a worker instead.
-    fn connectivity_changed(&self);
-
-    /// A request that was refused as busy may fit now. Runs in any context.
-    fn room(&self);
-
-    /// The server has news of the session, or a path that may have carried some was lost while
-    /// others live. Runs in any context, and must not sleep.
-    fn noticed(&self) {}
-}
+use base::{sync::Rcu, sysfs::Dir};
+use rtrs::proto::{connect::MAX_CONNECTIONS, info, Uuid};
 
 /// How to open a session.
 #[non_exhaustive]
@@ -80,101 +58,12 @@ impl<'a> Config<'a> {
     }
 }
 
-/// Dropping it waits for the thread, which must have been told to go.
-struct Member {
-    dirs: Option<sysfs::PathDirs>,
-    _thread: Thread,
-    path: Arc<Path>,
-}
-
-struct Members {
-    list: KVec<Member>,
-    added: u64,
-    /// The `paths` directory; gone once the session closes.
-    dir: Option<Dir>,
-}
-
-/// What a session's owner shares with its paths and its sysfs files.
-#[pin_data]
-pub(crate) struct Shared {
-    pub(crate) name: KVec<u8>,
-    pub(crate) uuid: Uuid,
-    pub(crate) port: u16,
-    pub(crate) settings: Settings,
-    pub(crate) roster: Arc<Roster>,
-    pub(crate) reserve: Arc<Reserve>,
-    /// The paths' threads never take this lock, so it may be held while waiting for them.
-    #[pin]
-    members: Mutex<Members>,
-}
-
-impl Shared {
-    /// Adds a path and sleeps until it is up. A path that does not come up is not kept.
-    pub(crate) fn add_path(this: &Arc<Self>, address: PathAddress) -> Result {
-        let path = Self::start_path(this, address).inspect_err(|error| {
-            let name = Escaped(&this.name);
-            base::err_limited!("{}: path {} not added: {:?}\n", name, address, error);
-        })?;
-        let added = path.await_outcome(1).and_then(|()| {
-            let Members { list, dir, .. } = &mut *this.members.lock();
-            let member = list.iter_mut().find(|m| Arc::ptr_eq(&m.path, &path));
-            let (member, dir) = member.zip(dir.as_ref()).ok_or(ECONNABORTED)?;
-            member.dirs = Some(sysfs::PathDirs::new(dir, &path)?);
-            Ok(())
-        });
-        added.inspect_err(|_| this.remove_path(&path))
-    }
-
-    fn start_path(this: &Arc<Self>, address: PathAddress) -> Result<Arc<Path>> {
-        let mut members = this.members.lock();
-        if members.dir.is_none() {
-            return Err(ECONNABORTED);
-        }
-        if members.list.iter().any(|m| m.path.address == address) {
-            return Err(EEXIST);
-        }
-        if members.list.len() == MAX_PATHS {
-            return Err(ENOSPC);
-        }
-        members.list.reserve(1, GFP_KERNEL)?;
-        members.added += 1;
-        let path = Path::new(this.clone(), address, members.added)?;
-        let (runner, first) = (path.clone(), members.list.is_empty());
-        // Writeback may be waiting for this very path to come back.
-        let run = move || without_io(|| runner.run(first));
-        let member = Member {
-            dirs: None,
-            _thread: Thread::spawn(fmt!("rtrs_path"), run)?,
-            path: path.clone(),
-        };
-        // There is room.
-        let _ = members.list.push_within_capacity(member);
-        this.roster.transport.set_paths(members.list.len());
-        Ok(path)
-    }
-
-    /// Removes a path, and sleeps until its requests have left it.
-    pub(crate) fn remove_path(&self, path: &Path) {
-        let _ = path.order(AdminAction::Remove);
-        // Waiting for a fence under the lock would hold up a close, which ends that wait.
-        path.await_dead();
-        let mut members = self.members.lock();
-        members.list.retain(|m| !core::ptr::eq(&*m.path, path));
-        self.roster.transport.set_paths(members.list.len());
-    }
-
-    /// Has every path look at the settings again.
-    pub(crate) fn wake_paths(&self) {
-        (self.members.lock().list.iter()).for_each(|member| member.path.bell.ring());
-    }
-}
-
 /// Owns a session with a server.
 ///
 /// Dropping it sleeps: it closes every path and fails the requests in flight with `ECONNABORTED`.
 pub struct Session {
-    shared: Arc<Shared>,
-    dir: Option<Dir>,
+    transport: Arc<Transport>,
+    _guard: Guard,
 }
 
 impl Session {
@@ -193,54 +82,58 @@ impl Session {
         let (mut name, mut uuid) = (KVec::new(), Uuid::default());
         name.extend_from_slice(config.name, GFP_KERNEL)?;
         base::random::fill(&mut uuid);
-        let roster = Roster::new(Transport::new(config.poll_queues)?, events)?;
-        let reserve = crate::RESERVE
-            .read(|reserve| reserve.cloned())
-            .ok_or(ENODEV)?;
-        let members = Members {
-            list: KVec::new(),
-            added: 0,
-            dir: None,
-        };
+        let multipath = Multipath::new(events.clone())?;
+        let notifier = Arc::new(Rcu::new(), GFP_KERNEL)?;
+        notifier.replace(Some(KBox::new(events, GFP_KERNEL)?));
+        let reserve = (crate::RESERVE.read(|reserve| reserve.cloned())).ok_or(ENODEV)?;
         let shared = pin_init!(Shared {
             name,
             uuid,
-            port: config.port,
+            cpus: base::cpu::ids().max(1),
+            poll_queues: config.poll_queues,
             settings,
-            roster,
+            multipath,
+            notifier,
             reserve,
-            members <- new_mutex!(members),
+            permits <- new_mutex!(None),
         });
-        let mut session = Self {
-            shared: Arc::pin_init(shared, GFP_KERNEL)?,
-            dir: None,
-        };
+        let shared: Arc<Shared> = Arc::pin_init(shared, GFP_KERNEL)?;
+        let paths = PathSet::new(shared.clone(), config.port)?;
+        let dir = sysfs::session_dir(&paths)?;
+        let guard = Guard { paths, dir };
 
-        let dir = session.dir.insert(sysfs::session_dir(&session.shared)?);
-        let paths = dir.empty_child(b"paths")?;
-        session.shared.members.lock().dir = Some(paths);
+        guard.paths.open(guard.dir.empty_child(b"paths")?);
         for address in config.paths {
-            Shared::add_path(&session.shared, *address)?;
+            sysfs::add_path(&guard.paths, *address)?;
         }
-        Ok(session)
+        let transport = Transport {
+            selector: shared.multipath.selector.clone(),
+            permits: shared.permits.lock().clone().ok_or(ENOTCONN)?,
+            cpus: shared.cpus,
+            poll_queues: shared.poll_queues,
+        };
+        Ok(Self {
+            transport: Arc::new(transport, GFP_KERNEL)?,
+            _guard: guard,
+        })
     }
 
     /// Where requests go.
     pub fn transport(&self) -> &Arc<Transport> {
-        &self.shared.roster.transport
+        &self.transport
     }
 }
 
-impl Drop for Session {
+/// Closes the session when it is dropped, however many of its paths have come up.
+struct Guard {
+    paths: Arc<PathSet>,
+    dir: Dir,
+}
+
+impl Drop for Guard {
     fn drop(&mut self) {
-        let mut members = self.shared.members.lock();
-        // All at once, so that requests do not move to a path that is about to go.
-        for member in &members.list {
-            let _ = member.path.order(AdminAction::Remove);
-        }
-        members.list.clear();
-        members.dir = None;
-        drop(members);
-        self.shared.roster.retire();
+        self.paths.close();
+        self.paths.session.multipath.retire();
+        self.paths.session.notifier.replace(None);
     }
 }

@@ -2,7 +2,7 @@
 
 //! A path's counters. They last across reconnects.
 
-use crate::transport::Order;
+use crate::request::Submission;
 use base::cpu::{self, PerCpu};
 use base::linux::{
     prelude::*,
@@ -48,9 +48,9 @@ impl Stats {
     }
 
     #[inline]
-    pub(crate) fn count(&self, order: &Order<'_>, data_len: usize) {
-        (self.traffic).count(order.direction, data_len + order.message.len());
-        if order.resent {
+    pub(crate) fn count(&self, request: &Submission<'_>, data_len: usize) {
+        (self.traffic).count(request.direction, data_len + request.message.len());
+        if request.resent {
             self.failovers.add(1, Relaxed);
         }
     }

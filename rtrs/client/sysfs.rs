@@ -3,10 +3,10 @@
 //! The files under `/sys/class/rtrs-client`.
 
 use crate::{
+    address::PathAddress,
     path::Path,
-    session::Shared,
+    path_set::PathSet,
     stats::{Migrations, Stats},
-    PathAddress,
 };
 use base::linux::{
     prelude::*,
@@ -30,86 +30,96 @@ use rtrs::{
 const ADD_PATH_USAGE: &str = "Usage: echo [<source addr>@]<destination addr> > add_path\n\n\
                               *addr ::= [ ip:<ipv4|ipv6> | gid:<gid> ]";
 
-pub(crate) fn session_dir(session: &Arc<Shared>) -> Result<Dir> {
+pub(crate) fn session_dir(paths: &Arc<PathSet>) -> Result<Dir> {
     let class = crate::CLASS.read(|class| class.cloned()).ok_or(ENODEV)?;
-    class.device(
-        &session.name,
-        Arc::new(session.clone(), GFP_KERNEL)?,
-        &SESSION,
-    )
+    let data = Arc::new(paths.clone(), GFP_KERNEL)?;
+    class.device(&paths.session.name, data, &SESSION)
 }
 
-/// A path's directory and its `stats`, which goes first.
-pub(crate) struct PathDirs {
-    _stats: Dir,
-    _path: Dir,
+/// What the files in a path's directory act on.
+struct PathFiles {
+    paths: Arc<PathSet>,
+    path: Arc<Path>,
 }
 
-impl PathDirs {
-    pub(crate) fn new(parent: &Dir, path: &Arc<Path>) -> Result<Self> {
-        let dir = parent.child(ends(path)?.name()?.to_bytes(), path.clone(), &PATH)?;
-        Ok(Self {
-            _stats: dir.child(b"stats", path.clone(), &STATS)?,
-            _path: dir,
-        })
-    }
+/// [`PathSet::add`], with the path's directories.
+pub(crate) fn add_path(paths: &Arc<PathSet>, address: PathAddress) -> Result {
+    paths.add(address, |parent, path| {
+        let (name, paths, path) = (ends(path)?.name()?, paths.clone(), path.clone());
+        let files = Arc::new(PathFiles { paths, path }, GFP_KERNEL)?;
+        let dir = parent.child(name.to_bytes(), files.clone(), &PATH)?;
+        Ok([dir.child(b"stats", files.path.clone(), &STATS)?, dir])
+    })
 }
 
-static SESSION: [Attr<Arc<Shared>>; 6] = [
+static SESSION: [Attr<Arc<PathSet>>; 6] = [
     Attr::rw(
         c"max_reconnect_attempts",
-        |session, page| show_number(page, session.settings.max_reconnect_attempts.load(Relaxed)),
-        |session, input| session.settings.set_max_reconnect_attempts(number(input)?),
+        |paths, page| {
+            show_number(
+                page,
+                paths.session.settings.max_reconnect_attempts.load(Relaxed),
+            )
+        },
+        |paths, input| {
+            paths
+                .session
+                .settings
+                .set_max_reconnect_attempts(digits(input, 10)?)
+        },
     ),
     Attr::rw(c"mpath_policy", show_policy, store_policy),
     Attr::rw_detached(
         c"add_path",
         |_, page| writeln!(page, "{ADD_PATH_USAGE}"),
-        add_path,
+        store_add_path,
     ),
     Attr::rw_detached(
         c"heartbeat_timeout_ms",
-        |session, page| {
-            let fenced = session.settings.fenced.load(Relaxed);
-            show_number(page, session.settings.heartbeat_timeout(fenced))
+        |paths, page| {
+            let fenced = paths.session.settings.fenced.load(Relaxed);
+            show_number(page, paths.session.settings.heartbeat_timeout(fenced))
         },
-        |session, input| {
-            session.settings.set_heartbeat_timeout(number(input)?)?;
-            session.wake_paths();
+        |paths, input| {
+            paths
+                .session
+                .settings
+                .set_heartbeat_timeout(number(input)?)?;
+            paths.wake();
             Ok(())
         },
     ),
     Attr::rw(
         c"retry_delay_ms",
-        |session, page| show_number(page, session.settings.retry_delay.load(Relaxed)),
-        |session, input| session.settings.set_retry_delay(number(input)?),
+        |paths, page| show_number(page, paths.session.settings.retry_delay.load(Relaxed)),
+        |paths, input| paths.session.settings.set_retry_delay(number(input)?),
     ),
     Attr::rw(
         c"tos",
-        |session, page| show_number(page, session.settings.tos.load(Relaxed)),
-        |session, input| session.settings.set_tos(number(input)?),
+        |paths, page| show_number(page, paths.session.settings.tos.load(Relaxed)),
+        |paths, input| paths.session.settings.set_tos(number(input)?),
     ),
 ];
 
-static PATH: [Attr<Path>; 12] = [
-    Attr::ro(c"state", |path, page| {
-        let up = path.control.lock().machine.state() == State::Connected;
+static PATH: [Attr<PathFiles>; 12] = [
+    Attr::ro(c"state", |files, page| {
+        let up = files.path.control.lock().machine.state() == State::Connected;
         writeln!(page, "{}", if up { "connected" } else { "disconnected" })
     }),
-    Attr::ro(c"hca_name", |path, page| {
-        writeln!(page, "{}", ends(path)?.adapter())
+    Attr::ro(c"hca_name", |files, page| {
+        writeln!(page, "{}", ends(&files.path)?.adapter())
     }),
-    Attr::ro(c"hca_port", |path, page| {
-        show_number(page, ends(path)?.port)
+    Attr::ro(c"hca_port", |files, page| {
+        show_number(page, ends(&files.path)?.port)
     }),
-    Attr::ro(c"src_addr", |path, page| {
-        writeln!(page, "{}", ends(path)?.client)
+    Attr::ro(c"src_addr", |files, page| {
+        writeln!(page, "{}", ends(&files.path)?.client)
     }),
-    Attr::ro(c"dst_addr", |path, page| {
-        writeln!(page, "{}", ends(path)?.server)
+    Attr::ro(c"dst_addr", |files, page| {
+        writeln!(page, "{}", ends(&files.path)?.server)
     }),
-    Attr::ro(c"cur_latency", |path, page| {
-        writeln!(page, "{} ns", path.stats.latency.load(Relaxed))
+    Attr::ro(c"cur_latency", |files, page| {
+        writeln!(page, "{} ns", files.path.stats.latency.load(Relaxed))
     }),
     Attr::rw_detached(c"reconnect", |_, page| usage(page, "reconnect"), reconnect),
     Attr::rw_detached(
@@ -122,19 +132,18 @@ static PATH: [Attr<Path>; 12] = [
         |_, page| usage(page, "remove_path"),
         remove_path,
     ),
-    Attr::ro(c"events", |path, page| {
-        path.control.lock().history.show(page)
+    Attr::ro(c"events", |files, page| {
+        files.path.control.lock().history.show(page)
     }),
-    Attr::ro(c"last_error", |path, page| {
-        match path.control.lock().history.last_error {
+    Attr::ro(c"last_error", |files, page| {
+        match files.path.control.lock().history.last_error {
             Some(cause) => writeln!(page, "{cause}"),
             None => writeln!(page, "none"),
         }
     }),
-    Attr::ro(c"extensions", |path, page| {
-        let control = path.control.lock();
-        let ready = control.link.as_ref().and_then(|link| link.ready().ok());
-        let features = ready.map_or(Features::default(), |ready| ready.terms.features);
+    Attr::ro(c"extensions", |files, page| {
+        let control = files.path.control.lock();
+        let features = (control.link.as_ref()).map_or(Features::default(), |l| l.terms.features);
         writeln!(page, "{}", features.names())
     }),
 ];
@@ -170,16 +179,30 @@ static STATS: [Attr<Path>; 5] = [
     ),
 ];
 
-/// A decimal number that fits 32 bits.
+/// A number as `map_device` reads it: decimal, octal after `0`, or hexadecimal after `0x`.
 fn number(input: &[u8]) -> Result<i64> {
-    let text = core::str::from_utf8(input.trim_ascii()).unwrap_or_default();
-    text.parse::<i32>().map(i64::from).map_err(|error| {
-        base::err_limited!("the value is not a 32-bit decimal number\n");
-        match error.kind() {
-            IntErrorKind::PosOverflow | IntErrorKind::NegOverflow => ERANGE,
-            _ => EINVAL,
+    let word = input.trim_ascii();
+    match word.strip_prefix(b"+").unwrap_or(word) {
+        [b'0', b'x' | b'X', rest @ ..] if rest.iter().all(u8::is_ascii_hexdigit) => {
+            digits(rest, 16)
         }
-    })
+        [b'0', ..] => digits(word, 8),
+        _ => digits(word, 10),
+    }
+}
+
+fn digits(input: &[u8], radix: u32) -> Result<i64> {
+    let text = core::str::from_utf8(input.trim_ascii()).unwrap_or_default();
+    i32::from_str_radix(text, radix)
+        .map(i64::from)
+        .map_err(|error| {
+            let kind = if radix == 10 { "decimal " } else { "" };
+            base::err_limited!("the value is not a 32-bit {}number\n", kind);
+            match error.kind() {
+                IntErrorKind::PosOverflow | IntErrorKind::NegOverflow => ERANGE,
+                _ => EINVAL,
+            }
+        })
 }
 
 fn show_number(page: &mut Page<'_>, number: impl Into<i64>) -> Result {
@@ -194,45 +217,45 @@ fn ends(path: &Path) -> Result<Ends> {
     path.control.lock().ends.ok_or(ENOTCONN)
 }
 
-fn show_policy(session: &Arc<Shared>, page: &mut Page<'_>) -> Result {
-    let policy = session.roster.transport.policy();
+fn show_policy(paths: &Arc<PathSet>, page: &mut Page<'_>) -> Result {
+    let policy = paths.session.multipath.selector.policy();
     let (name, initials) = policy.names();
     writeln!(page, "{name} ({initials}: {})", policy as u32)
 }
 
-fn store_policy(session: &Arc<Shared>, input: &[u8]) -> Result {
+fn store_policy(paths: &Arc<PathSet>, input: &[u8]) -> Result {
     let Some(policy) = Policy::parse(input) else {
         base::err_limited!("mpath_policy takes round-robin, min-inflight or min-latency\n");
         return Err(EINVAL);
     };
-    (session.roster.transport.policy).store(policy as u32, Relaxed);
+    (paths.session.multipath.selector.policy).store(policy as u32, Relaxed);
     Ok(())
 }
 
-fn add_path(session: &Arc<Shared>, input: &[u8]) -> Result {
-    let address = PathAddress::parse(input, session.port).map_err(|_| {
+fn store_add_path(paths: &Arc<PathSet>, input: &[u8]) -> Result {
+    let address = PathAddress::parse(input, paths.port).map_err(|_| {
         base::err_limited!("add_path takes one [SOURCE@]DESTINATION, each ip:... or gid:...\n");
         EINVAL
     })?;
-    Shared::add_path(session, address)
+    add_path(paths, address)
 }
 
-fn reconnect(path: &Path, input: &[u8]) -> Result {
+fn reconnect(PathFiles { path, .. }: &PathFiles, input: &[u8]) -> Result {
     expect_one("reconnect", input)?;
-    let outcome = path.await_outcome(path.order(AdminAction::Reconnect)?);
+    let outcome = path.await_outcome(path.apply(AdminAction::Reconnect)?);
     outcome.map_err(|error| if error == EINTR { EINTR } else { ENOTCONN })
 }
 
-fn disconnect(path: &Path, input: &[u8]) -> Result {
+fn disconnect(PathFiles { path, .. }: &PathFiles, input: &[u8]) -> Result {
     expect_one("disconnect", input)?;
-    path.order(AdminAction::Disconnect)?;
+    path.apply(AdminAction::Disconnect)?;
     path.await_closed();
     Ok(())
 }
 
-fn remove_path(path: &Path, input: &[u8]) -> Result {
+fn remove_path(files: &PathFiles, input: &[u8]) -> Result {
     expect_one("remove_path", input)?;
-    path.session.remove_path(path);
+    files.paths.remove(&files.path);
     Ok(())
 }
 

@@ -1,139 +1,46 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The I/O side of a session: from a submitted request to the path that carries it.
+//! The I/O side of a session, as its user sees it.
 
-use crate::{link::Route, permits::Permits, Direction, Events};
+use crate::{
+    permits::Permits,
+    request::{Epoch, Limits, Queue, Refusal, Submission},
+    selector::PathSelector,
+};
 use base::linux::{
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc, SetOnce,
-    },
+    sync::{atomic::Relaxed, Arc},
 };
-use base::{cpu::PerCpu, payload::Payload, sync::Rcu};
-use core::num::NonZeroU32;
-use rtrs::{
-    proto::{io::MAX_MESSAGE, policy::Policy},
-    Cause,
-};
+use base::payload::Payload;
+use rtrs::proto::io::{Direction, MAX_MESSAGE};
 
 const POLL_BUDGET: u16 = 64;
 
-/// Names one unbroken stretch of connectivity. A new one starts when a path comes up while none
-/// was, and then the server may have forgotten everything about the session.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Epoch(pub(crate) NonZeroU32);
-
-impl Epoch {
-    /// A number for it, never zero.
-    #[inline]
-    pub const fn to_bits(self) -> u32 {
-        self.0.get()
-    }
-
-    /// The epoch that has that number; none for zero.
-    #[inline]
-    pub fn from_bits(bits: u32) -> Option<Self> {
-        NonZeroU32::new(bits).map(Self)
-    }
-}
-
-/// What a session's requests must keep to, for all of its life.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Limits {
-    /// Requests in flight.
-    pub queue_depth: usize,
-    /// Bytes of data in a request.
-    pub max_io_size: usize,
-    /// Pieces of that data. All but the first must start, and all but the last end, on 4 KiB.
-    pub max_segments: usize,
-}
-
-/// The connection that a request takes on whichever path is chosen.
-#[derive(Clone, Copy, Debug)]
-pub enum Queue {
-    /// That of a CPU; the number is taken modulo theirs.
-    Cpu(usize),
-    /// One whose replies are noticed only by [`Transport::poll`].
-    Poll(usize),
-}
-
-/// Why a request was not taken.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    /// There is no room now; [`Events::room`] follows.
-    Busy,
-    /// No path is up, or the epoch is over.
-    NoPath,
-    /// It breaks the [`Limits`], or cannot be mapped for the adapter.
-    Invalid,
-}
-
-/// A request that has its id.
-pub(crate) struct Order<'a> {
-    pub(crate) id: u16,
-    pub(crate) cid: usize,
-    pub(crate) direction: Direction,
-    pub(crate) message: &'a [u8],
-    pub(crate) resent: bool,
-}
-
-/// The paths that are up.
-pub(crate) struct Table {
-    pub(crate) epoch: Option<Epoch>,
-    pub(crate) routes: KVec<Arc<Route>>,
-}
-
 /// Takes a session's requests. It may outlive the session, and then refuses them.
 pub struct Transport {
-    pub(crate) table: Rcu<Table>,
-    /// Emptied when the session closes, since its user may well hold the transport.
-    pub(crate) events: Rcu<Arc<dyn Events>>,
-    pub(crate) policy: Atomic<u32>,
-    /// How many paths the session has, up or not.
-    paths: Atomic<usize>,
-    /// Fixed by the first path.
-    terms: SetOnce<(Limits, Pin<KBox<Permits>>)>,
-    turns: PerCpu<Atomic<usize>>,
+    pub(crate) selector: Arc<PathSelector>,
+    pub(crate) permits: Arc<Permits>,
     pub(crate) cpus: usize,
     pub(crate) poll_queues: usize,
 }
 
 impl Transport {
-    pub(crate) fn new(poll_queues: usize) -> Result<Arc<Self>> {
-        let transport = Self {
-            table: Rcu::new(),
-            events: Rcu::new(),
-            policy: Atomic::new(Policy::default() as u32),
-            paths: Atomic::new(0),
-            terms: SetOnce::new(),
-            turns: PerCpu::new(|| Atomic::new(0))?,
-            cpus: base::cpu::ids().max(1),
-            poll_queues,
-        };
-        Ok(Arc::new(transport, GFP_KERNEL)?)
-    }
-
     /// What requests must keep to.
     pub fn limits(&self) -> Limits {
-        self.terms.as_ref().map(|terms| terms.0).unwrap_or_default()
+        self.permits.limits
     }
 
     /// The present epoch, or `None` while no path is up.
     pub fn epoch(&self) -> Option<Epoch> {
-        self.table.read(|table| table?.epoch)
+        self.selector.table.read(|table| table?.epoch)
     }
 
     /// Whether the session has paths and each of them carries requests.
     pub fn all_paths_up(&self) -> bool {
         let mut up = 0;
-        self.each_route(|route| up += usize::from(!route.link.health.has_failed()));
-        up != 0 && up >= self.paths.load(Relaxed)
-    }
-
-    pub(crate) fn set_paths(&self, paths: usize) {
-        self.paths.store(paths, Relaxed);
+        self.selector
+            .each_link(|link| up += usize::from(!link.health.has_failed()));
+        up != 0 && up >= self.selector.paths.load(Relaxed)
     }
 
     /// Sends a request: a `message` of up to 288 bytes, and data. Never sleeps.
@@ -151,24 +58,24 @@ impl Transport {
         payload: Payload,
         more: bool,
     ) -> Result<(), (Refusal, Payload)> {
-        let (Some(cid), Some(permits)) = (self.cid(queue), self.permits()) else {
+        let Some(cid) = self.cid(queue) else {
             return Err((Refusal::Invalid, payload));
         };
-        let Some(id) = permits.try_take() else {
+        let Some(id) = self.permits.try_take() else {
             return Err((Refusal::Busy, payload));
         };
-        let order = Order {
+        let request = Submission {
             id,
             cid,
             direction,
             message,
             resent: false,
         };
-        let sent = match self.dispatch(epoch, &order, payload, more) {
-            Err((Refusal::Busy, payload)) => self.retry_mapping(epoch, &order, payload, permits),
+        let sent = match self.send(epoch, &request, payload, more) {
+            Err((Refusal::Busy, payload)) => self.retry_mapping(epoch, &request, payload),
             sent => sent,
         };
-        sent.inspect_err(|_| self.release(id))
+        sent.inspect_err(|_| self.permits.release(id))
     }
 
     /// The adapter was short of DMA addresses. Waiting helps only while a request is in flight,
@@ -177,14 +84,14 @@ impl Transport {
     fn retry_mapping(
         &self,
         epoch: Epoch,
-        order: &Order<'_>,
+        request: &Submission<'_>,
         payload: Payload,
-        permits: &Permits,
     ) -> Result<(), (Refusal, Payload)> {
-        permits.starve();
+        self.permits.starve();
         let mut inflight = 0;
-        self.each_route(|route| inflight += route.link.inflight.load(Relaxed));
-        match self.dispatch(epoch, order, payload, false) {
+        self.selector
+            .each_link(|link| inflight += link.state.inflight.load(Relaxed));
+        match self.selector.dispatch(epoch, request, payload, false) {
             Err((Refusal::Busy, payload)) if inflight == 0 => Err((Refusal::Invalid, payload)),
             sent => sent,
         }
@@ -193,7 +100,7 @@ impl Transport {
     /// Sends what was submitted to `queue` with `more`.
     pub fn commit(&self, queue: Queue) {
         if let Some(cid) = self.cid(queue) {
-            self.each_route(|route| route.commit(cid));
+            self.selector.each_link(|link| link.commit(cid));
         }
     }
 
@@ -201,90 +108,30 @@ impl Transport {
     pub fn poll(&self, poll_queue: usize) -> usize {
         let mut handled = 0;
         if let Some(cid) = self.cid(Queue::Poll(poll_queue)) {
-            self.each_route(|route| {
-                handled += route
-                    .queue_pairs
-                    .get(cid)
-                    .map_or(0, |qp| qp.poll(POLL_BUDGET));
+            self.selector.each_link(|link| {
+                handled += (link.queue_pairs.get(cid)).map_or(0, |qp| qp.poll(POLL_BUDGET));
             });
         }
         handled
     }
 
-    /// Hands a request to the path that the policy picks.
-    pub(crate) fn dispatch(
+    /// Dispatches a request if it keeps to the limits.
+    #[inline]
+    pub(crate) fn send(
         &self,
         epoch: Epoch,
-        order: &Order<'_>,
+        request: &Submission<'_>,
         payload: Payload,
         more: bool,
     ) -> Result<(), (Refusal, Payload)> {
-        let writable = order.direction == Direction::Write || payload.is_writable();
-        if order.message.len() > MAX_MESSAGE
-            || payload.len() > self.limits().max_io_size
+        let writable = request.direction == Direction::Write || payload.is_writable();
+        if request.message.len() > MAX_MESSAGE
+            || payload.len() > self.permits.limits.max_io_size
             || !(writable || payload.is_empty())
         {
             return Err((Refusal::Invalid, payload));
         }
-        // A path that goes down leaves the table, and waits for readers, before it collects its
-        // requests. So a request that has found a path is never lost there.
-        self.table.read(|table| {
-            let routes = match table {
-                Some(table) if table.epoch == Some(epoch) => &table.routes[..],
-                Some(_) | None => &[],
-            };
-            let turn = || self.turns.local().fetch_add(1, Relaxed);
-            let Some(route) = self.policy().choose(routes, turn) else {
-                return Err((Refusal::NoPath, payload));
-            };
-            route.start(order, payload, more)?;
-            if !more && routes.len() > 1 {
-                routes.iter().for_each(|route| route.commit(order.cid));
-            }
-            Ok(())
-        })
-    }
-
-    /// Ends a request that is on no path any more. No lock may be held.
-    #[inline]
-    pub(crate) fn finish(&self, id: u16, payload: Payload, result: Result) {
-        self.release(id);
-        payload.complete(result);
-    }
-
-    #[inline(always)]
-    pub(crate) fn release(&self, id: u16) {
-        if self.permits().is_some_and(|permits| permits.release(id)) {
-            self.announce_room();
-        }
-    }
-
-    pub(crate) fn announce_room(&self) {
-        self.events.read(|events| events.map(|e| e.room()));
-    }
-
-    pub(crate) fn announce_news(&self) {
-        self.events.read(|events| events.map(|e| e.noticed()));
-    }
-
-    #[inline]
-    pub(crate) fn permits(&self) -> Option<&Permits> {
-        self.terms.as_ref().map(|terms| &*terms.1)
-    }
-
-    #[inline]
-    pub(crate) fn policy(&self) -> Policy {
-        Policy::from_number(self.policy.load(Relaxed)).unwrap_or_default()
-    }
-
-    /// Takes a path's limits for the session's, if it has none yet. Returns the session's.
-    pub(crate) fn settle(&self, offered: Limits) -> Result<Limits, Cause> {
-        if self.terms.as_ref().is_none() {
-            // `Session::open` connects one path at a time, so there is no race to lose.
-            self.terms
-                .populate((offered, Permits::new(offered.queue_depth)?));
-        }
-        Ok(self.limits())
+        self.selector.dispatch(epoch, request, payload, more)
     }
 
     /// Connection 0 is for admin messages. One per CPU follows, then one per poll queue.
@@ -294,16 +141,5 @@ impl Transport {
             Queue::Cpu(cpu) => Some(1 + cpu.checked_rem(self.cpus)?),
             Queue::Poll(n) => (n < self.poll_queues).then(|| 1 + self.cpus + n),
         }
-    }
-
-    pub(crate) fn connections(&self) -> usize {
-        1 + self.cpus + self.poll_queues
-    }
-
-    #[inline]
-    fn each_route(&self, mut f: impl FnMut(&Route)) {
-        self.table.read(|table| {
-            (table.iter().flat_map(|table| &table.routes)).for_each(|route| f(route));
-        });
     }
 }

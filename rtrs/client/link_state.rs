@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a link's completion handlers share with submitters and its owner, from its handshake on.
+
+use crate::{fence::Fencer, permits::Permits, slot::Slot, stats::Stats, trace::Label};
+use base::linux::{
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc, SpinLockIrq,
+    },
+};
+use base::{payload::Payload, time::now_ns};
+use rtrs::proto::{connect::Accept, Violation};
+
+pub(crate) type Slots = KVVec<Pin<KBox<SpinLockIrq<Slot>>>>;
+
+pub(crate) struct LinkState {
+    pub(crate) terms: Accept,
+    pub(crate) slots: Slots,
+    pub(crate) permits: Arc<Permits>,
+    pub(crate) stats: Arc<Stats>,
+    pub(crate) label: Label,
+    pub(crate) fencer: Pin<KBox<Fencer>>,
+    pub(crate) inflight: Atomic<usize>,
+    /// When the heartbeat that is still unanswered left, or zero.
+    pub(crate) probed_at: Atomic<u64>,
+    /// Extension: how many chunks requests have asked for, and whether some have come.
+    pub(crate) chunks_wanted: Atomic<usize>,
+    pub(crate) chunks_came: Atomic<bool>,
+}
+
+impl LinkState {
+    #[inline]
+    pub(crate) fn slot(&self, id: u32) -> Result<&SpinLockIrq<Slot>, Violation> {
+        let slot = self.slots.get(id as usize);
+        slot.map(|slot| &**slot).ok_or(Violation("id out of range"))
+    }
+
+    pub(crate) fn heartbeat_answered(&self) {
+        let probed_at = self.probed_at.xchg(0, Relaxed);
+        if probed_at != 0 {
+            let latency = now_ns().saturating_sub(probed_at);
+            self.stats.latency.store(latency, Relaxed);
+        }
+    }
+
+    /// Ends a request that has left its slot, with the server's `errno`. No lock may be held.
+    #[inline]
+    pub(crate) fn finish(&self, id: u16, payload: Payload, errno: u16) {
+        let result = match errno {
+            0 => Ok(()),
+            // To our user this errno means that the epoch is over.
+            _ if base::errno(errno.into()) == ECONNABORTED => Err(EIO),
+            _ => Err(base::errno(errno.into())),
+        };
+        self.inflight.fetch_sub(1, Relaxed);
+        self.label.complete(id, result);
+        self.permits.finish(id, payload, result);
+    }
+}

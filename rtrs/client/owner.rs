@@ -1,0 +1,254 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The thread that owns a path's connections.
+//!
+//! The thread connects, keeps up the heartbeat, tears down and moves requests elsewhere, all in
+//! turn. Handlers and admins only record what they want and wake it. A thread of its own, unlike a
+//! work item, can sleep through all that and still makes progress when memory is short.
+
+use crate::{
+    conn::Conn,
+    connect::{Connections, Plan},
+    history::Event,
+    link::Link,
+    params,
+    path::Path,
+    request::{Epoch, Refusal, Submission},
+};
+use base::linux::{
+    prelude::*,
+    sync::{
+        atomic::{Full, Relaxed},
+        Arc,
+    },
+};
+use base::time::{now_ms, now_ns};
+use rtrs::{
+    proto::{
+        connect::{Features, Request},
+        imm::Imm,
+        io::Fence,
+        path::State,
+        Millis, Uuid,
+    },
+    Cause, Health,
+};
+
+/// A C server refuses a path until it has finished closing that path's last link. For this long
+/// after a close, such a refusal is not a failed attempt.
+const CLOSING_TIME: Millis = 3000;
+const CLOSING_POLL: Millis = 100;
+/// How long a resend waits when the other adapter is short of DMA addresses.
+const MAPPING_PAUSE: Millis = 10;
+/// The limit for each step of connecting follows the heartbeat timeout within these bounds.
+const STEP_TIMEOUTS: (u32, u32) = (5000, 30_000);
+
+/// What only the thread knows.
+struct Owner<'a> {
+    path: &'a Path,
+    uuid: Uuid,
+    /// The path's place in the session.
+    rank: u64,
+    /// The number by which the server knows the latest link.
+    links: u16,
+    closed_at: Option<Millis>,
+    /// Whether the path may create the session on the server. One that is added beside others may
+    /// not until it has been up, or it could lead to another server.
+    trusted: bool,
+}
+
+/// The thread.
+pub(crate) fn run(path: &Path, rank: u64, first_of_session: bool) {
+    let mut owner = Owner {
+        path,
+        uuid: Uuid::default(),
+        rank,
+        links: 0,
+        closed_at: None,
+        trusted: first_of_session,
+    };
+    base::random::fill(&mut owner.uuid);
+    loop {
+        let now = now_ms();
+        let state = path.advance(now);
+        // Before others take what the last link has left.
+        path.session.reserve.refill();
+
+        match state {
+            State::Connecting => owner.attempt(),
+            State::Waiting { until } => drop(path.bell.wait(Some(until.saturating_sub(now)))),
+            State::Closed => drop(path.bell.wait(None)),
+            State::Dead => return,
+            State::Connected | State::Closing(_) => (),
+        }
+    }
+}
+
+impl<'a> Owner<'a> {
+    /// Lives through one link. Leaves the path closing, or connecting if the link did not count.
+    fn attempt(&mut self) {
+        let path = self.path;
+        let health = match Arc::pin_init(Health::new(path.bell.clone()), GFP_KERNEL) {
+            Ok(health) => health,
+            Err(error) => return path.failed(Event::ConnectFailed(error.into())),
+        };
+        if !path.begin(&health) {
+            return;
+        }
+        self.links = self.links.wrapping_add(1);
+        match self.connect_and_serve(&health) {
+            Ok(()) => self.closed_at = Some(now_ms()),
+            Err(cause)
+                if cause.error == ECONNRESET
+                    && cause.rejection.is_some()
+                    && (self.closed_at).is_some_and(|at| now_ms() < at + CLOSING_TIME) =>
+            {
+                path.session.reserve.refill();
+                let until = now_ms() + CLOSING_POLL;
+                while path.bell.wait(Some(until.saturating_sub(now_ms()))) {}
+            }
+            Err(cause) => path.failed(Event::ConnectFailed(cause)),
+        }
+        let mut control = path.control.lock();
+        (control.health, control.link) = (None, None);
+    }
+
+    /// Fails only if the link does not come up.
+    fn connect_and_serve(&mut self, health: &Arc<Health>) -> Result<(), Cause> {
+        let (path, session) = (self.path, &self.path.session);
+        // While a path is up, a server that does not know the session is not the one it talks to.
+        let may_create = self.trusted && !session.multipath.any_up();
+        let plan = self.plan(may_create);
+        let mut connections = Connections::connect(&plan, health, |limits| session.settle(limits))?;
+        // A handshake would open the session on a server that has restarted since another path
+        // came up, and further paths would then join it within the old epoch.
+        if may_create && session.multipath.any_up() {
+            return Ok(());
+        }
+        let link = connections.shake_hands(&plan, &path.stats, self.rank)?;
+        path.control.lock().link = Some(link.state.clone());
+        if let Some(epoch) = session.multipath.join(&link, &plan)? {
+            self.trusted = true;
+            self.serve(&mut connections, &link, epoch);
+            // The next number is that of the probes for this link.
+            self.links = self.links.wrapping_add(u16::from(!link.can_fence()));
+        }
+        Ok(())
+    }
+
+    fn plan(&self, may_create: bool) -> Plan<'a> {
+        let (session, settings) = (&self.path.session, &self.path.session.settings);
+        Plan {
+            name: &session.name,
+            address: self.path.address,
+            request: Request {
+                cid: 0,
+                connections: (1 + session.cpus + session.poll_queues) as u16,
+                attempt: self.links,
+                path: self.uuid,
+                session: session.uuid,
+                may_create,
+                features: Features::all(params::extensions.get()),
+            },
+            tos: settings.tos(),
+            timeout: (settings.heartbeat_timeout(false)).clamp(STEP_TIMEOUTS.0, STEP_TIMEOUTS.1),
+            cpus: session.cpus,
+            notifier: &session.notifier,
+            reserve: &session.reserve,
+        }
+    }
+
+    /// Carries requests until the link fails, and then finds them another.
+    fn serve(&self, connections: &mut Connections, link: &Arc<Link>, epoch: Epoch) {
+        let (path, multipath) = (self.path, &self.path.session.multipath);
+        (path.session.settings.fenced).store(link.can_fence(), Relaxed);
+        path.established(connections.ends);
+
+        let cause = self.supervise(link);
+        path.failed(Event::Lost(cause));
+        let fence = Fence {
+            path: self.uuid,
+            attempt: self.links,
+        };
+        multipath.leave(link, fence);
+        connections.close();
+        if link.state.inflight.load(Relaxed) != 0 {
+            multipath.fence(link, &fence, &self.plan(false), epoch);
+            self.evacuate(link, epoch);
+        } else {
+            multipath.lost.forget(&fence);
+        }
+        if cause.error == ECANCELED {
+            connections.linger();
+        }
+        multipath.lost.note_farewell(link, &fence);
+    }
+
+    fn supervise(&self, link: &Link) -> Cause {
+        let (state, session) = (&*link.state, &self.path.session);
+        let probe = || {
+            let _ = state.probed_at.cmpxchg(0, now_ns(), Relaxed);
+            link.signal(Imm::Heartbeat);
+            session.reserve.refill();
+        };
+        let mut asked = 0;
+        let grow = || {
+            let wanted = state.chunks_wanted.load(Relaxed);
+            if wanted > asked {
+                asked = wanted.next_power_of_two().min(state.slots.len());
+                link.signal(Imm::Grow(asked as u32));
+            }
+            if state.chunks_came.xchg(false, Full) {
+                (link.queue_pairs.iter()).for_each(|pair| Conn::drive(pair, state, |_| ()));
+            }
+            Ok(())
+        };
+        let timeout = || session.settings.heartbeat_timeout(link.can_fence());
+        link.health.supervise(timeout, probe, grow)
+    }
+
+    /// Sends the requests of a closed link again, under the same ids, or fails them.
+    fn evacuate(&self, link: &Link, epoch: Epoch) {
+        let (path, state, multipath) = (self.path, &link.state, &self.path.session.multipath);
+        let Ok(quiet) = link.domain.quiesce() else {
+            return;
+        };
+        let (mut moved, mut failed) = (0, 0);
+        for (id, slot) in (0..=u16::MAX).zip(&state.slots) {
+            let mut slot = slot.lock();
+            let Some((payload, answer)) = slot.evict(&quiet) else {
+                continue;
+            };
+            let envelope = slot.envelope.clone();
+            drop(slot);
+            if let Some(errno) = answer {
+                state.finish(id, payload, errno);
+                continue;
+            }
+
+            state.inflight.fetch_sub(1, Relaxed);
+            let request = Submission {
+                id,
+                cid: envelope.cid,
+                direction: envelope.direction,
+                message: envelope.message.as_bytes(),
+                resent: true,
+            };
+            let mut sent = multipath.selector.dispatch(epoch, &request, payload, false);
+            while let Err((Refusal::Busy, payload)) = sent {
+                path.bell.wait(Some(MAPPING_PAUSE));
+                sent = multipath.selector.dispatch(epoch, &request, payload, false);
+            }
+            match sent {
+                Ok(()) => moved += 1,
+                Err((refusal, payload)) => {
+                    multipath.settle();
+                    state.label.complete(id, Err(refusal.into()));
+                    state.permits.finish(id, payload, Err(refusal.into()));
+                    failed += 1;
+                }
+            }
+        }
+        path.record(&mut path.control.lock(), Event::Evacuated(moved, failed));
+    }
+}
