@@ -121,3 +121,12 @@ server_kill() {
 server_boot() {
 	selftests/lab/peer boot
 }
+
+# counter FILE NAME: sets COUNTER from a file in /proc. Line by line, `read` would
+# seek in text that changes.
+counter() {
+	local text pattern="(^|"$'\n'")$2:? +([0-9]+)"
+	read -rd '' text <"/proc/$1" || true
+	[[ $text =~ $pattern ]] || fail "/proc/$1 has no $2"
+	COUNTER=${BASH_REMATCH[2]}
+}
