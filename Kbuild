@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
 #
 # Each module is one crate. ONLY="a b" builds just those and what they use.
-# SAMPLES=1 adds the samples, and SELFTESTS=1 every module that tests load.
+# SAMPLES=1 adds the samples, and SELFTESTS=1 every module that tests load and
+# the parameters of rdma_rust_verbs, which only they use.
 
 # module,root directory,name that users import,modules it uses (joined by +)
 #
@@ -30,6 +31,7 @@ crates += rtrs_echo,samples,-,rdma_rust_base+rtrs_client+rtrs_server \
 endif
 
 ifdef SELFTESTS
+rustflags-y += --cfg=selftests
 crates += rtrs_tamper,selftests/modules,-,rdma_rust_base+rdma_rust_verbs+rtrs_rust \
 	datagram_probe,selftests/modules,-,rdma_rust_base+rdma_rust_verbs
 endif

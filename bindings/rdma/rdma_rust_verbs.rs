@@ -35,6 +35,7 @@ mod receive;
 mod region;
 mod send;
 mod send_ring;
+#[cfg_attr(not(selftests), path = "strict_absent.rs")]
 mod strict;
 
 pub use address::SocketAddress;
@@ -54,6 +55,14 @@ pub use send_ring::Tag;
 
 use kernel::prelude::*;
 
+#[cfg(not(selftests))]
+base::module! {
+    type: Verbs,
+    name: "rdma_rust_verbs",
+    description: "Safe Rust RDMA verbs and connection manager",
+}
+
+#[cfg(selftests)]
 base::module! {
     type: Verbs,
     name: "rdma_rust_verbs",
