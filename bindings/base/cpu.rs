@@ -20,12 +20,6 @@ pub fn ids() -> usize {
     kernel::cpu::nr_cpu_ids() as usize
 }
 
-/// Returns how many CPUs can ever be online.
-pub fn possible() -> usize {
-    // SAFETY: It has no requirements.
-    unsafe { sys::num_possible_cpus() as usize }
-}
-
 /// Returns how many CPUs are online.
 pub fn online() -> usize {
     // SAFETY: It has no requirements.

@@ -2,7 +2,7 @@
 
 //! Rate-limited logging.
 
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use kernel::sync::atomic::{Atomic, Relaxed};
 
 use crate::time::now_ms;
 
@@ -11,18 +11,18 @@ const BURST: u64 = 10;
 const WINDOW_MS: u64 = 5000;
 
 /// The state of one call site.
-#[derive(Default)]
 pub struct Limit {
-    window_end: AtomicU64,
-    calls: AtomicU64,
+    window_end: Atomic<u64>,
+    calls: Atomic<u64>,
 }
 
 impl Limit {
     /// Makes a limit whose first window starts with its first line.
+    #[allow(clippy::new_without_default, reason = "only statics are made")]
     pub const fn new() -> Self {
         Self {
-            window_end: AtomicU64::new(0),
-            calls: AtomicU64::new(0),
+            window_end: Atomic::new(0),
+            calls: Atomic::new(0),
         }
     }
 
@@ -31,13 +31,8 @@ impl Limit {
     pub fn admit(&self) -> Option<u64> {
         let now = now_ms();
         let end = self.window_end.load(Relaxed);
-        let renewed = now >= end
-            && self
-                .window_end
-                .compare_exchange(end, now + WINDOW_MS, Relaxed, Relaxed)
-                .is_ok();
-        if renewed {
-            return Some(self.calls.swap(1, Relaxed).saturating_sub(BURST));
+        if now >= end && (self.window_end.cmpxchg(end, now + WINDOW_MS, Relaxed)).is_ok() {
+            return Some(self.calls.xchg(1, Relaxed).saturating_sub(BURST));
         }
         (self.calls.fetch_add(1, Relaxed) < BURST).then_some(0)
     }

@@ -2,21 +2,14 @@
 
 //! Module parameters, as declared by [`module!`](crate::module).
 
-use core::{
-    cell::UnsafeCell,
-    ops::Deref,
-    ptr,
-    sync::atomic::{
-        AtomicU32,
-        Ordering::{Acquire, Relaxed, Release},
-    },
-};
+use core::{cell::UnsafeCell, ops::Deref, ptr};
 
 use kernel::{
     error::from_result,
     module_param::{KernelParam, ModuleParam},
     prelude::*,
     str::{as_char_ptr_in_const_context, BStr},
+    sync::atomic::{Acquire, Atomic, Relaxed, Release},
 };
 
 use crate::{sys, sysfs::Page};
@@ -51,7 +44,7 @@ mod sealed {
 
     /// Holds a [`Text`], which can be replaced until it is first read.
     pub struct TextStore {
-        pub(super) state: AtomicU32,
+        pub(super) state: Atomic<u32>,
         pub(super) cell: UnsafeCell<([u8; BUFFER_SIZE], usize)>,
     }
 }
@@ -142,7 +135,7 @@ macro_rules! scalar {
             pub const fn new(default: $type, mode: u16) -> Self {
                 assert!(mode == 0o444 || mode == 0o644);
                 Self {
-                    store: AtomicU32::new(default as u32),
+                    store: Atomic::new(default as u32),
                     mode,
                     check: None,
                 }
@@ -156,11 +149,11 @@ macro_rules! scalar {
         }
 
         impl Kind for $type {
-            type Store = AtomicU32;
+            type Store = Atomic<u32>;
 
             const IMPLIED: Option<&'static [u8]> = $implied;
 
-            fn set(store: &AtomicU32, text: &[u8], check: &dyn Fn(&Self) -> bool) -> Result {
+            fn set(store: &Atomic<u32>, text: &[u8], check: &dyn Fn(&Self) -> bool) -> Result {
                 let text = BStr::from_bytes(text.strip_suffix(b"\n").unwrap_or(text));
                 let value = Self::try_from_param_arg(text).map_err(|error| {
                     // C's parameters tell a number that is too large from one that is malformed.
@@ -176,7 +169,7 @@ macro_rules! scalar {
                 Ok(())
             }
 
-            fn show(store: &AtomicU32, page: &mut Page<'_>) -> Result {
+            fn show(store: &Atomic<u32>, page: &mut Page<'_>) -> Result {
                 writeln!(page, "{}", $shown(store.load(Relaxed)))
             }
         }
@@ -214,7 +207,9 @@ const FROZEN: u32 = 2;
 
 impl TextStore {
     fn get(&self) -> &[u8] {
-        if self.state.compare_exchange(OPEN, FROZEN, Acquire, Acquire) == Err(WRITING) {
+        // An exchange that fails orders nothing, hence the load.
+        if self.state.cmpxchg(OPEN, FROZEN, Acquire).is_err() && self.state.load(Acquire) != FROZEN
+        {
             // Only the loader writes, before anything that could get here runs.
             return &[];
         }
@@ -236,7 +231,7 @@ impl Param<Text> {
         }
         Self {
             store: TextStore {
-                state: AtomicU32::new(OPEN),
+                state: Atomic::new(OPEN),
                 cell: UnsafeCell::new((bytes, default.len())),
             },
             mode,
@@ -261,7 +256,7 @@ impl Kind for Text {
         }
         store
             .state
-            .compare_exchange(OPEN, WRITING, Acquire, Relaxed)
+            .cmpxchg(OPEN, WRITING, Acquire)
             .map_err(|_| EBUSY)?;
         // SAFETY: This call made the state `WRITING`, so it has sole access.
         let (bytes, len) = unsafe { &mut *store.cell.get() };

@@ -208,7 +208,7 @@ impl Payload {
         }
     }
 
-    /// Returns the same bytes as pages, if the lender has them so. The array stays with the payload.
+    /// Returns the same bytes as pages, if the lender has them so. The payload keeps the array.
     #[inline]
     pub fn page_list(&self) -> Option<PageList> {
         // SAFETY: By the type invariant.

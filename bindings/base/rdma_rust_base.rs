@@ -1,6 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! What the RDMA and block bindings and their drivers need, and the `kernel` crate lacks.
+//!
+//! # Lock order
+//!
+//! A sysfs listing's lock is held while its owner's `show` runs, so it comes before the owner's
+//! locks. The others come after any lock of a caller, and none is held while another is taken: that
+//! of sysfs entries, a class's names, and a reserve's. The exception is reclaim, which may take a
+//! reserve's lock under any of the rest.
 
 use kernel::prelude::*;
 

@@ -9,6 +9,7 @@
 //! reference that outlives a handle never leads back into a module.
 
 mod attr;
+mod claim;
 mod class;
 mod dir;
 mod files;

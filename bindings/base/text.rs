@@ -5,6 +5,8 @@
 use core::fmt::{self, Write};
 
 /// Displays printable ASCII as it is and every other byte as `\xNN`.
+///
+/// `BStr` has other escapes for tabs and line ends, and rnbdctl shows all bytes in this one form.
 #[derive(Clone, Copy)]
 pub struct Escaped<'a>(pub &'a [u8]);
 

@@ -2,9 +2,16 @@
 
 //! Kernel threads.
 
-use core::ptr::{self, NonNull};
+use core::ptr;
 
-use kernel::{error::from_err_ptr, fmt, prelude::*, str::CString, sync::Completion};
+use kernel::{
+    error::from_err_ptr,
+    fmt,
+    prelude::*,
+    str::CString,
+    sync::{aref::ARef, Completion},
+    task::Task,
+};
 
 use crate::sys;
 
@@ -15,17 +22,11 @@ use crate::sys;
 ///
 /// # Invariants
 ///
-/// `task` is a counted reference to a kernel thread that completes `returned` when its closure
-/// has returned.
+/// `task` is a kernel thread that completes `returned` when its closure has returned.
 pub struct Thread {
-    task: NonNull<sys::task_struct>,
+    task: ARef<Task>,
     returned: Pin<KBox<Completion>>,
 }
-
-// SAFETY: Any task may wait for a thread and drop a reference to it.
-unsafe impl Send for Thread {}
-// SAFETY: A shared reference gives no access to anything.
-unsafe impl Sync for Thread {}
 
 struct Start {
     f: KBox<dyn FnMut() + Send>,
@@ -66,15 +67,13 @@ impl Thread {
                 name.as_char_ptr(),
             )
         })
-        .and_then(|task| NonNull::new(task).ok_or(ENOMEM))
         // SAFETY: `run` will never be called, so the box is still ours.
         .inspect_err(|_| drop(unsafe { KBox::from_raw(start) }))?;
 
-        // SAFETY: The thread cannot end before it is woken.
-        unsafe { sys::get_task_struct(task.as_ptr()) };
-        // SAFETY: We hold a reference to it.
-        unsafe { sys::wake_up_process(task.as_ptr()) };
-        // INVARIANT: The reference was just taken, and `run` completes `returned`.
+        // SAFETY: `Task` is a transparent `task_struct`, and the thread cannot end unwoken.
+        let task = ARef::from(unsafe { &*task.cast::<Task>() });
+        task.wake_up();
+        // INVARIANT: `run` completes `returned`.
         Ok(Self { task, returned })
     }
 }
@@ -105,8 +104,8 @@ impl Drop for Thread {
         // `kthread_stop` alone would skip a closure that has not begun, and interrupt the waits
         // of one that has. It is still needed to see the thread leave the module's text.
         self.returned.wait_for_completion();
-        // SAFETY: By the type invariant this is a kernel thread, and the reference is ours.
-        unsafe { sys::kthread_stop_put(self.task.as_ptr()) };
+        // SAFETY: By the type invariant this is a kernel thread, and we hold a reference to it.
+        unsafe { sys::kthread_stop(self.task.as_ptr()) };
     }
 }
 

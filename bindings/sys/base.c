@@ -3,11 +3,6 @@
 
 #include "base.h"
 
-unsigned int rdma_rust_num_possible_cpus(void)
-{
-	return num_possible_cpus();
-}
-
 unsigned int rdma_rust_num_online_cpus(void)
 {
 	return num_online_cpus();

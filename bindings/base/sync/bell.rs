@@ -66,6 +66,7 @@ impl Bell {
     }
 }
 
+/// `msecs_to_jiffies` would take 25 days or more, which an admin may set, to mean for ever.
 fn jiffies(timeout_ms: Option<u64>) -> c_long {
     const FOR_EVER: c_long = c_long::MAX;
     match timeout_ms {

@@ -2,13 +2,15 @@
 
 //! An owning pointer protected by RCU.
 
-use core::{
-    marker::PhantomData,
-    ptr,
-    sync::atomic::{AtomicPtr, Ordering},
-};
+use core::{marker::PhantomData, ptr};
 
-use kernel::{prelude::*, sync::rcu};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Full},
+        rcu,
+    },
+};
 
 use crate::sys;
 
@@ -18,7 +20,7 @@ use crate::sys;
 ///
 /// `value` is null or a leaked `KBox<T>`, which is given back only after a grace period.
 pub struct Rcu<T> {
-    value: AtomicPtr<T>,
+    value: Atomic<*mut T>,
     _owns: PhantomData<KBox<T>>,
 }
 
@@ -29,7 +31,7 @@ impl<T> Rcu<T> {
     /// Makes an empty one.
     pub const fn new() -> Self {
         Self {
-            value: AtomicPtr::new(ptr::null_mut()),
+            value: Atomic::new(ptr::null_mut()),
             _owns: PhantomData,
         }
     }
@@ -40,7 +42,7 @@ impl<T> Rcu<T> {
         let _rcu = rcu::read_lock();
         // SAFETY: By the type invariant the value stays until the read lock is dropped, and `f`
         // cannot keep the reference.
-        f(unsafe { self.value.load(Ordering::Acquire).as_ref() })
+        f(unsafe { self.value.load(Acquire).as_ref() })
     }
 
     /// Publishes `new` and returns the old value, once no reader has it.
@@ -48,7 +50,7 @@ impl<T> Rcu<T> {
     /// Sleeps for an expedited grace period if there was an old value.
     pub fn replace(&self, new: Option<KBox<T>>) -> Option<KBox<T>> {
         let new = new.map_or(ptr::null_mut(), KBox::into_raw);
-        let old = self.value.swap(new, Ordering::AcqRel);
+        let old = self.value.xchg(new, Full);
         if old.is_null() {
             return None;
         }

@@ -2,20 +2,23 @@
 
 //! Directories and links.
 
-use core::{
-    ptr,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+use core::ptr;
+
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
 };
 
-use kernel::{error::to_result, prelude::*, sync::Arc};
-
 use super::{
-    attr::{self, Handlers},
-    class::Claim,
+    attr::{self, Attr, Handlers},
+    claim::Claim,
     files::{Files, Host},
-    listing::{Listing, Show},
+    listing::{Lines, Listing, Show},
     name::Name,
-    Attr, Lines,
 };
 use crate::{sys, thread::without_io};
 
@@ -59,7 +62,7 @@ struct Owned {
     /// They leave sysfs with the directory, and are freed after it.
     listings: KVec<Pin<KBox<Listing>>>,
     /// Set, under `ENTRIES`, before the directory is removed.
-    leaving: Arc<AtomicBool>,
+    leaving: Arc<Atomic<bool>>,
     /// Present if the kobject is that of a class device.
     claim: Option<Claim>,
 }
@@ -111,7 +114,7 @@ impl Dir {
         claim: Claim,
         owner: &'static ThisModule,
     ) -> Result<Self> {
-        let leaving = Arc::new(AtomicBool::new(false), GFP_KERNEL)?;
+        let leaving = Arc::new(Atomic::new(false), GFP_KERNEL)?;
         let device = create()?;
         Ok(Self {
             // SAFETY: The device is live. Its references are counted in its kobject.
@@ -148,7 +151,7 @@ impl Dir {
         let name = Name::new(name)?;
         let files = Files::new(Host::Kobject, handlers, self.owner)?;
         let group = files.group();
-        let leaving = Arc::new(AtomicBool::new(false), GFP_KERNEL)?;
+        let leaving = Arc::new(Atomic::new(false), GFP_KERNEL)?;
 
         let kobj = self.add_entry(&name, || {
             // SAFETY: The parent is live, and the name is copied.
@@ -263,7 +266,7 @@ impl Drop for Dir {
 pub struct Link {
     dir: Kobject,
     /// That of the directory, unless it is borrowed.
-    leaving: Option<Arc<AtomicBool>>,
+    leaving: Option<Arc<Atomic<bool>>>,
     name: Name,
 }
 

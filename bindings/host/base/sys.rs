@@ -53,8 +53,6 @@ pub(crate) unsafe fn memmove(to: *mut c_void, from: *const c_void, len: usize) {
     unsafe { ptr::copy(from.cast::<u8>(), to.cast(), len) };
 }
 
-pub(crate) use num_online_cpus as num_possible_cpus;
-
 pub(crate) unsafe fn num_online_cpus() -> u32 {
     sched::cpus()
 }

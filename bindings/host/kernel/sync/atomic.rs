@@ -26,6 +26,10 @@ impl<T: Copy> Atomic<T> {
         Self(Cell::new(value))
     }
 
+    pub fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut()
+    }
+
     fn update(&self, f: impl FnOnce(T) -> T) -> T {
         sched::point();
         self.0.replace(f(self.0.get()))
