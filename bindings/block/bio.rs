@@ -6,17 +6,16 @@ use core::{
     cell::UnsafeCell,
     mem::{ManuallyDrop, MaybeUninit},
     ptr,
-    sync::atomic::{
-        AtomicPtr, AtomicU32,
-        Ordering::{Acquire, Relaxed, Release},
-    },
 };
 
 use base::pages::Pages;
 use kernel::{
     error::to_result,
     prelude::*,
-    sync::Arc,
+    sync::{
+        atomic::{Acquire, Atomic, Relaxed, Release},
+        Arc,
+    },
     time::{delay::fsleep, Delta},
     types::Opaque,
 };
@@ -24,7 +23,7 @@ use kernel::{
 use crate::{device::BlockDevice, sys, Io, Operation};
 
 /// Where [`flush`] runs. It may wait for a device, and so must not hold up kblockd.
-static FLUSHES: AtomicPtr<sys::workqueue_struct> = AtomicPtr::new(ptr::null_mut());
+static FLUSHES: Atomic<*mut sys::workqueue_struct> = Atomic::new(ptr::null_mut());
 
 /// # Safety
 ///
@@ -65,9 +64,9 @@ struct Held<C> {
 /// back. `held` is initialised while the bio is in flight, and while `flush` is pending.
 struct Slot<C> {
     /// Only compared, never dereferenced.
-    device: AtomicPtr<BlockDevice>,
+    device: Atomic<*mut BlockDevice>,
     /// Counts the uses that have ended.
-    turn: AtomicU32,
+    turn: Atomic<u32>,
     bio: Opaque<sys::bio>,
     vec: Opaque<sys::bio_vec>,
     held: UnsafeCell<MaybeUninit<Held<C>>>,
@@ -118,8 +117,8 @@ impl<C: Completion> Pool<C> {
         let mut slots = KVVec::with_capacity(len, GFP_KERNEL)?;
         for _ in 0..len {
             slots.push_within_capacity(Slot {
-                device: AtomicPtr::default(),
-                turn: AtomicU32::new(0),
+                device: Atomic::new(ptr::null_mut()),
+                turn: Atomic::new(0),
                 bio: Opaque::uninit(),
                 vec: Opaque::uninit(),
                 held: UnsafeCell::new(MaybeUninit::uninit()),
@@ -141,7 +140,7 @@ impl<C: Completion> Pool<C> {
         let slot = self.slots.get(index)?;
         let address = Arc::as_ptr(device).cast_mut();
         slot.device
-            .compare_exchange(ptr::null_mut(), address, Acquire, Relaxed)
+            .cmpxchg(ptr::null_mut(), address, Acquire)
             .ok()?;
         Some(Claim {
             slot,

@@ -10,8 +10,10 @@ use core::{
 use base::sysfs::{Dir, Link};
 use kernel::{
     error::{from_err_ptr, to_result},
+    fs::File,
     prelude::*,
     str::CString,
+    sync::aref::ARef,
 };
 
 use crate::{fs, sys, Limits};
@@ -32,14 +34,14 @@ impl Number {
     }
 }
 
-/// An open disk or partition. It may be dropped in any context.
+/// An open disk or partition. It may be dropped in any context, since the close is deferred.
 ///
 /// # Invariants
 ///
-/// `file` is an owned reference to an open block device file. `bdev` is its device, which with its
-/// disk and queue stays allocated while the file is open.
+/// `file` is an open block device file. `bdev` is its device, which with its disk and queue stays
+/// allocated while the file is open.
 pub struct BlockDevice {
-    file: NonNull<sys::file>,
+    file: ARef<File>,
     bdev: *mut sys::block_device,
     writable: bool,
     /// The disk's `diskseq` at the open.
@@ -67,11 +69,13 @@ impl BlockDevice {
 
     /// # Safety
     ///
-    /// `file` must be an owned reference to an open block device file.
+    /// `file` must be an owned reference to an open block device file, which has no descriptor.
     unsafe fn from_file(file: *mut sys::file, writable: bool) -> Result<Self> {
+        let owned = NonNull::new(file).ok_or(EIO)?.cast();
         // INVARIANT: By this function's requirements.
         let mut this = Self {
-            file: NonNull::new(file).ok_or(EIO)?,
+            // SAFETY: `File` is a transparent `struct file`, and the reference is ours.
+            file: unsafe { ARef::from_raw(owned) },
             // SAFETY: By this function's requirements.
             bdev: unsafe { sys::file_bdev(file) },
             writable,
@@ -137,8 +141,8 @@ impl BlockDevice {
 
     /// Returns the sector of its disk at which the device begins.
     pub fn start(&self) -> u64 {
-        // SAFETY: By the type invariant. The field does not change while the device is open.
-        unsafe { (*self.bdev).bd_start_sect }
+        // SAFETY: By the type invariant.
+        unsafe { sys::get_start_sect(self.bdev) }
     }
 
     /// Returns the disk's `diskseq` at the open, which no other disk or medium has in this boot.
@@ -182,7 +186,7 @@ impl BlockDevice {
     pub fn sectors_changed(&self) -> Option<u64> {
         // SAFETY: By the type invariant. As in C, limits are read without their lock.
         let features =
-            unsafe { (&raw const (*(*self.bdev).bd_queue).limits.features).read_volatile() };
+            unsafe { (&raw const (*sys::bdev_limits(self.bdev)).features).read_volatile() };
         let [written, discarded] = [sys::stat_group_STAT_WRITE, sys::stat_group_STAT_DISCARD]
             // SAFETY: By the type invariant, and both groups exist.
             .map(|group| unsafe { sys::bdev_stat_sectors(self.bdev, group) } as u64);
@@ -192,7 +196,7 @@ impl BlockDevice {
     /// Whether this host's page cache has writes for the device that have not been sent.
     pub fn has_dirty_pages(&self) -> bool {
         // SAFETY: By the type invariant.
-        unsafe { sys::bdev_is_dirty(self.bdev) }
+        unsafe { sys::file_is_dirty(self.file.as_ptr()) }
     }
 
     /// Sends those, and waits for them. Linux does so by itself only at the last close. Sleeps.
@@ -218,6 +222,8 @@ impl BlockDevice {
 
     /// Returns a partition's UUID as its table gives it, or nothing.
     pub fn partition_uuid(&self) -> &[u8] {
+        // Linux has no accessor for it, and shows it to user space only in the partition's uevent.
+        //
         // SAFETY: By the type invariant. The field is null or set before the partition is added,
         // and what it points to is not changed until it is freed with the device.
         let info = unsafe { (*self.bdev).bd_meta_info.as_ref() };
@@ -228,14 +234,14 @@ impl BlockDevice {
     #[inline]
     pub(crate) fn logical_block_size(&self) -> u32 {
         // SAFETY: By the type invariant. As in C, limits are read without their lock.
-        unsafe { (&raw const (*(*self.bdev).bd_queue).limits.logical_block_size).read_volatile() }
+        unsafe { (&raw const (*sys::bdev_limits(self.bdev)).logical_block_size).read_volatile() }
     }
 
     /// Returns the present limits.
     pub fn limits(&self) -> Limits {
         // SAFETY: By the type invariant. As in C, limits are read without their lock, and each is
         // a plain integer.
-        let raw = unsafe { (&raw const (*(*self.bdev).bd_queue).limits).read_volatile() };
+        let raw = unsafe { sys::bdev_limits(self.bdev).read_volatile() };
         Limits {
             logical_block_size: raw.logical_block_size,
             physical_block_size: raw.physical_block_size,
@@ -258,13 +264,6 @@ impl BlockDevice {
         // SAFETY: By the type invariant the disk's kobject is live, and it is only linked to.
         let target = unsafe { Dir::borrow(sys::disk_kobj(self.disk()), owner) };
         parent.link(name, &target)
-    }
-}
-
-impl Drop for BlockDevice {
-    fn drop(&mut self) {
-        // SAFETY: The reference is ours. `fput` defers the close, so any context may call it.
-        unsafe { sys::fput(self.file.as_ptr()) }
     }
 }
 

@@ -9,11 +9,13 @@ use core::ptr::NonNull;
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
+    sync::aref::ARef,
 };
 
 use crate::sys;
 
-/// Runs `f` with the initial root and working directory.
+/// Runs `f` with the initial root and working directory. This is `scoped_with_init_fs()`, whose
+/// scope only C can enter.
 pub(crate) fn from_initial_root<R>(f: impl FnOnce() -> R) -> R {
     // SAFETY: This changes only the current task, and is undone below.
     let old = unsafe { sys::override_init_fs() };
@@ -72,10 +74,9 @@ impl Status {
 ///
 /// # Invariants
 ///
-/// `raw` is an owned reference to an open file, which is writable if `writable` says so and
-/// readable otherwise.
+/// `raw` is writable if `writable` says so, and readable otherwise.
 pub struct File {
-    raw: NonNull<sys::file>,
+    raw: ARef<kernel::fs::File>,
     writable: bool,
 }
 
@@ -91,9 +92,12 @@ impl File {
             // SAFETY: `path` is a C string.
             unsafe { sys::filp_open(path.as_char_ptr(), flags as c_int, 0o600) }
         }))?;
+        let raw = NonNull::new(raw).ok_or(EIO)?.cast();
         // INVARIANT: The open succeeded.
         Ok(Self {
-            raw: NonNull::new(raw).ok_or(EIO)?,
+            // SAFETY: The type is a transparent `struct file`. The reference is ours, and the file
+            // has no descriptor.
+            raw: unsafe { ARef::from_raw(raw) },
             writable: flags != sys::O_RDONLY,
         })
     }
@@ -122,15 +126,8 @@ impl File {
 
     /// Makes what was written durable.
     pub fn sync(&self) -> Result {
-        // SAFETY: By the type invariant.
+        // SAFETY: The file is open.
         to_result(unsafe { sys::vfs_fsync(self.raw.as_ptr(), 0) })
-    }
-}
-
-impl Drop for File {
-    fn drop(&mut self) {
-        // SAFETY: By the type invariant, the reference is ours.
-        unsafe { sys::fput(self.raw.as_ptr()) };
     }
 }
 
@@ -140,7 +137,10 @@ fn length(result: isize) -> Result<usize> {
 
 /// Reads a one-line file, and returns its text without outer white space.
 ///
-/// This is for facts that the kernel gives to user space, in sysfs or procfs, but not to modules.
+/// A module should not read sysfs or procfs, but Linux exports no other way to these facts. The
+/// boot id is private to `random.c`, and the names of loop, md, dm, bcache, MMC and virtio disks to
+/// their drivers. `get_unique_id` covers only SCSI and NVMe, and has other bytes than `wwid`, under
+/// which records are stored.
 pub fn read_attribute<'a>(path: &CStr, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
     let file = File::open(path, Purpose::Read)?;
     Ok(file.read_at(0, buffer)?.trim_ascii())

@@ -11,6 +11,7 @@ mod backlog;
 mod disk;
 mod major;
 mod node;
+mod queue_data;
 mod request;
 mod tag_set;
 

@@ -1,6 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The block layer, from both sides: being a disk ([`mq`]), and using one ([`device`], [`bio`]).
+//!
+//! # Lock order
+//!
+//! The lock of an [`mq::Backlog`] comes after any lock of a driver, and before blk-mq's
+//! `queue_lock`. Nothing is taken under that of a major number's indices, or under a disk's
+//! `open_mutex`, which is only tried.
 
 use kernel::prelude::*;
 

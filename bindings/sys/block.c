@@ -18,6 +18,16 @@ enum mq_rq_state rdma_rust_blk_mq_rq_state(struct request *request)
 	return blk_mq_rq_state(request);
 }
 
+sector_t rdma_rust_blk_rq_pos(const struct request *request)
+{
+	return blk_rq_pos(request);
+}
+
+unsigned int rdma_rust_blk_rq_bytes(const struct request *request)
+{
+	return blk_rq_bytes(request);
+}
+
 void rdma_rust_percpu_ref_get(struct percpu_ref *ref)
 {
 	percpu_ref_get(ref);
@@ -78,6 +88,16 @@ sector_t rdma_rust_bdev_nr_sectors(struct block_device *bdev)
 	return bdev_nr_sectors(bdev);
 }
 
+sector_t rdma_rust_get_start_sect(struct block_device *bdev)
+{
+	return get_start_sect(bdev);
+}
+
+struct queue_limits *rdma_rust_bdev_limits(struct block_device *bdev)
+{
+	return bdev_limits(bdev);
+}
+
 bool rdma_rust_bdev_write_cache(struct block_device *bdev)
 {
 	return bdev_write_cache(bdev);
@@ -93,9 +113,9 @@ unsigned long rdma_rust_bdev_stat_sectors(struct block_device *bdev, enum stat_g
 	return part_stat_read(bdev, sectors[group]);
 }
 
-bool rdma_rust_bdev_is_dirty(struct block_device *bdev)
+bool rdma_rust_file_is_dirty(struct file *file)
 {
-	return mapping_tagged(bdev->bd_mapping, PAGECACHE_TAG_DIRTY);
+	return mapping_tagged(file->f_mapping, PAGECACHE_TAG_DIRTY);
 }
 
 struct workqueue_struct *rdma_rust_alloc_reclaim_queue(const char *name)

@@ -2,61 +2,52 @@
 
 //! Hardware queues that wait for a resource which their disks share.
 
-use core::{
-    cell::Cell,
-    ptr,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-};
+use core::ptr;
 
 use kernel::{
+    list::{impl_list_arc_safe, impl_list_item, AtomicTracker, List, ListArc, ListLinks},
     prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_spinlock_irq, Arc, SpinLockIrq,
+    },
 };
 
 use crate::sys;
 
 /// One hardware queue's place in a [`Backlog`], whose lock guards every field.
+///
+/// # Invariants
+///
+/// `hctx` is live while the waiter is in line.
+#[pin_data]
 pub(super) struct Waiter {
-    /// Not null exactly while the waiter is in line.
-    hctx: Cell<*mut sys::blk_mq_hw_ctx>,
-    next: Cell<*const Waiter>,
-    retired: Cell<bool>,
+    #[pin]
+    links: ListLinks,
+    /// Knows whether the waiter is in line.
+    #[pin]
+    tracker: AtomicTracker,
+    hctx: Atomic<*mut sys::blk_mq_hw_ctx>,
+    retired: Atomic<bool>,
+}
+
+impl_list_arc_safe! {
+    impl ListArcSafe<0> for Waiter { tracked_by tracker: AtomicTracker; }
+}
+
+impl_list_item! {
+    impl ListItem<0> for Waiter { using ListLinks { self.links }; }
 }
 
 impl Waiter {
-    pub(super) fn new() -> Self {
-        Self {
-            hctx: Cell::new(ptr::null_mut()),
-            next: Cell::new(ptr::null()),
-            retired: Cell::new(false),
-        }
-    }
-}
-
-/// # Invariants
-///
-/// `head` starts a list of live waiters with live hardware queues. `tail` is the last, if any.
-struct Line {
-    head: *const Waiter,
-    tail: *const Waiter,
-}
-
-// SAFETY: The waiters are touched only by the holder of the line.
-unsafe impl Send for Line {}
-
-impl Line {
-    /// # Safety
-    ///
-    /// `waiter` must be in no line. It and its queue must stay live for as long as it is in this.
-    unsafe fn push(&mut self, waiter: &Waiter) {
-        waiter.next.set(ptr::null());
-        if self.head.is_null() {
-            self.head = waiter;
-        } else {
-            // SAFETY: By the type invariant.
-            unsafe { &*self.tail }.next.set(waiter);
-        }
-        self.tail = waiter;
+    pub(super) fn new() -> Result<Arc<Self>> {
+        let this = pin_init!(Self {
+            links <- ListLinks::new(),
+            tracker <- AtomicTracker::new(),
+            hctx: Atomic::new(ptr::null_mut()),
+            retired: Atomic::new(false),
+        });
+        Arc::pin_init(this, GFP_KERNEL)
     }
 }
 
@@ -66,21 +57,17 @@ impl Line {
 #[pin_data]
 pub struct Backlog {
     #[pin]
-    line: SpinLockIrq<Line>,
-    occupied: AtomicBool,
+    line: SpinLockIrq<List<Waiter>>,
+    occupied: Atomic<bool>,
 }
 
 impl Backlog {
     /// Makes an empty backlog.
     pub fn new() -> Result<Arc<Self>> {
-        let line = Line {
-            head: ptr::null(),
-            tail: ptr::null(),
-        };
         Arc::pin_init(
             pin_init!(Self {
-                line <- new_spinlock_irq!(line),
-                occupied: AtomicBool::new(false),
+                line <- new_spinlock_irq!(List::new()),
+                occupied: Atomic::new(false),
             }),
             GFP_KERNEL,
         )
@@ -96,29 +83,30 @@ impl Backlog {
 
     fn restart_first(&self) {
         let mut line = self.line.lock();
-        // SAFETY: By the invariant of `Line`.
-        let Some(first) = (unsafe { line.head.as_ref() }) else {
+        let Some(first) = line.pop_front() else {
             return;
         };
-        line.head = first.next.get();
-        self.occupied.store(!line.head.is_null(), Relaxed);
+        self.occupied.store(!line.is_empty(), Relaxed);
         // SAFETY: The queue was in line, and the lock holds off `retire`, so it is still live.
         // An asynchronous run is allowed in any context.
-        unsafe { sys::blk_mq_run_hw_queue(first.hctx.replace(ptr::null_mut()), true) };
+        unsafe { sys::blk_mq_run_hw_queue(first.hctx.load(Relaxed), true) };
     }
 
     /// Puts `hctx` at the end of the line, unless it is in line already.
     ///
     /// # Safety
     ///
-    /// `waiter` must be used with this backlog only. It and `hctx` must stay live and in place
-    /// until [`Self::retire`] has been called for it.
-    pub(super) unsafe fn join(&self, waiter: &Waiter, hctx: *mut sys::blk_mq_hw_ctx) {
+    /// `waiter` must be used with this backlog only. `hctx` must stay live until [`Self::retire`]
+    /// has been called for it.
+    pub(super) unsafe fn join(&self, waiter: &Arc<Waiter>, hctx: *mut sys::blk_mq_hw_ctx) {
         let mut line = self.line.lock();
-        if waiter.hctx.get().is_null() && !waiter.retired.get() {
-            waiter.hctx.set(hctx);
-            // SAFETY: It is in no line, and the caller vouches for the rest.
-            unsafe { line.push(waiter) };
+        if waiter.retired.load(Relaxed) {
+            return;
+        }
+        if let Some(waiter) = ListArc::try_from_arc_borrow(waiter.as_arc_borrow()) {
+            // INVARIANT: The caller vouches for `hctx`.
+            waiter.hctx.store(hctx, Relaxed);
+            line.push_back(waiter);
             self.occupied.store(true, Relaxed);
         }
     }
@@ -128,20 +116,13 @@ impl Backlog {
     /// # Safety
     ///
     /// They must be used with this backlog only.
-    pub(super) unsafe fn retire(&self, waiters: &[Waiter]) {
+    pub(super) unsafe fn retire(&self, waiters: &[Arc<Waiter>]) {
         let mut line = self.line.lock();
         for waiter in waiters {
-            waiter.retired.set(true);
+            waiter.retired.store(true, Relaxed);
+            // SAFETY: By the caller's promise it is in this list or in none.
+            unsafe { line.remove(waiter) };
         }
-        let mut next = core::mem::replace(&mut line.head, ptr::null());
-        // SAFETY: By the invariant of `Line`, whose list this was.
-        while let Some(waiter) = unsafe { next.as_ref() } {
-            next = waiter.next.get();
-            if !waiter.retired.get() {
-                // SAFETY: It has just left this same line.
-                unsafe { line.push(waiter) };
-            }
-        }
-        self.occupied.store(!line.head.is_null(), Relaxed);
+        self.occupied.store(!line.is_empty(), Relaxed);
     }
 }

@@ -2,13 +2,7 @@
 
 //! Adding, changing and removing a disk.
 
-use core::{
-    ptr::{self, NonNull},
-    sync::atomic::{
-        fence, AtomicBool,
-        Ordering::{Relaxed, SeqCst},
-    },
-};
+use core::ptr::{self, NonNull};
 
 use base::sysfs::{Attr, Dir, Link};
 use kernel::{
@@ -16,15 +10,20 @@ use kernel::{
     prelude::*,
     static_lock_class,
     str::CString,
-    sync::Arc,
+    sync::{
+        atomic::{Atomic, Full, Relaxed},
+        barrier::smp_mb,
+        Arc,
+    },
 };
 
 use super::{
-    backlog::Waiter,
+    backlog::{Backlog, Waiter},
     major::{Major, MINORS},
     node::Node,
+    queue_data::QueueData,
     tag_set::TagSet,
-    Backlog, Driver, HwQueue,
+    Driver,
 };
 use crate::{sys, Limits};
 
@@ -78,36 +77,6 @@ impl DiskConfig {
     }
 }
 
-/// A request queue's `queuedata`.
-pub(super) struct QueueData<D: Driver> {
-    pub(super) driver: Arc<D>,
-    pub(super) backlog: Arc<Backlog>,
-    /// One for each hardware queue.
-    pub(super) waiters: KVec<Waiter>,
-    /// Requests that are left for later stay on the requeue list.
-    pub(super) paused: AtomicBool,
-    cpu_queues: usize,
-}
-
-impl<D: Driver> QueueData<D> {
-    /// # Safety
-    ///
-    /// `queue` must belong to a `Disk<D>` whose drop cannot finish within `'a`.
-    #[inline]
-    pub(super) unsafe fn of<'a>(queue: *mut sys::request_queue) -> &'a Self {
-        // SAFETY: Such a disk owns its queue's data.
-        unsafe { &*(*queue).queuedata.cast() }
-    }
-
-    #[inline]
-    pub(super) fn hw_queue(&self, number: c_uint) -> HwQueue {
-        let number = number as usize;
-        number
-            .checked_sub(self.cpu_queues)
-            .map_or(HwQueue::Cpu(number), HwQueue::Poll)
-    }
-}
-
 /// A disk that the system can see. Dropping it removes it, and sleeps until its I/O has ended.
 ///
 /// # Invariants
@@ -122,7 +91,7 @@ pub struct Disk<D: Driver> {
     _tag_set: TagSet<D>,
 }
 
-// SAFETY: A gendisk and its tag set belong to no task, and the waiters are guarded by the backlog's lock.
+// SAFETY: A gendisk and its tag set belong to no task.
 unsafe impl<D: Driver> Send for Disk<D> {}
 
 impl<D: Driver> Disk<D> {
@@ -141,13 +110,13 @@ impl<D: Driver> Disk<D> {
         let tag_set = TagSet::new(config.depth, cpu_queues, config.poll_queues)?;
         let mut waiters = KVec::new();
         for _ in 0..cpu_queues + config.poll_queues {
-            waiters.push(Waiter::new(), GFP_KERNEL)?;
+            waiters.push(Waiter::new()?, GFP_KERNEL)?;
         }
         let data = QueueData {
             driver,
             backlog: config.backlog.clone(),
             waiters,
-            paused: AtomicBool::new(false),
+            paused: Atomic::new(false),
             cpu_queues,
         };
         let data = KBox::pin(data, GFP_KERNEL)?;
@@ -242,6 +211,8 @@ impl<D: Driver> Disk<D> {
 
     /// Holds writers strictly to the disk's share of dirty pages, as 1 in `bdi/strict_limit` does.
     pub fn limit_dirty_pages(&self) {
+        // `bdi_set_strict_limit` is not exported, so this sets the bit itself, as FUSE does.
+        //
         // SAFETY: By the type invariant, and a gendisk keeps its `bdi`. The update is atomic, and
         // the only other writer, that sysfs file, changes the same bit at any time.
         unsafe { sys::disk_set_strict_limit(self.raw.as_ptr()) };
@@ -260,9 +231,9 @@ impl<D: Driver> Disk<D> {
     /// While the disk is paused, requests that are left for [later](super::Request::later) are set
     /// aside. Others still reach the driver.
     pub fn set_paused(&self, paused: bool) {
-        if self.data.paused.swap(paused, Relaxed) && !paused {
+        if self.data.paused.xchg(paused, Relaxed) && !paused {
             // Either this kick finds a request in line, or whoever put it there sees the flag.
-            fence(SeqCst);
+            smp_mb(Full);
             // SAFETY: By the type invariant, and the queue lives as long as its disk.
             unsafe { sys::blk_mq_kick_requeue_list((*self.raw.as_ptr()).queue) };
         }
@@ -273,13 +244,17 @@ impl<D: Driver> Disk<D> {
     /// An open or close that is under way counts as use, since it may be waiting for I/O.
     pub fn refuse_opens_if_unused(&self) -> Result {
         let raw = self.raw.as_ptr();
+        // The count of openers is stable only under `open_mutex`, which has no accessor.
+        //
         // SAFETY: By the type invariant.
         if !unsafe { sys::disk_trylock_opens(raw) } {
             return Err(EBUSY);
         }
         // SAFETY: By the type invariant.
         let unused = unsafe { sys::disk_openers(raw) } == 0;
-        self.node().refuses_opens.fetch_or(unused, Relaxed);
+        if unused {
+            self.node().refuses_opens.store(true, Relaxed);
+        }
         // SAFETY: It was locked above.
         unsafe { sys::disk_unlock_opens(raw) };
         unused.then_some(()).ok_or(EBUSY)

@@ -2,13 +2,9 @@
 
 //! The side of a disk that its openers see. It outlives a disk that is removed while open.
 
-use core::sync::atomic::{
-    AtomicBool, AtomicU32, AtomicUsize,
-    Ordering::{Acquire, Relaxed, Release},
-};
-
 use kernel::{
     prelude::*,
+    sync::atomic::{Acquire, Atomic, Relaxed, Release},
     time::{delay::fsleep, Delta},
 };
 
@@ -18,7 +14,7 @@ use crate::sys;
 const HEADS: u8 = 4;
 const SECTORS_PER_TRACK: u8 = 16;
 
-static NODES: AtomicUsize = AtomicUsize::new(0);
+static NODES: Atomic<usize> = Atomic::new(0);
 
 /// Sleeps until no gendisk can call this module. The last closer of a removed disk lets go of the
 /// driver's module first, and frees the disk afterwards.
@@ -35,14 +31,14 @@ pub(super) struct Node {
     /// Held to the last close, so that no new disk gets the number of one that is still mounted.
     pub(super) index: Index,
     read_only: bool,
-    pub(super) refuses_opens: AtomicBool,
+    pub(super) refuses_opens: Atomic<bool>,
     /// Counts the times that the last user closed the disk.
-    pub(super) tenancy: AtomicU32,
+    pub(super) tenancy: Atomic<u32>,
 }
 
 impl Node {
     pub(super) fn new(index: Index, read_only: bool, owner: &ThisModule) -> Result<KBox<Self>> {
-        NODES.fetch_add(1, Relaxed);
+        NODES.add(1, Relaxed);
         let node = Self {
             operations: sys::block_device_operations {
                 open: Some(open),
@@ -54,8 +50,8 @@ impl Node {
             },
             index,
             read_only,
-            refuses_opens: AtomicBool::new(false),
-            tenancy: AtomicU32::new(0),
+            refuses_opens: Atomic::new(false),
+            tenancy: Atomic::new(0),
         };
         Ok(KBox::new(node, GFP_KERNEL)?)
     }
@@ -98,7 +94,7 @@ unsafe extern "C" fn release(disk: *mut sys::gendisk) {
     // SAFETY: The caller holds the disk and its `open_mutex`.
     if unsafe { sys::disk_openers(disk) } == 0 {
         // SAFETY: The disk has our operations, and the caller holds it.
-        unsafe { Node::of(disk) }.tenancy.fetch_add(1, Relaxed);
+        unsafe { Node::of(disk) }.tenancy.add(1, Relaxed);
     }
 }
 

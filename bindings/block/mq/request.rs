@@ -6,16 +6,18 @@ use core::{
     marker::PhantomData,
     ops::Deref,
     ptr::{self, NonNull},
-    sync::atomic::{
-        fence,
-        Ordering::{Relaxed, SeqCst},
-    },
 };
 
 use base::payload::{Lender, Payload, Segment};
-use kernel::prelude::*;
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Full, Relaxed},
+        barrier::smp_mb,
+    },
+};
 
-use super::{disk::QueueData, node::Node, Driver, Outcome};
+use super::{node::Node, queue_data::QueueData, Driver, Outcome};
 use crate::{sys, Io, Operation};
 
 /// What follows each `struct request`.
@@ -56,7 +58,7 @@ impl Command<'_> {
     #[inline]
     fn bytes(&self) -> u32 {
         // SAFETY: By the type invariant.
-        unsafe { (*self.raw.as_ptr()).__data_len }
+        unsafe { sys::blk_rq_bytes(self.raw.as_ptr()) }
     }
 
     /// Describes the request, unless its operation is none of [`Operation`].
@@ -66,7 +68,7 @@ impl Command<'_> {
         let operation = Operation::from_flags(flags)?;
         let raw = self.raw.as_ptr();
         // SAFETY: By the type invariant.
-        let (sector, bio) = unsafe { ((*raw).__sector, (*raw).bio) };
+        let (sector, bio) = unsafe { (sys::blk_rq_pos(raw), (*raw).bio) };
         let sync = sys::RUST_REQ_SYNC | sys::RUST_REQ_FUA | sys::RUST_REQ_PREFLUSH;
         Some(Io {
             operation,
@@ -350,15 +352,17 @@ pub(super) unsafe extern "C" fn end<D: Driver>(request: *mut sys::request) {
 #[cold]
 pub(super) unsafe fn requeue(request: *mut sys::request, is_due: impl FnOnce() -> bool) {
     // The kick comes after the request has been let go. That may have ended by then, and with it
-    // what kept the disk from being removed.
+    // what kept the disk from being removed. `blk_queue_enter` is not exported, so this counts
+    // itself as a user of the queue directly, as SCSI does.
+    //
     // SAFETY: The request keeps its queue alive.
     let (queue, users) = unsafe { ((*request).q, &raw mut (*(*request).q).q_usage_counter) };
     // SAFETY: The request holds a count, or those that wait for this flush do, so it is not zero.
     unsafe { sys::percpu_ref_get(users) };
     // SAFETY: By the caller's promise.
     unsafe { sys::blk_mq_requeue_request(request, false) };
-    // Pairs with the fence in `Disk::set_paused`.
-    fence(SeqCst);
+    // Pairs with the barrier in `Disk::set_paused`.
+    smp_mb(Full);
     if is_due() {
         // SAFETY: The count keeps the queue alive.
         unsafe { sys::blk_mq_kick_requeue_list(queue) };

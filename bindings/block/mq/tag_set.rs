@@ -2,14 +2,14 @@
 
 //! Tag sets, and the dispatch of requests to a driver.
 
-use core::{marker::PhantomData, ptr::NonNull, sync::atomic::Ordering::Relaxed};
+use core::{marker::PhantomData, ptr::NonNull};
 
-use kernel::{error::to_result, prelude::*, types::Opaque};
+use kernel::{error::to_result, prelude::*, sync::atomic::Relaxed, types::Opaque};
 
 use super::{
-    disk::QueueData,
-    request::{self, Fate, Private},
-    Driver, HwQueue, Request,
+    queue_data::QueueData,
+    request::{self, Fate, Private, Request},
+    Driver, HwQueue,
 };
 use crate::sys;
 
@@ -94,8 +94,7 @@ impl<D: Driver> TagSet<D> {
         match fate {
             Fate::Busy => {
                 if let Some(waiter) = data.waiters.get(number as usize) {
-                    // SAFETY: The waiter is this queue's, and the disk retires it before either
-                    // goes.
+                    // SAFETY: The waiter is this queue's, and the disk retires it before that goes.
                     unsafe { data.backlog.join(waiter, hctx) };
                 }
             }
