@@ -2,7 +2,7 @@
 
 //! The backchannel: calls that the server makes over its client's connection.
 
-use crate::{slot::Buffer, sys, Xprt};
+use crate::{slot::Buffer, sys, xprt::Xprt};
 use base::thread::without_io;
 use core::{mem::offset_of, ptr};
 use kernel::{

@@ -1,18 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Registering a kind of transport, and making and destroying each one.
+//! Registering a kind of transport, and making each one.
 
-use crate::{address, operations::Operations, sys, xprt::HZ, Transport, Xprt};
+use crate::{
+    address,
+    operations::Operations,
+    own::{Block, Own},
+    sys,
+    xprt::{Xprt, HZ},
+    Transport,
+};
 use base::net::Namespace;
 use core::{mem::offset_of, ptr};
 use kernel::{
     error::to_result,
     module::{this_module, ModuleMetadata},
     prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Release},
-        Arc,
-    },
+    sync::atomic::{Acquire, Atomic, Release},
     types::Opaque,
 };
 
@@ -37,30 +41,6 @@ struct Class {
 }
 
 static_assert!(offset_of!(Class, netids) == offset_of!(sys::xprt_class, netid));
-
-/// What `xprt_alloc` allocates.
-#[repr(C)]
-struct Block<T> {
-    xprt: sys::rpc_xprt,
-    /// A leaked box, from the end of `setup` until `destroy`.
-    own: *mut Own<T>,
-}
-
-pub(crate) struct Own<T> {
-    pub(crate) transport: T,
-    pub(crate) xprt: Arc<Xprt>,
-}
-
-impl<T> Own<T> {
-    /// # Safety
-    ///
-    /// `xprt` must be from `setup::<_, T>`, and not be destroyed during `'a`.
-    #[inline]
-    pub(crate) unsafe fn of<'a>(xprt: *mut sys::rpc_xprt) -> &'a Self {
-        // SAFETY: By the caller's promise.
-        unsafe { &*(*xprt.cast::<Block<T>>()).own }
-    }
-}
 
 /// Makes SUNRPC use a kind of [`Transport`], until the module that owns this is unloaded.
 ///
@@ -160,16 +140,4 @@ unsafe fn make<T: Transport>(arguments: &sys::xprt_create) -> Result<*mut sys::r
     // SAFETY: SUNRPC holds the class's module during the set-up.
     unsafe { sys::__module_get((*class).owner) };
     Ok(raw)
-}
-
-/// # Safety
-///
-/// Only SUNRPC may call this, as the `destroy` of a transport from `setup::<T>`.
-pub(crate) unsafe extern "C" fn destroy<T: Transport>(xprt: *mut sys::rpc_xprt) {
-    // SAFETY: The transport is live, and its reference to the module keeps the class.
-    let (own, owner) = unsafe { ((*xprt.cast::<Block<T>>()).own, (*(*xprt).xprt_class).owner) };
-    // SAFETY: It is a leaked box, and no other operation runs now or later.
-    drop(unsafe { KBox::from_raw(own) });
-    // SAFETY: This is the reference that `setup` took.
-    unsafe { sys::module_put(owner) };
 }

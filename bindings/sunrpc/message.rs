@@ -2,7 +2,7 @@
 
 //! An RPC as its transport sees it: a call to send, and a reply to fill in.
 
-use crate::{slot::Slot, sys, xprt::Locked};
+use crate::{locked::Locked, slot::Slot, sys};
 use base::{pages::Pages, payload::Payload};
 use core::{mem::ManuallyDrop, ops::Range, ptr::NonNull};
 use kernel::prelude::*;

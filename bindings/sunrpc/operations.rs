@@ -7,12 +7,15 @@
 //! of that transport's slots or callbacks.
 
 use crate::{
-    address, callback,
-    class::{destroy, Own},
+    address,
+    callback::{self, CALLBACK_SLOTS},
+    locked::Locked,
+    message::{Call, Outgoing},
+    own::{destroy, Own},
     slot::Slot,
     sys,
-    xprt::Locked,
-    Call, Connecting, Outgoing, Transport, CALLBACK_SLOTS,
+    xprt::Connecting,
+    Transport,
 };
 use core::marker::PhantomData;
 use kernel::{

@@ -12,6 +12,11 @@
 //! - An [`Xprt`] may outlive its transport, and then does nothing.
 //!
 //! SUNRPC's locks leave interrupts on, so everything here is for process context.
+//!
+//! # Lock order
+//!
+//! This crate has no lock of its own. It takes SUNRPC's `queue_lock` and `transport_lock`, never
+//! both at once, and calls no [`Transport`] under either.
 
 #[path = "../sys/sunrpc.rs"]
 mod sys;
@@ -20,8 +25,10 @@ mod address;
 mod callback;
 mod class;
 mod loan;
+mod locked;
 mod message;
 mod operations;
+mod own;
 mod slot;
 mod xprt;
 

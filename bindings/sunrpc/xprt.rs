@@ -2,7 +2,7 @@
 
 //! SUNRPC's half of a transport, and what the other half may ask of it.
 
-use crate::{address, slot::Slot, sys, Reply};
+use crate::{address, locked::Locked, message::Reply, slot::Slot, sys};
 use base::net::Namespace;
 use core::{net::SocketAddr, ptr::NonNull};
 use kernel::{
@@ -14,29 +14,6 @@ use kernel::{
 };
 
 pub(crate) const HZ: usize = sys::CONFIG_HZ as usize;
-
-/// Holds one of SUNRPC's spinlocks.
-pub(crate) struct Locked(*mut sys::spinlock_t);
-
-impl Locked {
-    /// # Safety
-    ///
-    /// `lock` must be initialised, and stay until the result is dropped.
-    #[inline]
-    pub(crate) unsafe fn new(lock: *mut sys::spinlock_t) -> Self {
-        // SAFETY: By the caller's promise.
-        unsafe { sys::spin_lock(lock) };
-        Self(lock)
-    }
-}
-
-impl Drop for Locked {
-    #[inline]
-    fn drop(&mut self) {
-        // SAFETY: `new` has taken it.
-        unsafe { sys::spin_unlock(self.0) };
-    }
-}
 
 /// What SUNRPC has counted for a transport.
 #[derive(Clone, Copy, Debug)]
