@@ -6,11 +6,12 @@
 
 # module,root directory,name that users import,modules it uses (joined by +)
 #
-# A module with an import name exports all its symbols. One under bindings/
-# also gets the C interface described by bindings/sys/<import name>.*.
+# A module with an import name exports all its symbols. It also gets the C
+# interface described by bindings/sys/<import name>.*, if there is one.
 crates := \
 	rdma_rust_base,bindings/base,base,- \
 	rdma_rust_verbs,bindings/rdma,rdma,rdma_rust_base \
+	rdma_rust_datagram,bindings/datagram,datagram,rdma_rust_base+rdma_rust_verbs \
 	rdma_rust_block,bindings/block,block,rdma_rust_base \
 	rtrs_rust,rtrs/common,rtrs,rdma_rust_base+rdma_rust_verbs \
 	rtrs_client,rtrs/client,rtrs_client,rdma_rust_base+rdma_rust_verbs+rtrs_rust \
@@ -27,13 +28,13 @@ endif
 
 ifneq ($(SAMPLES)$(SELFTESTS),)
 crates += rtrs_echo,samples,-,rdma_rust_base+rtrs_client+rtrs_server \
-	datagram_ping,samples,-,rdma_rust_base+rdma_rust_verbs
+	datagram_ping,samples,-,rdma_rust_base+rdma_rust_verbs+rdma_rust_datagram
 endif
 
 ifdef SELFTESTS
 rustflags-y += --cfg=selftests
 crates += rtrs_tamper,selftests/modules,-,rdma_rust_base+rdma_rust_verbs+rtrs_rust \
-	datagram_probe,selftests/modules,-,rdma_rust_base+rdma_rust_verbs
+	datagram_probe,selftests/modules,-,rdma_rust_base+rdma_rust_verbs+rdma_rust_datagram
 endif
 
 column = $(filter-out -,$(word $2,$(subst $(comma), ,$(filter $1$(comma)%,$(crates)))))
@@ -43,7 +44,7 @@ crate-uses = $(subst +, ,$(call column,$1,4))
 crate-needs = $(sort $(foreach m,$(call crate-uses,$1),$m $(call crate-needs,$m)))
 crate-stem = $(call crate-dir,$1)/$1
 crate-rmeta = $(obj)/$(call crate-dir,$1)/lib$1.rmeta
-crate-sys = $(if $(filter bindings/%,$(call crate-dir,$1)),bindings/sys/$(call crate-import,$1))
+crate-sys = $(if $(wildcard $(src)/bindings/sys/$(call crate-import,$1).c),bindings/sys/$(call crate-import,$1))
 
 known := $(foreach c,$(crates),$(firstword $(subst $(comma), ,$c)))
 $(if $(filter-out $(known),$(ONLY)),$(error No such module: $(filter-out $(known),$(ONLY))))

@@ -23,18 +23,16 @@ use base::{
     thread::Thread,
 };
 use core::net::IpAddr;
+use datagram::{
+    AddressHandle, Buffer, Config, Datagram, Destination, Group, Handler, Port, PortEvent,
+    PortWatcher, Refused, Role, Sender, Socket, Source, DEFAULT_KEY,
+};
 use dial::{Cause, Health};
 use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
 };
-use rdma::{
-    datagram::{
-        AddressHandle, Buffer, Config, Datagram, Destination, Group, Handler, Port, PortEvent,
-        PortWatcher, Refused, Role, Sender, Socket, Source, DEFAULT_KEY,
-    },
-    Failure, SocketAddress,
-};
+use rdma::{Failure, SocketAddress};
 
 base::module! {
     type: Module,
@@ -151,7 +149,7 @@ impl Service {
         socket.receive(Buffer::many(
             &port,
             config.receive_depth,
-            rdma::datagram::MAX_MTU,
+            datagram::MAX_MTU,
         )?)?;
         Ok(Self {
             socket,

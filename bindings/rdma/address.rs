@@ -56,10 +56,11 @@ static_assert!(size_of::<Storage>() == size_of::<sys::__kernel_sockaddr_storage>
 
 /// A `struct sockaddr_storage`. All zeros is "unspecified".
 #[repr(C, align(8))]
-pub(crate) struct Storage([u8; 128]);
+pub struct Storage([u8; 128]);
 
 impl Storage {
-    pub(crate) fn new(address: Option<SocketAddress>) -> Self {
+    /// Encodes `address`.
+    pub fn new(address: Option<SocketAddress>) -> Self {
         let mut storage = Self([0; 128]);
         let mut put = |bytes: &[u8]| storage.0[..bytes.len()].copy_from_slice(bytes);
         match address {
@@ -91,7 +92,8 @@ impl Storage {
         storage
     }
 
-    pub(crate) fn as_mut_ptr(&mut self) -> *mut sys::sockaddr {
+    /// The C structure.
+    pub fn as_mut_ptr(&mut self) -> *mut sys::sockaddr {
         ptr::from_mut(self).cast()
     }
 
@@ -123,7 +125,7 @@ impl SocketAddress {
     }
 
     /// The same host, with the choice of a port number left to the connection manager.
-    pub(crate) fn with_any_port(mut self) -> Self {
+    pub fn with_any_port(mut self) -> Self {
         match &mut self {
             Self::Ip(socket) => socket.set_port(0),
             Self::Gid(_, port) => *port = 0,

@@ -68,7 +68,7 @@ impl Context {
 }
 
 /// An owned `struct rdma_cm_id`. Dropping it sleeps until its handler has ended.
-pub(crate) struct RawId(pub(crate) *mut sys::rdma_cm_id);
+pub struct RawId(pub(crate) *mut sys::rdma_cm_id);
 
 // SAFETY: rdma_cm's calls work from any task, and lock the id themselves.
 unsafe impl Send for RawId {}
@@ -92,34 +92,18 @@ impl RawId {
         unsafe { Self::of_kind(kind, namespace, family, handler, context) }
     }
 
-    /// An id for datagrams, bound to the device that has `address`.
-    ///
-    /// # Safety
-    ///
-    /// As for `new`.
-    pub(crate) unsafe fn for_datagrams(
-        namespace: &Namespace,
-        address: SocketAddress,
-        handler: sys::rdma_cm_event_handler,
-        context: *const c_void,
-    ) -> Result<Self> {
-        let kind = sys::ib_qp_type_IB_QPT_UD;
-        // SAFETY: By the caller's promise.
-        let id = unsafe { Self::of_kind(kind, namespace, &address, handler, context) }?;
-        let mut address = Storage::new(Some(address.with_any_port()));
-        // SAFETY: The id is live, and the call copies the address.
-        to_result(unsafe { sys::rdma_bind_addr(id.0, address.as_mut_ptr()) })?;
-        // SAFETY: The id is live. A wildcard or loopback address has left it without a device.
-        match unsafe { (*id.0).device }.is_null() {
-            true => Err(EADDRNOTAVAIL),
-            false => Ok(id),
-        }
+    /// The C structure.
+    pub fn as_raw(&self) -> *mut sys::rdma_cm_id {
+        self.0
     }
 
+    /// An id for that `kind` of queue pair.
+    ///
     /// # Safety
     ///
-    /// As for `new`.
-    unsafe fn of_kind(
+    /// `context` must be what `handler` expects, and outlive the id. `handler` must return 0 for
+    /// this id's events, since anything else frees it.
+    pub unsafe fn of_kind(
         kind: sys::ib_qp_type,
         namespace: &Namespace,
         family: &SocketAddress,
@@ -243,7 +227,7 @@ impl Id {
     }
 
     /// The id, provided that it has a device.
-    pub(crate) fn bound(&self) -> Result<*mut sys::rdma_cm_id> {
+    pub fn bound(&self) -> Result<*mut sys::rdma_cm_id> {
         match self.context.bound.load(Acquire) {
             true => Ok(self.as_raw()),
             false => Err(ENOTCONN),

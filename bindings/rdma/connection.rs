@@ -4,6 +4,7 @@
 
 use crate::{
     cm,
+    dma_buffer::DmaBuffer,
     receive::{ReceiveRing, BATCH},
     send::MAX_SEGMENTS,
     sys, Handler, Id, ProtectionDomain, QueuePair,
@@ -51,7 +52,7 @@ pub struct Config<'a> {
     pub vector: usize,
     /// How often the adapter resends to a silent peer before it fails: up to 6, or without end.
     pub retries: Option<u8>,
-    /// Whether the peer may do RDMA reads, of what [`DmaPayload::share`](crate::DmaPayload::share) opens.
+    /// Whether the peer may do RDMA reads, of what [`share`](crate::DmaPayload::share) opens.
     pub peer_reads: bool,
 }
 
@@ -72,7 +73,7 @@ impl<'a> Config<'a> {
     }
 
     /// The depths of the send queue and of the receive ring.
-    pub(crate) fn depths(&self) -> Result<(usize, usize)> {
+    pub fn depths(&self) -> Result<(usize, usize)> {
         let limits = self.domain.limits();
         // Each queue keeps a slot for its drain, and the receive queue one for its first buffer.
         let most = limits.entries_per_queue().saturating_sub(2);
@@ -88,12 +89,14 @@ impl<'a> Config<'a> {
 /// A queue pair and its completion queue, while they are being made and unmade. It is for a
 /// reliable connection or for datagrams, as its id is.
 ///
+/// Every call sleeps, and so does dropping it. None may come from its own handlers.
+///
 /// # Invariants
 ///
 /// `cq` and `qp` are each null or live. The id of `shared` is live. `active` says whether the
 /// domain counts the queue pair.
-pub(crate) struct Queues<H: Handler> {
-    pub(crate) shared: Arc<QueuePair<H>>,
+pub struct Queues<H: Handler> {
+    shared: Arc<QueuePair<H>>,
     domain: Arc<ProtectionDomain>,
     reliable: bool,
     polling: Polling,
@@ -109,11 +112,13 @@ unsafe impl<H: Handler> Send for Queues<H> {}
 unsafe impl<H: Handler> Sync for Queues<H> {}
 
 impl<H: Handler> Queues<H> {
+    /// Gives `id` a queue pair.
+    ///
     /// # Safety
     ///
-    /// `id` must be bound to a device, have no queue pair, and outlive the result. If it is for
-    /// datagrams, nothing but datagrams may be added to the send queue.
-    pub(crate) unsafe fn new(
+    /// `id` must be bound to a device, have no queue pair, and outlive the result, which must not
+    /// be leaked. If it is for datagrams, nothing but datagrams may be added to the send queue.
+    pub unsafe fn new(
         id: *mut sys::rdma_cm_id,
         config: &Config<'_>,
         handler: H,
@@ -214,12 +219,30 @@ impl<H: Handler> Queues<H> {
     }
 
     /// The queue pair, which is live until `close`.
-    pub(crate) fn qp(&self) -> *mut sys::ib_qp {
+    pub fn qp(&self) -> *mut sys::ib_qp {
         self.qp
     }
 
+    /// The part that others may share.
+    pub fn queue_pair(&self) -> &Arc<QueuePair<H>> {
+        &self.shared
+    }
+
+    /// Starts to receive into `buffers`; once per queue pair.
+    ///
+    /// # Safety
+    ///
+    /// Their number must be a multiple of [`BATCH`] that fits the receive queue. They must not
+    /// overlap, and nothing else may use their memory until `close` has returned.
+    pub unsafe fn receive_into(&self, buffers: KVVec<DmaBuffer>) -> Result {
+        // SAFETY: By the caller's promise.
+        let ring = unsafe { ReceiveRing::over(QueuePair::<H>::RECEIVE_DONE, buffers) };
+        self.shared.receive(ring)
+    }
+
     /// Afterwards the adapter touches no memory for this queue pair, and no completion is handled.
-    pub(crate) fn close(&mut self, connected: bool) {
+    /// One that may be `connected` is disconnected first.
+    pub fn close(&mut self, connected: bool) {
         if !mem::take(&mut self.active) {
             return;
         }

@@ -20,7 +20,7 @@ const ALIGNMENT: usize = 128;
 /// of the copy in `bounce`, which is as long, if there is one.
 #[derive(Clone)]
 pub struct DmaBuffer {
-    pub(crate) domain: u64,
+    domain: u64,
     pages: Arc<Pages>,
     /// In tests, what the adapter gets in place of `pages`.
     bounce: Option<Bounce>,
@@ -98,6 +98,12 @@ impl DmaBuffer {
     #[inline]
     pub fn size(&self) -> usize {
         self.len
+    }
+
+    /// Fails with `EXDEV` unless it was made in `domain`.
+    #[inline(always)]
+    pub fn check_domain(&self, domain: &ProtectionDomain) -> Result {
+        domain.check(self.domain)
     }
 
     /// All of it.
@@ -178,7 +184,7 @@ impl<'a> Span<'a> {
     /// The adapter must not write here again before [`Span::sync_for_device`].
     #[inline(always)]
     pub fn sync_for_cpu(&self, domain: &ProtectionDomain) -> Result {
-        domain.check(self.buffer.domain)?;
+        self.buffer.check_domain(domain)?;
         let direction = self.buffer.direction.raw();
         // SAFETY: By the invariants the range is within a mapping of `domain`, made that way.
         unsafe {
@@ -194,7 +200,7 @@ impl<'a> Span<'a> {
     /// Hands it back to the adapter after the CPU has used it. Any context.
     #[inline(always)]
     pub fn sync_for_device(&self, domain: &ProtectionDomain) -> Result {
-        domain.check(self.buffer.domain)?;
+        self.buffer.check_domain(domain)?;
         if let Some(bounce) = &self.buffer.bounce {
             let (pages, at) = self.pages();
             bounce.to_adapter(pages, at..at + self.len, self.buffer.direction)?;

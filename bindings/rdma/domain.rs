@@ -87,10 +87,12 @@ unsafe impl Sync for ProtectionDomain {}
 pub struct Quiet<'a>(pub(crate) &'a ProtectionDomain);
 
 impl ProtectionDomain {
+    /// A new domain on the device and port of `id`. Sleeps.
+    ///
     /// # Safety
     ///
     /// `id` must be live and bound to a device.
-    pub(crate) unsafe fn new(id: *mut sys::rdma_cm_id) -> Result<Arc<Self>> {
+    pub unsafe fn new(id: *mut sys::rdma_cm_id) -> Result<Arc<Self>> {
         // SAFETY: The caller vouches for `id`, which keeps its device allocated.
         let (raw, port) = unsafe { ((*id).device, (*id).port_num) };
         // SAFETY: As above.
@@ -186,12 +188,14 @@ impl ProtectionDomain {
         }
     }
 
+    /// The device, which stays registered as long as the domain lives.
     #[inline]
-    pub(crate) fn device(&self) -> *mut sys::ib_device {
+    pub fn device(&self) -> *mut sys::ib_device {
         self.device.0
     }
 
-    pub(crate) fn pd(&self) -> *mut sys::ib_pd {
+    /// The C structure.
+    pub fn pd(&self) -> *mut sys::ib_pd {
         self.pd.0
     }
 

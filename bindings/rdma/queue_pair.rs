@@ -222,7 +222,7 @@ impl<H: Handler> QueuePair<H> {
     }
 
     /// Runs `f` under the send queue's lock, also once the queue pair is closed.
-    pub(crate) fn with_state<R>(&self, f: impl FnOnce(&mut H::State) -> R) -> R {
+    pub fn with_state<R>(&self, f: impl FnOnce(&mut H::State) -> R) -> R {
         f(&mut self.locked.lock().state)
     }
 

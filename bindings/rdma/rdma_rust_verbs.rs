@@ -4,26 +4,37 @@
 //!
 //! Three rules make the API sound:
 //!
-//! - A [`ProtectionDomain`] owns every DMA mapping and memory region made in it, and outlives its queue
-//!   pairs. Handles such as [`DmaBuffer`] are plain data: they may be dropped in any context, and no
-//!   work request can name memory that is gone.
+//! - A [`ProtectionDomain`] owns every DMA mapping and memory region made in it, and outlives its
+//!   queue pairs. Handles such as [`DmaBuffer`] are plain data: they may be dropped in any context,
+//!   and no work request can name memory that is gone.
 //! - Memory that an adapter may write is reached only by copying. The one exception is a receive
 //!   buffer, which is lent to [`Handler::received`] between its completion and its reposting.
-//! - Pages that belong to someone else travel in a [`DmaPayload`], which gives them back only against
-//!   proof that the adapter has let go: a [`Completion`], a message that has invalidated their
-//!   key, or a [`Quiet`] domain.
+//! - Pages that belong to someone else travel in a [`DmaPayload`], which gives them back only
+//!   against proof that the adapter has let go: a [`Completion`], a message that has invalidated
+//!   their key, or a [`Quiet`] domain.
 //!
 //! A [`Connection`] has one owner, which drops it in process context. Everybody else shares its
-//! [`QueuePair`], which refuses work once the connection is closed. [`datagram`] has the same for
-//! unreliable datagrams, multicast and management datagrams.
+//! [`QueuePair`], which refuses work once the connection is closed.
+//!
+//! # Lock order
+//!
+//! 1. rdma_cm's lock of an id, which it holds during [`Watcher::event`] and [`Acceptor::request`].
+//! 2. A [`ProtectionDomain`]'s mutex, under which only the adapter's driver runs.
+//! 3. A [`QueuePair`]'s send queue, a spinlock with interrupts off. The closure of
+//!    [`QueuePair::with`] runs under it, and no [`Handler`] does.
 
+/// What other bindings need to build their own kind of queue pair. Drivers have no use for it.
+pub mod raw {
+    pub use crate::{address::Storage, cm::RawId, connection::Queues, receive::BATCH};
+}
+
+#[doc(hidden)]
 #[path = "../sys/rdma.rs"]
-mod sys;
+pub mod sys;
 
 mod address;
 mod cm;
 mod connection;
-pub mod datagram;
 mod direction;
 mod dma_buffer;
 mod dma_payload;

@@ -17,7 +17,7 @@ use kernel::{
 };
 
 /// Buffers are reposted this many at a time, so up to this many less one are off the queue.
-pub(crate) const BATCH: usize = 16;
+pub const BATCH: usize = 16;
 
 /// A message, or the announcement of an RDMA write.
 #[non_exhaustive]
@@ -28,7 +28,7 @@ pub struct Received<'a> {
     pub immediate: Option<u32>,
     /// The serial number of the domain, and the key there that the message has invalidated.
     pub(crate) revoked: Option<(u64, u32)>,
-    pub(crate) completion: &'a sys::ib_wc,
+    completion: &'a sys::ib_wc,
 }
 
 // SAFETY: The completion is only read, and nothing follows its pointers through a `Received`.
@@ -37,6 +37,12 @@ unsafe impl Send for Received<'_> {}
 unsafe impl Sync for Received<'_> {}
 
 impl Received<'_> {
+    /// The C structure of its completion.
+    #[inline]
+    pub fn as_raw(&self) -> &sys::ib_wc {
+        self.completion
+    }
+
     /// Whether the sender has had one of our keys invalidated: see
     /// [`DmaPayload::unload_revoked`](crate::DmaPayload::unload_revoked).
     #[inline]

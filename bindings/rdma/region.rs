@@ -93,7 +93,7 @@ pub struct MemoryRegion(pub(crate) Region);
 impl MemoryRegion {
     /// Allocates the region, still closed. Sleeps.
     pub fn new(domain: &ProtectionDomain, buffer: &DmaBuffer) -> Result<Self> {
-        domain.check(buffer.domain)?;
+        buffer.check_domain(domain)?;
         if buffer.direction == Direction::Outgoing {
             return Err(EACCES);
         }

@@ -154,7 +154,7 @@ impl<'a> SendQueue<'a> {
 
     /// Opens a closed region under a new key, with one work request.
     pub fn register(&mut self, region: &mut MemoryRegion) -> Result {
-        // SAFETY: The region's pages are a DMA buffer's, which the domain keeps as long as the region.
+        // SAFETY: Its pages are a DMA buffer's, which the domain keeps as long as the region.
         unsafe { self.register_region(&mut region.0, Direction::Incoming) }.map(drop)
     }
 
@@ -259,7 +259,8 @@ impl<'a> SendQueue<'a> {
     ///
     /// This must be a datagram queue pair. `handle` must be in its domain, and live until `tag` has
     /// been reported or the queue pair is closed.
-    pub(crate) unsafe fn send_datagram(
+    #[inline]
+    pub unsafe fn send_datagram(
         &mut self,
         message: Span<'_>,
         handle: *mut sys::ib_ah,
@@ -307,7 +308,7 @@ impl<'a> SendQueue<'a> {
         match source {
             // The driver copies these bytes during the post. The domain keeps them until then.
             Some(span) if (1..=self.chain.max_inline).contains(&span.len) => {
-                self.domain.check(span.buffer.domain)?;
+                span.buffer.check_domain(self.domain)?;
                 request.send_flags = sys::ib_send_flags_IB_SEND_INLINE as c_int;
                 self.attach(&mut request, [(span.as_ptr() as u64, span.len as u32)]);
             }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Inline functions and macros that bindings/rdma needs, as symbols. */
+/* Inline functions and macros that bindings/rdma and bindings/datagram need, as symbols. */
 
 #include "rdma.h"
 

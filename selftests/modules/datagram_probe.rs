@@ -19,20 +19,18 @@ use base::{
     sysfs::{Attr, Class, Dir, Page},
 };
 use core::net::{IpAddr, Ipv4Addr, SocketAddr};
+use datagram::{
+    mad::{Agent, Interface, Mad, Responder, Service, Target},
+    AddressHandle, Buffer, Config, Datagram, Destination, Group, Handler, Port, PortEvent,
+    PortWatcher, Role, Sender, Socket, Source, DEFAULT_KEY,
+};
 use dial::Health;
 use kernel::{
     prelude::*,
     str::CString,
     sync::{new_mutex, Arc, Mutex},
 };
-use rdma::{
-    datagram::{
-        mad::{Agent, Interface, Mad, Responder, Service, Target},
-        AddressHandle, Buffer, Config, Datagram, Destination, Group, Handler, Port, PortEvent,
-        PortWatcher, Role, Sender, Socket, Source, DEFAULT_KEY,
-    },
-    Failure, SocketAddress,
-};
+use rdma::{Failure, SocketAddress};
 
 base::module! {
     type: Module,

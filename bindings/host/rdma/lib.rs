@@ -1,8 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `bindings/rdma` without datagrams, compiled from its own files over a [`fabric`] in memory.
+//! `bindings/rdma`, compiled from its own files over a [`fabric`] in memory.
 
-#![allow(dead_code, reason = "the files have parts that only datagrams use")]
+#![allow(
+    dead_code,
+    private_interfaces,
+    unreachable_pub,
+    reason = "the files have parts that only `bindings/datagram` uses"
+)]
 
 pub mod fabric;
 mod sys;

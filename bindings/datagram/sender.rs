@@ -2,10 +2,11 @@
 
 //! The shared half of a socket: sending, and the handlers of its completions.
 
-use super::{
-    destination::ALL_ATTACHED, source::Header, AddressHandle, Buffer, Destination, Refused, Source,
+use crate::{
+    buffer::{Buffer, Refused},
+    destination::{AddressHandle, Destination, ALL_ATTACHED},
+    source::{Header, Source},
 };
-use crate::{Completion, Failure, QueuePair, Received, SendQueue, Tag};
 use kernel::{
     prelude::*,
     sync::{
@@ -13,6 +14,7 @@ use kernel::{
         Arc,
     },
 };
+use rdma::{Completion, Failure, QueuePair, Received, SendQueue, Tag};
 
 /// A datagram that has arrived.
 #[non_exhaustive]
@@ -52,16 +54,16 @@ struct Loan {
 
 /// What the send queue's lock protects besides. Dropping a loan or a destination may sleep, so they
 /// are taken out first.
-pub(super) struct Outgoing {
+pub(crate) struct Outgoing {
     /// One place for each work request, by its number modulo the queue's depth.
     loans: KVec<Option<Loan>>,
     lent: usize,
     mtu: usize,
-    pub(super) default: Option<Destination>,
+    pub(crate) default: Option<Destination>,
 }
 
 impl Outgoing {
-    pub(super) fn new(depth: usize, mtu: usize) -> Result<Self> {
+    pub(crate) fn new(depth: usize, mtu: usize) -> Result<Self> {
         let mut loans = KVec::with_capacity(depth, GFP_KERNEL)?;
         for _ in 0..depth {
             loans.push(None, GFP_KERNEL)?;
@@ -83,14 +85,14 @@ impl Outgoing {
 
 /// Turns a queue pair's completions into those of datagrams. Since no user can name it, none can
 /// reach the work requests of a reliable connection.
-pub(super) struct Adapter<H> {
-    pub(super) handler: H,
-    pub(super) roce: bool,
+pub(crate) struct Adapter<H> {
+    pub(crate) handler: H,
+    pub(crate) roce: bool,
     /// The owner is flushing the queues, which is no failure.
-    pub(super) closing: Atomic<bool>,
+    pub(crate) closing: Atomic<bool>,
 }
 
-impl<H: Handler> crate::Handler for Adapter<H> {
+impl<H: Handler> rdma::Handler for Adapter<H> {
     type State = Outgoing;
 
     fn received(completion: &Completion<'_, Self>, message: Received<'_>) {
@@ -103,7 +105,7 @@ impl<H: Handler> crate::Handler for Adapter<H> {
             let datagram = Datagram {
                 data,
                 immediate: message.immediate,
-                source: Source::new(message.completion, Header(*header), roce),
+                source: Source::new(message.as_raw(), Header(*header), roce),
             };
             H::received(&Sender(completion.queue_pair().into()), datagram);
         }
@@ -122,8 +124,8 @@ impl<H: Handler> crate::Handler for Adapter<H> {
     }
 }
 
-/// Sends through a [`Socket`](super::Socket). It may outlive that, and then refuses.
-pub struct Sender<H: Handler>(pub(super) Arc<QueuePair<Adapter<H>>>);
+/// Sends through a [`Socket`](crate::Socket). It may outlive that, and then refuses.
+pub struct Sender<H: Handler>(pub(crate) Arc<QueuePair<Adapter<H>>>);
 
 impl<H: Handler> Clone for Sender<H> {
     fn clone(&self) -> Self {
@@ -164,7 +166,7 @@ impl<H: Handler> Sender<H> {
     }
 
     /// Ends the loan at `place`, if there is one. The adapter must have let go of it. Sleeps.
-    pub(super) fn hand_back(&self, place: usize, outcome: Result) {
+    pub(crate) fn hand_back(&self, place: usize, outcome: Result) {
         if let Some(loan) = self.0.with_state(|outgoing| outgoing.take(place)) {
             H::returned(self, loan.buffer, outcome);
         }
@@ -211,8 +213,8 @@ impl Batch<'_, '_> {
             return Err(Refused(EDESTADDRREQ, buffer));
         };
         let mut post = || {
-            queue.domain().check(buffer.memory.domain)?;
-            queue.domain().check(to.handle.port.domain.serial)?;
+            buffer.memory.check_domain(queue.domain())?;
+            to.handle.port.check_domain(queue.domain())?;
             if buffer.len > *mtu {
                 return Err(EMSGSIZE);
             }

@@ -2,8 +2,8 @@
 
 //! One port of a device: its state, its rate and its events.
 
-use crate::{cm::RawId, sys, ProtectionDomain, SocketAddress};
 use base::net::Namespace;
+use core::ptr;
 use kernel::{
     error::to_result,
     prelude::*,
@@ -12,6 +12,10 @@ use kernel::{
         Arc,
     },
     types::Opaque,
+};
+use rdma::{
+    raw::{RawId, Storage},
+    sys, ProtectionDomain, SocketAddress,
 };
 
 /// What has happened to a port.
@@ -66,14 +70,14 @@ struct Subscriber {
 /// `id` is bound to the domain's port, and the subscriber is registered with its device. While the
 /// id lives, ib_core keeps its own queue pairs and protection domain on that port.
 pub struct Port {
-    pub(super) domain: Arc<ProtectionDomain>,
+    pub(crate) domain: Arc<ProtectionDomain>,
     // Declared before the subscriber, so that the handler has ended before its context goes.
     id: RawId,
     subscriber: Arc<Subscriber>,
-    pub(super) address: SocketAddress,
-    pub(super) gid: [u8; 16],
-    pub(super) partition_index: u16,
-    pub(super) kind: sys::rdma_ah_attr_type,
+    pub(crate) address: SocketAddress,
+    pub(crate) gid: [u8; 16],
+    pub(crate) partition_index: u16,
+    pub(crate) kind: sys::rdma_ah_attr_type,
 }
 
 // SAFETY: Only ib_core touches the registered handler, under its own lock, and any task may
@@ -100,9 +104,9 @@ impl Port {
         let context = Arc::as_ptr(&subscriber).cast();
         // SAFETY: `id_event` expects a `Subscriber`, which is dropped after the id here and in
         // `Port`.
-        let id = unsafe { RawId::for_datagrams(namespace, address, Some(id_event), context) }?;
+        let id = unsafe { bound_id(namespace, address, Some(id_event), context) }?;
         // SAFETY: The id is live and has a device.
-        let domain = unsafe { ProtectionDomain::new(id.0) }?;
+        let domain = unsafe { ProtectionDomain::new(id.as_raw()) }?;
         let (device, number) = (domain.device(), domain.port());
         // SAFETY: The device is registered and has that port.
         let kind = unsafe { sys::rdma_ah_find_type(device, number) };
@@ -110,7 +114,7 @@ impl Port {
             return Err(EOPNOTSUPP);
         }
         // SAFETY: The id is live, and keeps the entry that binding has found until it is destroyed.
-        let entry = unsafe { (*id.0).route.addr.dev_addr.sgid_attr };
+        let entry = unsafe { (*id.as_raw()).route.addr.dev_addr.sgid_attr };
         if entry.is_null() {
             return Err(EADDRNOTAVAIL);
         }
@@ -121,7 +125,7 @@ impl Port {
             ..Default::default()
         };
         // SAFETY: The id is live and has a device. The call only fills in the other two.
-        to_result(unsafe { sys::rdma_init_qp_attr(id.0, &mut initial, &mut 0) })?;
+        to_result(unsafe { sys::rdma_init_qp_attr(id.as_raw(), &mut initial, &mut 0) })?;
 
         subscriber.number.store(number, Relaxed);
         let raw = subscriber.raw.get();
@@ -164,29 +168,34 @@ impl Port {
         })
     }
 
-    pub(super) fn is_roce(&self) -> bool {
+    /// Checks that what was made for this port may be used in `domain`.
+    pub(crate) fn check_domain(&self, domain: &ProtectionDomain) -> Result {
+        ptr::eq(&*self.domain, domain).then_some(()).ok_or(EXDEV)
+    }
+
+    pub(crate) fn is_roce(&self) -> bool {
         self.kind == sys::rdma_ah_attr_type_RDMA_AH_ATTR_TYPE_ROCE
     }
 
-    pub(super) fn namespace(&self) -> &Namespace {
+    pub(crate) fn namespace(&self) -> &Namespace {
         // SAFETY: The id holds a reference to its namespace, which does not change.
-        unsafe { Namespace::from_raw((*self.id.0).route.addr.dev_addr.net) }
+        unsafe { Namespace::from_raw((*self.id.as_raw()).route.addr.dev_addr.net) }
     }
 
     /// Another id on this port.
     ///
     /// # Safety
     ///
-    /// `context` must be what `handler` expects, and outlive the id.
-    pub(super) unsafe fn new_id(
+    /// `context` must be what `handler` expects, and outlive the id. `handler` must return 0.
+    pub(crate) unsafe fn new_id(
         &self,
         handler: sys::rdma_cm_event_handler,
         context: *const c_void,
     ) -> Result<RawId> {
         // SAFETY: By the caller's promise.
-        let id = unsafe { RawId::for_datagrams(self.namespace(), self.address, handler, context) }?;
+        let id = unsafe { bound_id(self.namespace(), self.address, handler, context) }?;
         // SAFETY: The id is live and has a device.
-        unsafe { self.check(id.0) }?;
+        unsafe { self.check(id.as_raw()) }?;
         Ok(id)
     }
 
@@ -195,7 +204,7 @@ impl Port {
     /// # Safety
     ///
     /// `id` must be live and bound to a device.
-    pub(super) unsafe fn check(&self, id: *mut sys::rdma_cm_id) -> Result {
+    pub(crate) unsafe fn check(&self, id: *mut sys::rdma_cm_id) -> Result {
         // SAFETY: By the caller's promise.
         let place = unsafe { ((*id).device, (*id).port_num) };
         match place == (self.domain.device(), self.domain.port()) {
@@ -209,6 +218,30 @@ impl Drop for Port {
     fn drop(&mut self) {
         // SAFETY: By the type invariant it is registered. This waits until it no longer runs.
         unsafe { sys::ib_unregister_event_handler(self.subscriber.raw.get()) };
+    }
+}
+
+/// An id for datagrams, bound to the device that has `address`.
+///
+/// # Safety
+///
+/// `context` must be what `handler` expects, and outlive the id. `handler` must return 0.
+unsafe fn bound_id(
+    namespace: &Namespace,
+    address: SocketAddress,
+    handler: sys::rdma_cm_event_handler,
+    context: *const c_void,
+) -> Result<RawId> {
+    let kind = sys::ib_qp_type_IB_QPT_UD;
+    // SAFETY: By the caller's promise.
+    let id = unsafe { RawId::of_kind(kind, namespace, &address, handler, context) }?;
+    let mut address = Storage::new(Some(address.with_any_port()));
+    // SAFETY: The id is live, and the call copies the address.
+    to_result(unsafe { sys::rdma_bind_addr(id.as_raw(), address.as_mut_ptr()) })?;
+    // SAFETY: The id is live. A wildcard or loopback address has left it without a device.
+    match unsafe { (*id.as_raw()).device }.is_null() {
+        true => Err(EADDRNOTAVAIL),
+        false => Ok(id),
     }
 }
 

@@ -2,13 +2,13 @@
 
 //! Finding the way to another port, and telling the adapter about it.
 
-use super::{waiter::Waiter, Port, Source};
-use crate::{sys, Id, SocketAddress};
+use crate::{port::Port, source::Source, waiter::Waiter};
 use core::net::Ipv6Addr;
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
 };
+use rdma::{sys, Id, SocketAddress};
 
 /// How much longer than rdma_cm's own timeout we wait for its verdict.
 const GRACE_MS: u64 = 1000;
@@ -19,14 +19,14 @@ const GRACE_MS: u64 = 1000;
 ///
 /// Their entry in the table of global identifiers is null or a counted reference.
 #[derive(Default)]
-pub(super) struct Path(sys::rdma_ah_attr);
+pub(crate) struct Path(sys::rdma_ah_attr);
 
 // SAFETY: Any task may use and release an entry.
 unsafe impl Send for Path {}
 
 impl Path {
     /// Asks the neighbour table, and on InfiniBand the subnet administrator. Sleeps.
-    pub(super) fn to_host(port: &Port, host: SocketAddress, timeout_ms: u32) -> Result<Self> {
+    pub(crate) fn to_host(port: &Port, host: SocketAddress, timeout_ms: u32) -> Result<Self> {
         let (waiter, patience) = (Waiter::<()>::new()?, u64::from(timeout_ms) + GRACE_MS);
         let (namespace, from) = (port.namespace(), Some(port.address));
         let id = Id::resolve_address_in(namespace, from, host, None, timeout_ms, waiter.clone())?;
@@ -51,7 +51,7 @@ impl Path {
     }
 
     /// Sleeps, on RoCE for up to a second.
-    pub(super) fn back_to(port: &Port, source: &Source) -> Result<Self> {
+    pub(crate) fn back_to(port: &Port, source: &Source) -> Result<Self> {
         let (completion, header) = source.for_reply(&port.gid);
         let (device, number) = (port.domain.device(), port.domain.port());
         let (header, mut this) = ((&raw const header).cast(), Self::default());
@@ -64,7 +64,7 @@ impl Path {
     }
 
     /// Within an InfiniBand subnet. RoCE refuses to make a handle of it.
-    pub(super) fn to_lid(port: &Port, lid: u16) -> Self {
+    pub(crate) fn to_lid(port: &Port, lid: u16) -> Self {
         let mut this = Self::default();
         (this.0.type_, this.0.port_num) = (port.kind, port.domain.port());
         // SAFETY: The call only sets a field.
@@ -75,7 +75,7 @@ impl Path {
     /// # Safety
     ///
     /// `joined` must be from the event of a successful join, and that still be in its handler.
-    pub(super) unsafe fn to_group(joined: &sys::rdma_ah_attr) -> Self {
+    pub(crate) unsafe fn to_group(joined: &sys::rdma_ah_attr) -> Self {
         let mut this = Self::default();
         // SAFETY: The caller vouches for `joined`. The copy gets a reference of its own.
         unsafe { sys::rdma_copy_ah_attr(&mut this.0, joined) };
@@ -88,12 +88,12 @@ impl Path {
     }
 
     /// The global identifier that it leads to.
-    pub(super) fn gid(&self) -> [u8; 16] {
+    pub(crate) fn gid(&self) -> [u8; 16] {
         sys::gid_bytes(&self.0.grh.dgid)
     }
 
     /// The local identifier that it leads to, and 0 on RoCE.
-    pub(super) fn lid(&self) -> u16 {
+    pub(crate) fn lid(&self) -> u16 {
         // SAFETY: The call only reads fields.
         unsafe { sys::rdma_ah_get_dlid(&self.0) as u16 }
     }
@@ -103,7 +103,7 @@ impl Path {
     /// # Safety
     ///
     /// `pd` must be on the device that the path starts from, and outlive the result.
-    pub(super) unsafe fn into_handle(mut self, pd: *mut sys::ib_pd) -> Result<RawHandle> {
+    pub(crate) unsafe fn into_handle(mut self, pd: *mut sys::ib_pd) -> Result<RawHandle> {
         let sleepable = sys::rdma_create_ah_flags_RDMA_CREATE_AH_SLEEPABLE;
         // SAFETY: By the caller's promise. The handle takes its own reference to the entry.
         from_err_ptr(unsafe { sys::rdma_create_ah(pd, &mut self.0, sleepable) }).map(RawHandle)
@@ -127,7 +127,7 @@ fn group_mac(group: Ipv6Addr) -> [u8; 6] {
 }
 
 /// An owned `struct ib_ah`. Each send keeps its handle until it has ended. Dropping it sleeps.
-pub(super) struct RawHandle(*mut sys::ib_ah);
+pub(crate) struct RawHandle(*mut sys::ib_ah);
 
 // SAFETY: Verbs objects may be used and destroyed by any task.
 unsafe impl Send for RawHandle {}
@@ -135,7 +135,7 @@ unsafe impl Send for RawHandle {}
 unsafe impl Sync for RawHandle {}
 
 impl RawHandle {
-    pub(super) fn as_raw(&self) -> *mut sys::ib_ah {
+    pub(crate) fn as_raw(&self) -> *mut sys::ib_ah {
         self.0
     }
 }

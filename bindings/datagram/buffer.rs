@@ -2,19 +2,19 @@
 
 //! Memory for one datagram, with one owner at a time.
 
-use super::{source::Header, Port};
-use crate::{Direction, DmaBuffer};
+use crate::{port::Port, source::Header};
 use kernel::prelude::*;
+use rdma::{Direction, DmaBuffer};
 
 /// Room for one datagram, to send or to receive. It may be dropped in any context.
 ///
 /// # Invariants
 ///
-/// Only the queue pair that holds the buffer uses another handle to `memory`. That
-/// has room for a header besides the capacity.
+/// Only the queue pair that holds the buffer uses another handle to `memory`. That has room for a
+/// header besides the capacity.
 pub struct Buffer {
-    pub(super) memory: DmaBuffer,
-    pub(super) len: usize,
+    pub(crate) memory: DmaBuffer,
+    pub(crate) len: usize,
     /// For its owner to know it by. It starts as the buffer's index in [`Buffer::many`].
     pub tag: usize,
 }

@@ -6,13 +6,12 @@ mod message;
 
 pub use message::Mad;
 
-use super::{
+use crate::{
     path::{Path, RawHandle},
-    source::Header,
+    port::Port,
+    source::{Header, Source},
     waiter::Waiter,
-    Port, Source,
 };
-use crate::{sys, SocketAddress};
 use core::ptr;
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -22,6 +21,7 @@ use kernel::{
         Arc,
     },
 };
+use rdma::{sys, SocketAddress};
 
 /// How long each step of finding a host may take.
 const RESOLVE_TIMEOUT_MS: u32 = 2000;

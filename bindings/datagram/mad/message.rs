@@ -40,7 +40,7 @@ pub struct Mad {
     pub data: [u8; 232],
 }
 
-static_assert!(size_of::<Mad>() == size_of::<crate::sys::ib_mad>());
+static_assert!(size_of::<Mad>() == size_of::<rdma::sys::ib_mad>());
 
 impl Mad {
     /// The method that reads an attribute.

@@ -2,15 +2,16 @@
 
 //! Where datagrams go: address handles, and the queue pairs behind them.
 
-use super::{
+use crate::{
     path::{Path, RawHandle},
-    Port, Source,
+    port::Port,
+    source::Source,
 };
-use crate::{sys, SocketAddress};
 use kernel::{prelude::*, sync::Arc};
+use rdma::{sys, SocketAddress};
 
 /// The highest number of a queue pair, which stands for all that are attached to a group.
-pub(super) const ALL_ATTACHED: u32 = 0xff_ffff;
+pub(crate) const ALL_ATTACHED: u32 = 0xff_ffff;
 
 /// The way from a [`Port`] to another, or to a group.
 ///
@@ -18,7 +19,7 @@ pub(super) const ALL_ATTACHED: u32 = 0xff_ffff;
 pub struct AddressHandle {
     // Declared first, since it is in the port's domain.
     raw: RawHandle,
-    pub(super) port: Arc<Port>,
+    pub(crate) port: Arc<Port>,
 }
 
 impl AddressHandle {
@@ -34,14 +35,14 @@ impl AddressHandle {
     }
 
     /// `path` is one that was found for `port`.
-    pub(super) fn new(port: &Arc<Port>, path: Path) -> Result<Arc<Self>> {
+    pub(crate) fn new(port: &Arc<Port>, path: Path) -> Result<Arc<Self>> {
         // SAFETY: The path starts from the port, whose domain is dropped after the handle.
         let raw = unsafe { path.into_handle(port.domain.pd()) }?;
         let port = port.clone();
         Ok(Arc::new(Self { raw, port }, GFP_KERNEL)?)
     }
 
-    pub(super) fn as_raw(&self) -> *mut sys::ib_ah {
+    pub(crate) fn as_raw(&self) -> *mut sys::ib_ah {
         self.raw.as_raw()
     }
 }

@@ -2,15 +2,13 @@
 
 //! The owning half of a datagram queue pair: its state, key, receive buffers and groups.
 
-use super::{
-    sender::{Adapter, Outgoing},
-    Buffer, Destination, Group, Handler, Port, Refused, Sender, DEFAULT_KEY,
-};
 use crate::{
-    cm::RawId,
-    connection::Queues,
-    receive::{ReceiveRing, BATCH},
-    sys, Failure, Polling, QueuePair,
+    buffer::{Buffer, Refused},
+    destination::Destination,
+    group::Group,
+    port::Port,
+    sender::{Adapter, Handler, Outgoing, Sender},
+    DEFAULT_KEY, MAX_MTU,
 };
 use core::{mem, ptr};
 use kernel::{
@@ -21,6 +19,10 @@ use kernel::{
         Arc,
     },
     time::{delay::fsleep, Delta},
+};
+use rdma::{
+    raw::{Queues, RawId, BATCH},
+    sys, Failure, Polling,
 };
 
 /// The shape of a socket. Sizes beyond the device's limits are lowered to them.
@@ -83,13 +85,10 @@ pub struct Socket<H: Handler> {
 impl<H: Handler> Socket<H> {
     /// Creates a queue pair and makes it ready to send.
     pub fn open(port: &Arc<Port>, config: &Config, handler: H) -> Result<Self> {
-        let shape = crate::Config {
-            send_depth: config.send_depth,
-            receive_depth: config.receive_depth,
-            vector: config.vector,
-            // Finding the way back to a sender sleeps, and so does dropping an address handle.
-            ..crate::Config::new(&port.domain, Polling::Workqueue)
-        };
+        // Finding the way back to a sender sleeps, and so does dropping an address handle.
+        let mut shape = rdma::Config::new(&port.domain, Polling::Workqueue);
+        (shape.send_depth, shape.receive_depth) = (config.send_depth, config.receive_depth);
+        shape.vector = config.vector;
         let (send_depth, receive_depth) = shape.depths()?;
         let mtu = port.status()?.mtu;
         let adapter = Adapter {
@@ -102,9 +101,9 @@ impl<H: Handler> Socket<H> {
         let id = unsafe { port.new_id(Some(id_event), ptr::null()) }?;
         // SAFETY: The id is new and has a device, and `Socket` drops it after the queues. Only a
         // `Batch` adds to the send queue.
-        let queues = unsafe { Queues::new(id.0, &shape, adapter, outgoing) }?;
+        let queues = unsafe { Queues::new(id.as_raw(), &shape, adapter, outgoing) }?;
         let mut this = Self {
-            sender: Sender(queues.shared.clone()),
+            sender: Sender(queues.queue_pair().clone()),
             queues,
             _id: id,
             groups: KVec::new(),
@@ -161,7 +160,7 @@ impl<H: Handler> Socket<H> {
     /// Sets where a send without a destination goes. One of another port gives `EXDEV`.
     pub fn set_default(&mut self, to: Option<Destination>) -> Result {
         if let Some(to) = &to {
-            self.port.domain.check(to.handle.port.domain.serial)?;
+            to.handle.port.check_domain(&self.port.domain)?;
         }
         drop((self.sender.0).with_state(|outgoing| mem::replace(&mut outgoing.default, to)));
         Ok(())
@@ -171,7 +170,7 @@ impl<H: Handler> Socket<H> {
     /// handed back when the socket is dropped. A datagram that finds none posted is lost.
     ///
     /// Their number must be a multiple of 16 from 32 up (`EINVAL`) that fits the queue (`ENOSPC`).
-    /// Each must be of this port (`EXDEV`) and hold [`MAX_MTU`](super::MAX_MTU) bytes (`EMSGSIZE`), since a
+    /// Each must be of this port (`EXDEV`) and hold [`MAX_MTU`] bytes (`EMSGSIZE`), since a
     /// longer datagram fails an adapter's queue pair, whoever sent it.
     pub fn receive(&mut self, buffers: KVVec<Buffer>) -> Result<(), Refused<KVVec<Buffer>>> {
         let mut memory = KVVec::new();
@@ -183,9 +182,9 @@ impl<H: Handler> Socket<H> {
             return Err(Refused(error, buffers));
         }
         self.receiving = buffers;
-        // SAFETY: Only the buffers led to this memory, and they stay here until after the drain.
-        let ring = unsafe { ReceiveRing::over(QueuePair::<Adapter<H>>::RECEIVE_DONE, memory) };
-        if let Err(error) = self.sender.0.receive(ring) {
+        // SAFETY: `admit` has counted the buffers. Only they led to this memory, and they stay here
+        // until after the drain.
+        if let Err(error) = unsafe { self.queues.receive_into(memory) } {
             // Some may be posted, so none can be handed back yet.
             self.sender.handler().failed(Failure::Post(error));
         }
@@ -203,8 +202,8 @@ impl<H: Handler> Socket<H> {
             return Err(ENOSPC);
         }
         for buffer in buffers {
-            self.port.domain.check(buffer.memory.domain)?;
-            if buffer.capacity() < super::MAX_MTU {
+            buffer.memory.check_domain(&self.port.domain)?;
+            if buffer.capacity() < MAX_MTU {
                 return Err(EMSGSIZE);
             }
         }
@@ -216,7 +215,7 @@ impl<H: Handler> Socket<H> {
     ///
     /// A second time gives `EEXIST`, and a membership of another port `EXDEV`.
     pub fn attach(&mut self, group: &Arc<Group>) -> Result {
-        (self.port.domain).check(group.destination().handle.port.domain.serial)?;
+        (group.destination().handle.port).check_domain(&self.port.domain)?;
         // A driver would take it for done, but ib_core would count it, and never destroy the queue.
         if self.position(group).is_some() {
             return Err(EEXIST);

@@ -2,19 +2,19 @@
 
 //! Where a datagram came from, as its completion and its network header tell.
 
-use crate::sys;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use kernel::ffi::c_int;
+use rdma::sys;
 
 /// What an adapter writes in front of each datagram: an IPv6 header, InfiniBand's global route
 /// header, which has the same layout, or 20 undefined bytes and an IPv4 header.
 #[derive(Clone, Copy)]
 #[repr(C, align(8))]
-pub(super) struct Header(pub(super) [u8; Self::LEN]);
+pub(crate) struct Header(pub(crate) [u8; Self::LEN]);
 
 impl Header {
-    pub(super) const LEN: usize = 40;
-    pub(super) const ABSENT: Self = Self([0; Self::LEN]);
+    pub(crate) const LEN: usize = 40;
+    pub(crate) const ABSENT: Self = Self([0; Self::LEN]);
 
     fn field<const AT: usize, const N: usize>(&self) -> [u8; N] {
         const { assert!(AT + N <= Self::LEN) };
@@ -37,7 +37,7 @@ pub struct Source {
 }
 
 impl Source {
-    pub(super) fn new(completion: &sys::ib_wc, mut header: Header, roce: bool) -> Self {
+    pub(crate) fn new(completion: &sys::ib_wc, mut header: Header, roce: bool) -> Self {
         let mut flags = completion.wc_flags as sys::ib_wc_flags;
         // Adapters leave a field unwritten unless they set its flag.
         let has = |flag| completion.wc_flags as sys::ib_wc_flags & flag != 0;
@@ -130,7 +130,7 @@ impl Source {
     /// What ib_core needs to find the way back.
     ///
     /// It answers from the address that was sent to, so `own` takes the place of a group's.
-    pub(super) fn for_reply(&self, own: &[u8; 16]) -> (sys::ib_wc, Header) {
+    pub(crate) fn for_reply(&self, own: &[u8; 16]) -> (sys::ib_wc, Header) {
         let mut header = self.header;
         match self.sent_to() {
             Some(IpAddr::V4(to)) if to.is_multicast() => header.0[36..].copy_from_slice(&own[12..]),

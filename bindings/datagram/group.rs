@@ -2,12 +2,18 @@
 
 //! A port's membership of a multicast group.
 
-use super::{
-    destination::ALL_ATTACHED, path::Path, waiter::Waiter, AddressHandle, Destination, Port,
+use crate::{
+    destination::{AddressHandle, Destination, ALL_ATTACHED},
+    path::Path,
+    port::Port,
+    waiter::Waiter,
 };
-use crate::{address::Storage, cm::RawId, sys, SocketAddress};
 use core::{net::IpAddr, ptr};
 use kernel::{error::to_result, prelude::*, sync::Arc};
+use rdma::{
+    raw::{RawId, Storage},
+    sys, SocketAddress,
+};
 
 /// What a member of a group does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,14 +29,14 @@ type Joining = Waiter<(Path, u32)>;
 
 /// A port's membership of a multicast group. Dropping the last reference leaves it, and sleeps.
 ///
-/// Only sockets that [attach](super::Socket::attach) to it receive the group's datagrams.
+/// Only sockets that [attach](crate::Socket::attach) to it receive the group's datagrams.
 pub struct Group {
     // Destroying the id leaves the group. It is declared before its context.
     _id: RawId,
     _joining: Arc<Joining>,
     destination: Destination,
-    pub(super) gid: [u8; 16],
-    pub(super) lid: u16,
+    pub(crate) gid: [u8; 16],
+    pub(crate) lid: u16,
 }
 
 impl Group {
@@ -63,7 +69,7 @@ impl Group {
             };
         // SAFETY: The id is live, has a device and no queue pair, and the call copies the address.
         to_result(unsafe {
-            sys::rdma_join_multicast(id.0, address.as_mut_ptr(), state, ptr::null_mut())
+            sys::rdma_join_multicast(id.as_raw(), address.as_mut_ptr(), state, ptr::null_mut())
         })
         .map_err(|error| if error == ENOTSUPP { EOPNOTSUPP } else { error })?;
 

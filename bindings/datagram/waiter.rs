@@ -2,16 +2,16 @@
 
 //! Sleeping until one of ib_core's or rdma_cm's handlers has an answer.
 
-use crate::{Event, Watcher};
 use base::{sync::Bell, time::now_ms};
 use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
 };
+use rdma::{Event, Watcher};
 
 /// Passes an answer from a handler in process context to the one task that waits for it.
 #[pin_data]
-pub(super) struct Waiter<T> {
+pub(crate) struct Waiter<T> {
     #[pin]
     bell: Bell,
     #[pin]
@@ -19,7 +19,7 @@ pub(super) struct Waiter<T> {
 }
 
 impl<T: Unpin> Waiter<T> {
-    pub(super) fn new() -> Result<Arc<Self>> {
+    pub(crate) fn new() -> Result<Arc<Self>> {
         let this = pin_init!(Self {
             bell <- Bell::new(),
             answer <- new_mutex!(None),
@@ -28,13 +28,13 @@ impl<T: Unpin> Waiter<T> {
     }
 
     /// Gives the answer, unless another has not been taken yet.
-    pub(super) fn offer(&self, answer: T) {
+    pub(crate) fn offer(&self, answer: T) {
         self.answer.lock().get_or_insert(Ok(answer));
         self.bell.ring();
     }
 
     /// Makes every later wait fail. The first error stands.
-    pub(super) fn fail(&self, error: Error) {
+    pub(crate) fn fail(&self, error: Error) {
         let mut answer = self.answer.lock();
         if !matches!(*answer, Some(Err(_))) {
             *answer = Some(Err(error));
@@ -42,7 +42,7 @@ impl<T: Unpin> Waiter<T> {
         self.bell.ring();
     }
 
-    pub(super) fn take(&self, timeout_ms: u64) -> Result<T> {
+    pub(crate) fn take(&self, timeout_ms: u64) -> Result<T> {
         let deadline = now_ms().saturating_add(timeout_ms);
         loop {
             let mut answer = self.answer.lock();
