@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! E0133: the pages behind that window give no reference either
+//! E0133: the pages behind that buffer give no reference either
 
 use rdma::DmaBuffer;
 
-pub fn case(window: &DmaBuffer) -> u8 {
-    let (pages, offset) = window.whole().pages();
+pub fn case(buffer: &DmaBuffer) -> u8 {
+    let (pages, offset) = buffer.whole().pages();
     let mut copy = [0];
     pages.read(offset, &mut copy).unwrap();
     #[cfg(not(broken))]

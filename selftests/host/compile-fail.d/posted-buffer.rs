@@ -7,14 +7,14 @@ use kernel::prelude::*;
 use rdma::{Direction, DmaPayload, ProtectionDomain};
 
 pub fn case(
-    carrier: &mut DmaPayload,
+    lent: &mut DmaPayload,
     domain: &ProtectionDomain,
     mut payload: Payload,
     new: &Pages,
 ) -> Result {
     #[cfg(not(broken))]
     payload.copy_from(new, 0)?;
-    let loaded = carrier.load(domain, payload, Direction::Outgoing);
+    let loaded = lent.load(domain, payload, Direction::Outgoing);
     #[cfg(broken)]
     payload.copy_from(new, 0)?;
     loaded.map_err(|(error, _)| error)
