@@ -172,11 +172,14 @@ impl Session {
 
     /// Says whether `id` is open as the client asked for it.
     pub(crate) fn check(&self, id: u32) -> Result {
-        let ids = self.ids.lock();
+        let mut ids = self.ids.lock();
         let export = &ids.slot(id).ok_or(ENOTCONN)?.export;
         let result = export.as_ref().map_err(|why| *why)?.condition();
-        // It must hear of the rule that gives the right back.
-        self.denied.fetch_or(result == Err(EROFS), Relaxed);
+        if let Some(export) = ids.export(id).filter(|_| result == Err(EROFS)) {
+            // It must hear when a rule or the device gives the right back, however soon.
+            self.denied.store(true, Relaxed);
+            export.announced = result;
+        }
         result
     }
 

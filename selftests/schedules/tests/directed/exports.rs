@@ -159,14 +159,15 @@ fn a_buffered_write_is_noticed_and_never_lands_on_a_later_writers_data() {
 
 #[test]
 fn a_device_that_turns_read_only_takes_no_write() {
-    case(|| {
+    // The server looks at its devices once a second.
+    cases(&[0, 2], |seconds| {
         let (device, a) = start();
         a.stamp("before").unwrap();
         device.read_only.set(true);
         assert_eq!(a.stamp("after"), Err(EROFS));
         assert_eq!(a.read_stamp().unwrap(), "before");
         a.await_standing("open running read-only");
-        sleep(2 * SECOND);
+        sleep(seconds * SECOND);
         device.read_only.set(false);
         a.await_standing("open running none");
         a.goes_on(device);
