@@ -27,7 +27,7 @@ use std::{
 };
 
 const USAGE: &str =
-    "usage: rnbd-schedules FIRST_SEED SCHEDULES\n       rnbd-schedules --trace SEED";
+    "usage: rnbd-schedules FIRST_SEED SCHEDULES [FAILURES]\n       rnbd-schedules --trace SEED";
 
 /// Runs one schedule in this process, and prints how often each notable thing has happened.
 fn play(seed: u64) {
@@ -52,21 +52,21 @@ fn play_apart(seed: u64) -> Output {
     output.expect("a process")
 }
 
-/// Runs schedules on every CPU, up to the first that fails.
-fn sweep(first: u64, count: u64) -> ExitCode {
+/// Runs schedules on every CPU, until `most_failures` have failed.
+fn sweep(first: u64, count: u64, most_failures: usize) -> ExitCode {
     let next = AtomicU64::new(0);
     let tally = Mutex::new(BTreeMap::<String, u64>::new());
     let failures = Mutex::new(BTreeMap::new());
     let work = || loop {
         let n = next.fetch_add(1, Relaxed);
-        if n >= count || !failures.lock().unwrap().is_empty() {
+        if n >= count || failures.lock().unwrap().len() >= most_failures {
             return;
         }
         let seed = first.wrapping_add(n);
         let output = play_apart(seed);
         if !output.status.success() {
             failures.lock().unwrap().insert(seed, output);
-            return;
+            continue;
         }
         for line in String::from_utf8_lossy(&output.stdout).lines() {
             let (times, what) = line.split_once(' ').expect("a line of a tally");
@@ -79,11 +79,14 @@ fn sweep(first: u64, count: u64) -> ExitCode {
             scope.spawn(work);
         }
     });
-    if let Some((seed, output)) = failures.into_inner().unwrap().pop_first() {
+    let failures = failures.into_inner().unwrap();
+    for (seed, output) in &failures {
         match &output.stderr[..] {
             [] => eprintln!("seed {seed}: {}", output.status),
             text => eprint!("{}", String::from_utf8_lossy(text)),
         }
+    }
+    if let Some(seed) = failures.keys().next() {
         eprintln!("To see its steps: cargo run -p rnbd-schedules -- --trace {seed}");
         return ExitCode::FAILURE;
     }
@@ -96,17 +99,21 @@ fn sweep(first: u64, count: u64) -> ExitCode {
 
 fn main() -> ExitCode {
     let words: Vec<String> = env::args().skip(1).collect();
-    let [first, second] = &words[..] else {
-        eprintln!("{USAGE}");
-        return ExitCode::from(2);
+    let (first, second, failures) = match &words[..] {
+        [first, second] => (first, second, Some(1)),
+        [first, second, third] => (first, second, third.parse().ok()),
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
     };
-    match (first.as_str(), first.parse(), second.parse()) {
-        ("--one", _, Ok(seed)) => play(seed),
-        ("--trace", _, Ok(seed)) => {
+    match (first.as_str(), first.parse(), second.parse(), failures) {
+        ("--one", _, Ok(seed), _) => play(seed),
+        ("--trace", _, Ok(seed), _) => {
             trace::switch_on();
             play(seed);
         }
-        (_, Ok(first), Ok(count @ 1..)) => return sweep(first, count),
+        (_, Ok(first), Ok(count @ 1..), Some(most @ 1..)) => return sweep(first, count, most),
         _ => {
             eprintln!("{USAGE}");
             return ExitCode::from(2);

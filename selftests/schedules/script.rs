@@ -12,6 +12,7 @@ use crate::{
 };
 use base::sysfs;
 use kernel::{
+    error::code::ESTALE,
     note,
     sched::{self, below, one_in, pick, spread, Host, MS, SECOND},
     trace::{self, count},
@@ -155,6 +156,8 @@ fn is_settled(world: &World, mapping: &Mapping) -> bool {
     let (cause, device, settings) = (mapping.cause(), mapping.device, &world.settings);
     note!("{}@{}: {cause}", device.name, mapping.session);
     let hears_news = settings.rnbd_extension && settings.rtrs_extensions;
+    let rebooted = device.claim_ended.get() && world.server.power_cuts.get() != 0;
+    let may_stop = device.may_stop.get() || rebooted;
     match cause.as_str() {
         // Without news from the server, only a request shows that the device was closed.
         "none" if !hears_news && !mapping.probe() => return false,
@@ -172,10 +175,20 @@ fn is_settled(world: &World, mapping: &Mapping) -> bool {
             mapping.accept_loss();
         }
         "closed-by-server" => faults::remap(mapping),
+        // Without the extension a disk is not told why it may not write again, and reads on.
+        "read-only"
+            if !settings.rnbd_extension && mapping.store("remap_device", "1") == Err(ESTALE) =>
+        {
+            assert!(may_stop, "needless stop: {cause}");
+            assert!(
+                !mapping.probe(),
+                "two writers: a disk that is barred writes"
+            );
+            return true;
+        }
         "not-allowed" | "read-only" if !hears_news => faults::remap(mapping),
         _ if mapping.show("io") == "stopped" => {
-            let rebooted = device.claim_ended.get() && world.server.power_cuts.get() != 0;
-            assert!(device.may_stop.get() || rebooted, "needless stop: {cause}");
+            assert!(may_stop, "needless stop: {cause}");
             assert!(!mapping.probe(), "a disk that is stopped does I/O");
             count("a disk is stopped at the end");
             return true;
