@@ -2,7 +2,7 @@
 
 //! Why a connection went down, as an errno and in words.
 
-use base::linux::{alloc::AllocError, prelude::*};
+use base::prelude::*;
 use core::fmt;
 use rdma::Failure;
 

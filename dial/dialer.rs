@@ -3,11 +3,7 @@
 //! The steps from an address to a connection that the server has accepted.
 
 use super::{cause::Cause, health::Health};
-use base::linux::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-};
-use base::{net::Namespace, reserve::Reserve};
+use base::{net::Namespace, prelude::*, reserve::Reserve};
 use rdma::{Event, Id, Rejection, SocketAddress, Watcher};
 
 /// How long ib_core looks for the server's link-layer address. It can miss a reply that comes at

@@ -3,14 +3,7 @@
 //! Whether a set of connections still works, as handlers tell its owner.
 
 use super::cause::Cause;
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Full, Relaxed},
-        Arc, SpinLockIrq,
-    },
-};
-use base::{sync::Bell, time::now_ms};
+use base::prelude::*;
 use rdma::{Event, Handler, QueuePair, SendQueue};
 
 /// The first failure of a set of connections that share an owner, and their signs of life.

@@ -2,18 +2,25 @@
 
 //! A transport's line in `/proc/self/mountstats`.
 
-// The kernel's own atomics would cost a call each.
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use kernel::{seq_file::SeqFile, seq_print};
+use kernel::{
+    seq_file::SeqFile,
+    seq_print,
+    sync::atomic::{Atomic, Relaxed},
+};
 use sunrpc::Statistics;
 
-#[derive(Default)]
-pub(crate) struct Counter(AtomicU64);
+pub(crate) struct Counter(Atomic<u64>);
+
+impl Default for Counter {
+    fn default() -> Self {
+        Self(Atomic::new(0))
+    }
+}
 
 impl Counter {
     #[inline]
     pub(crate) fn add(&self, amount: usize) {
-        self.0.fetch_add(amount as u64, Relaxed);
+        self.0.add(amount as u64, Relaxed);
     }
 
     fn get(&self) -> u64 {

@@ -12,7 +12,6 @@
 use kernel::prelude::*;
 
 pub mod cpu;
-pub mod linux;
 #[doc(hidden)]
 pub mod log;
 #[doc(hidden)]
@@ -21,6 +20,7 @@ pub mod net;
 pub mod pages;
 pub mod param;
 pub mod payload;
+pub mod prelude;
 pub mod random;
 pub mod reserve;
 pub mod sync;

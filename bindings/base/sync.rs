@@ -3,11 +3,13 @@
 //! Waking a task, and publishing a value to readers that take no lock.
 
 mod bell;
+mod promise;
+mod raise;
 mod rcu;
 
 pub use bell::Bell;
-/// The atomics of `core`. Drivers import them from here, so that `bindings/host` sees their use.
-pub use core::sync::atomic;
+pub use promise::Promise;
+pub use raise::raise;
 pub use rcu::Rcu;
 
 /// Like `new_spinlock_irq!`, for generic or inlined code that several modules may compile.

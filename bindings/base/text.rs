@@ -3,6 +3,8 @@
 //! Printing bytes that came from a peer or a user.
 
 use core::fmt::{self, Write};
+#[doc(hidden)]
+pub use kernel::fmt::Display as LogDisplay;
 
 /// Displays printable ASCII as it is and every other byte as `\xNN`.
 ///
@@ -23,7 +25,7 @@ impl fmt::Display for Escaped<'_> {
 #[macro_export]
 macro_rules! display {
     ($type:ty) => {
-        impl $crate::linux::fmt::Display for $type {
+        impl $crate::text::LogDisplay for $type {
             fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
                 ::core::fmt::Display::fmt(self, f)
             }

@@ -2,8 +2,6 @@
 
 //! What requests and bios have in common.
 
-use crate::sys;
-
 /// What an I/O does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Operation {
@@ -22,19 +20,6 @@ pub enum Operation {
 }
 
 impl Operation {
-    #[inline]
-    pub(crate) fn from_flags(flags: sys::blk_opf_t) -> Option<Self> {
-        Some(match flags & sys::RUST_REQ_OP_MASK {
-            sys::req_op_REQ_OP_READ => Self::Read,
-            sys::req_op_REQ_OP_WRITE => Self::Write,
-            sys::req_op_REQ_OP_FLUSH => Self::Flush,
-            sys::req_op_REQ_OP_DISCARD => Self::Discard,
-            sys::req_op_REQ_OP_SECURE_ERASE => Self::SecureErase,
-            sys::req_op_REQ_OP_WRITE_ZEROES => Self::WriteZeroes,
-            _ => return None,
-        })
-    }
-
     #[inline]
     pub(crate) fn has_data(self) -> bool {
         matches!(self, Self::Read | Self::Write)

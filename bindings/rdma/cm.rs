@@ -2,7 +2,7 @@
 
 //! Connection manager ids and their events.
 
-use crate::{address::Storage, sys, Config, ProtectionDomain, SocketAddress};
+use crate::{address::Storage, sys, ProtectionDomain, SocketAddress};
 use base::net::Namespace;
 use core::{ptr, slice};
 use kernel::{
@@ -246,21 +246,6 @@ pub(crate) unsafe fn private_data(event: &sys::rdma_cm_event) -> &[u8] {
     }
     // SAFETY: The message was received whole and is kept until the handler returns.
     unsafe { slice::from_raw_parts(conn.private_data.cast(), conn.private_data_len.into()) }
-}
-
-/// The parameters of a connection that starts no RDMA read, and waits for ever for a receive.
-pub(crate) fn parameters(config: &Config<'_>, private_data: &[u8]) -> Result<sys::rdma_conn_param> {
-    Ok(sys::rdma_conn_param {
-        private_data: private_data.as_ptr().cast(),
-        private_data_len: private_data.len().try_into()?,
-        responder_resources: match config.peer_reads {
-            true => config.domain.limits().peer_reads.min(u8::MAX.into()) as u8,
-            false => 0,
-        },
-        retry_count: config.retries.map_or(7, |retries| retries.min(6)),
-        rnr_retry_count: 7,
-        ..Default::default()
-    })
 }
 
 /// # Safety

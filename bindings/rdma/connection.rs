@@ -3,7 +3,6 @@
 //! The owning half of a connection: creating its queues, and tearing them down in order.
 
 use crate::{
-    cm,
     dma_buffer::DmaBuffer,
     receive::{ReceiveRing, BATCH},
     send::MAX_SEGMENTS,
@@ -83,6 +82,21 @@ impl<'a> Config<'a> {
             return Err(EOPNOTSUPP);
         }
         Ok((1 << sends.ilog2(), receives / BATCH * BATCH))
+    }
+
+    /// The parameters of a connection that starts no RDMA read, and waits for ever for a receive.
+    pub(crate) fn parameters(&self, private_data: &[u8]) -> Result<sys::rdma_conn_param> {
+        Ok(sys::rdma_conn_param {
+            private_data: private_data.as_ptr().cast(),
+            private_data_len: private_data.len().try_into()?,
+            responder_resources: match self.peer_reads {
+                true => self.domain.limits().peer_reads.min(u8::MAX.into()) as u8,
+                false => 0,
+            },
+            retry_count: self.retries.map_or(7, |retries| retries.min(6)),
+            rnr_retry_count: 7,
+            ..Default::default()
+        })
     }
 }
 
@@ -324,7 +338,7 @@ impl<H: Handler> Connection<H> {
         state: H::State,
         private_data: &[u8],
     ) -> Result<Self> {
-        let mut parameters = cm::parameters(config, private_data)?;
+        let mut parameters = config.parameters(private_data)?;
         // SAFETY: The id has a device, and no queue pair since only a `Connection` gives it one.
         // The two are joined at once.
         let queues = unsafe { Queues::new(id.bound()?, config, handler, state) }?;

@@ -132,7 +132,7 @@ impl ConnectRequest<'_> {
             return Err(EALREADY);
         }
         let context = Context::new(watcher, true)?;
-        let mut parameters = cm::parameters(config, private_data)?;
+        let mut parameters = config.parameters(private_data)?;
         // SAFETY: The id has a device. It outlives the queues: they are either dropped in this
         // function or joined with it in a `Connection`.
         let queues = unsafe { Queues::new(self.id, config, handler, state) }?;

@@ -2,14 +2,6 @@
 
 //! A session's admin messages.
 
-use base::linux::{
-    prelude::*,
-    rbtree::{RBTree, RBTreeNodeReservation},
-    sync::Arc,
-};
-use rtrs_client::{Epoch, Transport};
-use zerocopy::FromZeros;
-
 use crate::{
     channel::DeviceHandle,
     proto::{
@@ -21,6 +13,9 @@ use crate::{
         wire::{Call, Reply},
     },
 };
+use base::prelude::*;
+use rtrs_client::{Epoch, Transport};
+use zerocopy::FromZeros;
 
 /// The server's answer to the session info message of one epoch.
 #[derive(Clone, Copy)]
@@ -86,14 +81,11 @@ impl AdminClient {
 
     /// Closes the orphans. `ECONNABORTED` or `ENOMEM` if some have to wait.
     pub(crate) fn close_orphans(&mut self) -> Result {
-        while let Some(name) = self.first_orphan() {
+        let first = |orphans: &RBTree<Name, ()>| orphans.keys().next().cloned();
+        while let Some(name) = first(&self.orphans) {
             self.close_orphan(&name)?;
         }
         Ok(())
-    }
-
-    fn first_orphan(&self) -> Option<Name> {
-        self.orphans.keys().next().cloned()
     }
 
     fn close_orphan(&mut self, name: &Name) -> Result {

@@ -6,13 +6,6 @@
 //! instance after a failover. A close that came late would hit the next device with its id. So only
 //! a thread that gets no signals sends them, one at a time and in order.
 
-use base::linux::{
-    prelude::*,
-    rbtree::{RBTree, RBTreeNodeReservation},
-    sync::{new_mutex, Arc, Mutex, SetOnce},
-};
-use base::sync::Bell;
-
 use crate::{
     admin::{AdminClient, Opened, OrphanNode},
     channel::DeviceHandle,
@@ -20,59 +13,26 @@ use crate::{
     proto::{attach::Attach, name::Name},
     wakeups::Wakeups,
 };
-
-/// Where the thread leaves a result.
-#[pin_data]
-pub(crate) struct Pending<T> {
-    result: SetOnce<Result<T>>,
-    #[pin]
-    given: Bell,
-}
-
-impl<T: Copy> Pending<T> {
-    fn new() -> Result<Arc<Self>> {
-        let answer = pin_init!(Self {
-            result: SetOnce::new(),
-            given <- Bell::new(),
-        });
-        Arc::pin_init(answer, GFP_KERNEL)
-    }
-
-    fn give(&self, result: Result<T>) {
-        self.result.populate(result);
-        self.given.ring();
-    }
-
-    /// Waits for the result. After `EINTR` or `ETIMEDOUT`, the operation is still carried out.
-    pub(crate) fn wait(&self, timeout_ms: Option<u64>) -> Result<T> {
-        self.given.wait_interruptible(timeout_ms)?;
-        self.result.copy().unwrap_or(Err(ETIMEDOUT))
-    }
-
-    /// Gives the operation that long to be carried out, whatever signals come.
-    pub(crate) fn wait_uninterruptible(&self, timeout_ms: u64) {
-        self.given.wait(Some(timeout_ms));
-    }
-}
+use base::{prelude::*, sync::Promise};
 
 enum AdminOp {
-    Open(Attach, Arc<Pending<Opened>>),
-    Close(Name, Option<DeviceHandle>, OrphanNode, Arc<Pending<()>>),
+    Open(Attach, Arc<Promise<Opened>>),
+    Close(Name, Option<DeviceHandle>, OrphanNode, Arc<Promise<()>>),
     /// By force, if it says so.
-    Reopen(Arc<Device>, bool, Arc<Pending<()>>),
+    Reopen(Arc<Device>, bool, Arc<Promise<()>>),
 }
 
 /// The memory for one operation.
 struct Reservation<T> {
     place: RBTreeNodeReservation<usize, AdminOp>,
-    answer: Arc<Pending<T>>,
+    answer: Arc<Promise<T>>,
 }
 
 impl<T: Copy> Reservation<T> {
     fn new() -> Result<Self> {
         Ok(Self {
             place: RBTreeNodeReservation::new(GFP_KERNEL)?,
-            answer: Pending::new()?,
+            answer: Promise::new()?,
         })
     }
 }
@@ -109,7 +69,7 @@ impl AdminQueue {
         })
     }
 
-    pub(crate) fn open(&self, attach: Attach) -> Result<Arc<Pending<Opened>>> {
+    pub(crate) fn open(&self, attach: Attach) -> Result<Arc<Promise<Opened>>> {
         self.add(Reservation::new()?, |answer| AdminOp::Open(attach, answer))
     }
 
@@ -120,13 +80,13 @@ impl AdminQueue {
         name: &Name,
         handle: Option<DeviceHandle>,
         CloseReservation { memory, orphan }: CloseReservation,
-    ) -> Result<Arc<Pending<()>>> {
+    ) -> Result<Arc<Promise<()>>> {
         self.add(memory, |answer| {
             AdminOp::Close(name.clone(), handle, orphan, answer)
         })
     }
 
-    pub(crate) fn reopen(&self, device: &Arc<Device>, force: bool) -> Result<Arc<Pending<()>>> {
+    pub(crate) fn reopen(&self, device: &Arc<Device>, force: bool) -> Result<Arc<Promise<()>>> {
         self.add(Reservation::new()?, |answer| {
             AdminOp::Reopen(device.clone(), force, answer)
         })
@@ -135,8 +95,8 @@ impl AdminQueue {
     fn add<T>(
         &self,
         Reservation { place, answer }: Reservation<T>,
-        make: impl FnOnce(Arc<Pending<T>>) -> AdminOp,
-    ) -> Result<Arc<Pending<T>>> {
+        make: impl FnOnce(Arc<Promise<T>>) -> AdminOp,
+    ) -> Result<Arc<Promise<T>>> {
         let mut queue = self.queue.lock();
         let queue = (*queue).as_mut().ok_or(ECONNABORTED)?;
         let number = queue.cursor_back().map_or(0, |last| last.current().0 + 1);

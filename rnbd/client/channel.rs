@@ -2,19 +2,6 @@
 
 //! The I/O path of one disk.
 
-use base::sync::atomic::{
-    AtomicBool, AtomicU64,
-    Ordering::{Acquire, Relaxed, Release},
-};
-
-use base::linux::{
-    prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
-};
-use base::time::now_ns;
-use block::mq::{Command, Driver, HwQueue, Outcome, Request, Verdict};
-use rtrs_client::{Direction, Epoch, Queue, Refusal, Transport};
-
 use crate::{
     histogram::Histogram,
     proto::{
@@ -24,6 +11,9 @@ use crate::{
     },
     wakeups::Wakeups,
 };
+use base::{prelude::*, sync::raise, time::now_ns};
+use block::mq::{Command, Driver, HwQueue, Outcome, Request, Verdict};
+use rtrs_client::{Direction, Epoch, Queue, Refusal, Transport};
 
 /// A device id, with the only epoch in which it means this device.
 ///
@@ -75,28 +65,28 @@ enum Effect {
 pub(crate) struct Channel {
     pub(crate) transport: Arc<Transport>,
     pub(crate) wakeups: Arc<Wakeups>,
-    handle: AtomicU64,
+    handle: Atomic<u64>,
     /// The last handle whose device id the server did not know.
-    unknown_id: AtomicU64,
+    unknown_id: Atomic<u64>,
     /// And the last on which it refused a write as read-only.
-    demoted: AtomicU64,
+    demoted: Atomic<u64>,
     /// Whether I/O without a handle waits or fails.
-    waits: AtomicBool,
+    waits: Atomic<bool>,
     /// Whether the disk asks for flushes. That is settled when it is mapped.
     takes_flushes: bool,
     /// Whether the device on the present handle has a write cache.
-    server_caches: AtomicBool,
+    server_caches: Atomic<bool>,
     /// The size that the device is known to have, from the server's word or from I/O that worked.
-    known_sectors: AtomicU64,
+    known_sectors: Atomic<u64>,
     /// Set while another `cached_write` would change nothing, which spares writes the lock.
-    dirty: AtomicBool,
+    dirty: Atomic<bool>,
     /// Set while [`FlushTracker::is_clear`], which spares all requests the lock.
-    clear: AtomicBool,
+    clear: Atomic<bool>,
     #[pin]
     flushes: SpinLockIrq<FlushTracker>,
     pub(crate) latency: Histogram,
     /// Reads, writes and others that have ended with an error.
-    failed: [AtomicU64; 3],
+    failed: [Atomic<u64>; 3],
 }
 
 impl Channel {
@@ -110,16 +100,16 @@ impl Channel {
             try_pin_init!(Self {
                 transport,
                 wakeups,
-                handle: AtomicU64::new(NO_HANDLE),
-                unknown_id: AtomicU64::new(NO_HANDLE),
-                demoted: AtomicU64::new(NO_HANDLE),
-                waits: AtomicBool::new(false),
+                handle: Atomic::new(NO_HANDLE),
+                unknown_id: Atomic::new(NO_HANDLE),
+                demoted: Atomic::new(NO_HANDLE),
+                waits: Atomic::new(false),
                 takes_flushes: reply.write_cache,
-                server_caches: AtomicBool::new(false),
-                known_sectors: AtomicU64::new(0),
-                dirty: AtomicBool::new(false),
-                clear: AtomicBool::new(true),
-                failed: Default::default(),
+                server_caches: Atomic::new(false),
+                known_sectors: Atomic::new(0),
+                dirty: Atomic::new(false),
+                clear: Atomic::new(true),
+                failed: [0; 3].map(Atomic::new),
                 flushes <- new_spinlock_irq!(FlushTracker::default()),
                 latency: Histogram::new()?,
             }),
@@ -146,10 +136,10 @@ impl Channel {
 
     /// Stops sending I/O, and returns where it went.
     pub(crate) fn disconnect(&self) -> Option<DeviceHandle> {
-        DeviceHandle::unpack(self.handle.swap(NO_HANDLE, Relaxed))
+        DeviceHandle::unpack(self.handle.xchg(NO_HANDLE, Relaxed))
     }
 
-    fn refusals(&self) -> [(&AtomicU64, Error); 2] {
+    fn refusals(&self) -> [(&Atomic<u64>, Error); 2] {
         [(&self.unknown_id, ENOTCONN), (&self.demoted, EROFS)]
     }
 
@@ -244,7 +234,7 @@ impl Channel {
             Some(block::Operation::Write) => writes,
             Some(_) | None => others,
         };
-        count.fetch_add(1, Relaxed);
+        count.add(1, Relaxed);
     }
 
     /// Learns what there is to learn from a request that has failed with `error`.
@@ -252,7 +242,7 @@ impl Channel {
     fn note_failure(&self, command: &Command<'_>, note: &Note, error: Error) {
         self.count_failure(command);
         for (last, refusal) in self.refusals() {
-            if error == refusal && last.swap(note.handle, Relaxed) != note.handle {
+            if error == refusal && last.xchg(note.handle, Relaxed) != note.handle {
                 self.wakeups.notice();
             }
         }
@@ -356,9 +346,7 @@ impl Driver for Channel {
     #[inline]
     fn completed(&self, command: &Command<'_>, note: Note, mut result: Result) -> Outcome {
         if result.is_ok() {
-            if note.end_sector > self.known_sectors.load(Relaxed) {
-                self.known_sectors.fetch_max(note.end_sector, Relaxed);
-            }
+            raise(&self.known_sectors, note.end_sector);
             match note.effect {
                 Effect::None => {}
                 Effect::Cleans(seq) => self.with_flushes(|flushes| flushes.flushed(seq)),

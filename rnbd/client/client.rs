@@ -2,15 +2,6 @@
 
 //! The sessions by name, each of which lasts as long as it has a disk, a map or an unmap.
 
-use base::linux::{
-    prelude::*,
-    rbtree::RBTree,
-    sync::{new_condvar, new_mutex, Arc, CondVar, Mutex},
-};
-use base::{sysfs::Dir, text::Escaped};
-use block::mq::Major;
-use rtrs_client::{Config, PathAddress};
-
 use crate::{
     device::Device,
     errors::explain_connect,
@@ -19,6 +10,9 @@ use crate::{
     wakeups::Wakeups,
     workers::Running,
 };
+use base::{prelude::*, sysfs::Dir};
+use block::mq::Major;
+use rtrs_client::{Config, PathAddress};
 
 /// How long a forced unmap waits for the server to confirm.
 const FORCED_CLOSE_MS: u64 = 5000;
@@ -74,7 +68,7 @@ impl Client {
             if let Entry::Ready { running, users } = entry {
                 may_join(&running.session, options)?;
                 *users += 1;
-                return Ok(Lease(self, running.session.clone()));
+                return Ok(self.lease(&running.session));
             }
             if self.settled.wait_interruptible(&mut sessions) {
                 return Err(refused!(EINTR, "interrupted while waiting for {name}"));
@@ -95,7 +89,7 @@ impl Client {
             *entry = Entry::Ready { running, users: 1 };
         }
         self.settled.notify_all();
-        Ok(Lease(self, session))
+        Ok(self.lease(&session))
     }
 
     /// Removes the disk of `device`. Without `force`, only if nobody has it open.
@@ -105,13 +99,18 @@ impl Client {
         if let Some(Entry::Ready { users, .. }) = self.sessions.lock().get_mut(&session.name) {
             *users += 1;
         }
-        let lease = Lease(self, session.clone());
+        let lease = self.lease(session);
         let closing = session.close(&device.name, handle);
         // The disk is gone whatever comes of this. At worst, the session's end closes the device.
         let _ = closing.and_then(|answer| answer.wait(force.then_some(FORCED_CLOSE_MS)));
         drop(lease);
         pr_info!("{}: unmapped\n", *device);
         Ok(())
+    }
+
+    fn lease(&self, session: &Arc<Session>) -> Lease<'_> {
+        let (client, session) = (self, session.clone());
+        Lease { client, session }
     }
 
     /// Counts one user less, and closes the session if that leaves it idle.
@@ -158,17 +157,14 @@ impl Client {
 /// A map or an unmap that is under way. Only its holder adds or removes a name of the session.
 ///
 /// Dropping it may close the session, and sleeps.
-pub(crate) struct Lease<'a>(&'a Client, Arc<Session>);
-
-impl Lease<'_> {
-    pub(crate) fn session(&self) -> &Arc<Session> {
-        &self.1
-    }
+pub(crate) struct Lease<'a> {
+    client: &'a Client,
+    pub(crate) session: Arc<Session>,
 }
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        self.0.release(&self.1.name);
+        self.client.release(&self.session.name);
     }
 }
 

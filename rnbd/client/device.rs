@@ -4,19 +4,6 @@
 //!
 //! [`DiskStatus`] decides. This asks the server for it, and makes the I/O path follow.
 
-use core::fmt;
-
-use base::linux::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex, MutexGuard},
-};
-use base::{
-    sysfs::{Attr, Dir, Link},
-    time::now_ms,
-};
-use block::mq::Disk;
-use rtrs_client::Epoch;
-
 use crate::{
     admin::{AdminClient, Opened},
     channel::{Channel, DeviceHandle},
@@ -33,6 +20,13 @@ use crate::{
         status::{Cause, DiskStatus, Due, IoState, News},
     },
 };
+use base::{
+    prelude::*,
+    sysfs::{Attr, Dir, Link},
+};
+use block::mq::Disk;
+use core::fmt;
+use rtrs_client::Epoch;
 
 /// What an unmap takes down, in this order.
 struct Mapped {

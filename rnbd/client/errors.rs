@@ -2,9 +2,8 @@
 
 //! What the errnos of a connect and of an open mean.
 
-use base::linux::prelude::*;
-
 use crate::proto::{attach::Bar, status::Cause};
+use base::prelude::*;
 
 /// What it means for a disk that the server answers `error` about its device.
 pub(crate) fn cause_of(error: Error) -> Cause {

@@ -2,24 +2,22 @@
 
 //! A disk's latency histogram.
 
-use base::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-use base::linux::prelude::*;
-use base::{cpu::PerCpu, sysfs::Page};
-
 use crate::proto::{
     io::Operation,
     latency::{self, BUCKETS},
 };
+use base::{cpu::PerCpu, prelude::*, sysfs::Page};
 
 /// Reads, writes and everything else.
-type Row = [AtomicUsize; 3];
+type Row = [Atomic<usize>; 3];
 
 pub(crate) struct Histogram(PerCpu<[Row; BUCKETS]>);
 
 impl Histogram {
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self(PerCpu::new(Default::default)?))
+        Ok(Self(PerCpu::new(|| {
+            [[0; 3]; BUCKETS].map(|row| row.map(Atomic::new))
+        })?))
     }
 
     #[inline]
@@ -30,7 +28,7 @@ impl Histogram {
                 Operation::Write => writes,
                 _ => others,
             };
-            count.fetch_add(1, Relaxed);
+            count.add(1, Relaxed);
         }
     }
 

@@ -2,10 +2,6 @@
 
 //! `/sys/class/rnbd-client/ctl`, and how a write to `map_device` becomes a disk.
 
-use base::linux::{prelude::*, sync::Arc};
-use base::{sysfs::Attr, thread::without_io};
-use block::mq::{Disk, DiskConfig};
-
 use crate::{
     admin::Opened,
     channel::Channel,
@@ -22,6 +18,8 @@ use crate::{
     session::Session,
     sysfs::{Mapping, DISK},
 };
+use base::{prelude::*, sysfs::Attr, thread::without_io};
+use block::mq::{Disk, DiskConfig};
 
 /// RTRS needs segments to meet at multiples of 4 KiB.
 const VIRTUAL_BOUNDARY_MASK: usize = 4095;
@@ -50,7 +48,7 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
         refused!(if too_many { ENOMEM } else { EINVAL }, "{bad}")
     })?;
     let lease = client.acquire(options)?;
-    let (session, name) = (lease.session(), &options.device);
+    let (session, name) = (&lease.session, &options.device);
     let refuse = |error, why| {
         let why = match error {
             ENOMEM => explain_open(error),
@@ -67,7 +65,7 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
             session.remove(name);
         } else if let Ok(close) = session.close(name, None) {
             // The session must last until the server has heard, or the claim would stay.
-            close.wait_uninterruptible(ABANDON_MS);
+            let _ = close.wait_uninterruptible(Some(ABANDON_MS));
         }
     };
     let notices = session.wakeups.notices();

@@ -8,8 +8,10 @@
 
 #![deny(unsafe_code)]
 
-use base::linux::{prelude::*, sync::Arc};
-use base::sysfs::{Class, Dir};
+use base::{
+    prelude::*,
+    sysfs::{Class, Dir},
+};
 
 mod admin;
 mod admin_queue;
@@ -44,7 +46,7 @@ struct RnbdClient {
     _ctl: Dir,
 }
 
-impl base::linux::Module for RnbdClient {
+impl Module for RnbdClient {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let client = Client::new(module)?;
         let class = Class::new(c"rnbd-client", module)?;

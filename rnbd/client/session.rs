@@ -2,20 +2,15 @@
 
 //! A session and the devices that are mapped on it.
 
-use base::linux::{
-    prelude::*,
-    rbtree::RBTree,
-    sync::{new_mutex, Arc, Mutex},
-};
-use rtrs_client::Transport;
-
 use crate::{
-    admin_queue::{AdminQueue, CloseReservation, Pending},
+    admin_queue::{AdminQueue, CloseReservation},
     channel::DeviceHandle,
     device::Device,
     proto::name::Name,
     wakeups::Wakeups,
 };
+use base::{prelude::*, sync::Promise};
+use rtrs_client::Transport;
 
 struct Entry {
     /// `None` while it is being mapped.
@@ -92,7 +87,7 @@ impl Session {
         &self,
         name: &Name,
         handle: Option<DeviceHandle>,
-    ) -> Result<Arc<Pending<()>>> {
+    ) -> Result<Arc<Promise<()>>> {
         let mut devices = self.devices.lock();
         let Entry { device, close } = devices.remove(name).ok_or(ENODEV)?;
         // Under the lock, to come before the next open of that name.

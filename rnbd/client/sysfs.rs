@@ -5,12 +5,6 @@
 //! Stores allocate under locks that the session's threads need to end an outage, so their reclaim
 //! must not wait for I/O.
 
-use base::linux::{prelude::*, sync::Arc};
-use base::{
-    sysfs::{Attr, Page},
-    thread::without_io,
-};
-
 use crate::{
     client::Client,
     device::Device,
@@ -23,6 +17,11 @@ use crate::{
     },
     session::Session,
 };
+use base::{
+    prelude::*,
+    sysfs::{Attr, Page},
+    thread::without_io,
+};
 
 /// What the files of one disk act on.
 pub(crate) struct Mapping {
@@ -32,7 +31,13 @@ pub(crate) struct Mapping {
 }
 
 pub(crate) static DISK: [Attr<Mapping>; 16] = [
-    Attr::ro(c"state", |map, page| show_state(&map.device, page)),
+    Attr::ro(c"state", |map, page| {
+        page.put(match map.device.status().outage().phase() {
+            Phase::Unmapped => b"unmapped\n",
+            _ if map.device.report().0 == IoState::Running => b"open\n",
+            _ => b"closed\n",
+        })
+    }),
     Attr::ro(c"io", |map, page| {
         writeln!(page, "{}", map.device.report().0.keyword())
     }),
@@ -108,14 +113,6 @@ pub(crate) static DISK: [Attr<Mapping>; 16] = [
 fn show_name(name: &Name, page: &mut Page<'_>) -> Result {
     page.put(name.as_bytes())?;
     page.put(b"\n")
-}
-
-fn show_state(device: &Device, page: &mut Page<'_>) -> Result {
-    page.put(match device.status().outage().phase() {
-        Phase::Unmapped => b"unmapped\n",
-        _ if device.report().0 == IoState::Running => b"open\n",
-        _ => b"closed\n",
-    })
 }
 
 fn invalid(device: &Device, file: &str, expected: &str) -> Error {

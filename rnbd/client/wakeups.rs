@@ -2,13 +2,7 @@
 
 //! How RTRS, sysfs and the I/O path wake a session's threads.
 
-use base::sync::atomic::{
-    AtomicBool, AtomicU32,
-    Ordering::{Acquire, Release},
-};
-
-use base::linux::{prelude::*, sync::Arc};
-use base::sync::Bell;
+use base::prelude::*;
 use block::mq::Backlog;
 
 #[pin_data]
@@ -19,10 +13,10 @@ pub(crate) struct Wakeups {
     #[pin]
     pub(crate) admin: Bell,
     /// Some device may have to be reopened.
-    pub(crate) must_scan: AtomicBool,
+    pub(crate) must_scan: Atomic<bool>,
     /// Counts the times that the server has said that something has changed, or acted as if it had.
-    notices: AtomicU32,
-    pub(crate) stopping: AtomicBool,
+    notices: Atomic<u32>,
+    pub(crate) stopping: Atomic<bool>,
 }
 
 impl Wakeups {
@@ -31,9 +25,9 @@ impl Wakeups {
             backlog: Backlog::new()?,
             watch <- Bell::new(),
             admin <- Bell::new(),
-            must_scan: AtomicBool::new(false),
-            notices: AtomicU32::new(0),
-            stopping: AtomicBool::new(false),
+            must_scan: Atomic::new(false),
+            notices: Atomic::new(0),
+            stopping: Atomic::new(false),
         });
         Arc::pin_init(this, GFP_KERNEL)
     }

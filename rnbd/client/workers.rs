@@ -5,16 +5,11 @@
 //! One keeps time and never waits for the network. The other talks to the server, which may be
 //! silent, and so must not be what a timeout depends on.
 
-use base::sync::atomic::Ordering::{AcqRel, Relaxed};
-
-use base::linux::{prelude::*, sync::Arc};
-use base::{
-    sync::Bell,
-    thread::{without_io, Thread},
-    time::now_ms,
-};
-
 use crate::{admin::AdminClient, session::Session, wakeups::Wakeups};
+use base::{
+    prelude::*,
+    thread::{without_io, Thread},
+};
 
 /// How soon the server is asked again after a lack of memory.
 const RETRY_MS: u64 = 500;
@@ -85,7 +80,7 @@ fn talk(session: &Session) {
         let noticed = core::mem::take(&mut unchecked) || seen != notices;
         let is_due = next.is_some_and(|at| at <= now_ms());
         // A queued operation alone does not make it look at every device.
-        if wakeups.must_scan.swap(false, AcqRel) || noticed || is_due {
+        if wakeups.must_scan.xchg(false, Full) || noticed || is_due {
             next = None;
             session.for_each_device(|device| {
                 unchecked |= noticed && device.check(&mut admin) == Err(ENOMEM);

@@ -2,12 +2,11 @@
 
 //! The allow-list in force.
 
-use base::linux::prelude::*;
-
 use crate::proto::{
     allow::{self, Clients, Right, Rule, Subject},
     name::Name,
 };
+use base::prelude::*;
 
 /// Whether the list applies.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -6,13 +6,14 @@
 //!
 //! This reads sysfs. To lockdep, that must not happen in a store, or under a lock that one takes.
 
-use base::linux::{prelude::*, str::CString, sync::Arc};
+use crate::proto::{
+    digest::Digest, identity::Marks, name::Name, record::Observation, search_path::PATH_MAX,
+};
+use base::prelude::*;
 use block::{
     device::BlockDevice,
     fs::{self, Status},
 };
-
-use crate::proto::{digest::Digest, identity::Marks, record::Observation, search_path::PATH_MAX};
 
 /// The files in which drivers give a disk's lasting name, best first.
 const FILES: [&str; 7] = [
@@ -28,6 +29,8 @@ const FILES: [&str; 7] = [
 /// An open device, and what it is.
 pub(crate) struct BackingDevice {
     pub(crate) device: Arc<BlockDevice>,
+    /// The kernel's.
+    pub(crate) name: Name,
     pub(crate) marks: Marks,
     is_loop: bool,
 }
@@ -42,6 +45,7 @@ impl BackingDevice {
         let label = label(&device, &mut buffer)?;
         Ok(Self {
             marks: Marks::new(boot, label, device.sequence(), device.start()),
+            name: Name::new(device.name(&mut [0; 48])).ok_or(EINVAL)?,
             is_loop: present(device.disk_attribute("loop/backing_file", &mut buffer))?.is_some(),
             device: Arc::new(device, GFP_KERNEL)?,
         })

@@ -4,14 +4,6 @@
 //!
 //! The lock is held while the record is stored, but never while an exported device does I/O.
 
-use base::linux::{
-    prelude::*,
-    rbtree::RBTree,
-    sync::{new_mutex, Mutex},
-};
-use base::sysfs::Lines;
-use block::device::{BlockDevice, Number};
-
 use crate::{
     backing::BackingDevice,
     params,
@@ -25,6 +17,8 @@ use crate::{
     refused::Refused,
     store::{self, Entry, RecordStore},
 };
+use base::{prelude::*, sysfs::Lines};
+use block::device::{BlockDevice, Number};
 
 /// What an attached writer has been told.
 #[derive(Clone, Copy)]
@@ -95,7 +89,7 @@ impl Inner {
         if busy && observation.changed.is_none() && entry.record.is_claimed() {
             evicted |= entry.record.release().is_ok();
         }
-        entry.device_name = Name::new(backing.device.name(&mut [0; 48]));
+        entry.device_name = backing.name.clone();
         note_local_use(entry, evicted);
     }
 
@@ -118,8 +112,8 @@ impl Inner {
 
 fn note_local_use(entry: &mut Entry, evicted: bool) {
     if evicted {
-        let name = DeviceName(entry);
-        pr_warn!("{}: used here while its writer was away\n", name);
+        let name = &entry.device_name;
+        pr_warn!("{name}: used here while its writer was away\n");
         entry.unsaved = true;
     }
 }
@@ -192,10 +186,8 @@ impl Claims {
         let inner = &mut *self.inner.lock();
         let (key, mapping) = (inner.key_of(backing), &writer.mapping);
         if inner.is_taken(&key, backing) {
-            return Err(Refused::new(
-                EBUSY,
-                "another exported device has the same identity",
-            ));
+            let why = "another exported device has the same identity";
+            return Err(Refused::new(EBUSY, why));
         }
         let entry = inner.store.entries.get(&key);
         let known = entry.is_some_and(|entry| entry.record.knows(mapping));
@@ -203,10 +195,8 @@ impl Claims {
             && !known
             && (inner.store.entries.values()).any(|other| other.record.knows(mapping))
         {
-            return Err(Refused::new(
-                ESTALE,
-                "it is not known to be the device that it had",
-            ));
+            let why = "it is not known to be the device that it had";
+            return Err(Refused::new(ESTALE, why));
         }
 
         // A claim keeps the terms on which it was made.
@@ -247,7 +237,7 @@ impl Claims {
             })?,
         };
         entry.hold = hold.or(entry.hold.take()).filter(|_| exclusive);
-        entry.device_name = Name::new(backing.device.name(&mut [0; 48]));
+        entry.device_name = backing.name.clone();
         let grant = Grant {
             key,
             is_new,
@@ -393,7 +383,7 @@ impl Claims {
     /// The content of `ctl/claims`.
     pub(crate) fn list(&self, lines: &mut Lines) -> Result {
         for (key, entry) in self.inner.lock().store.entries.iter() {
-            let name = DeviceName(entry);
+            let name = entry.device_name.word();
             let identity = match entry.record.marks.identity {
                 Some(_) => "yes",
                 None => "no",
@@ -421,16 +411,3 @@ fn state(entry: &Entry, writer: &Writer) -> &'static str {
         ClaimState::Ended => "ended",
     }
 }
-
-struct DeviceName<'a>(&'a Entry);
-
-impl core::fmt::Display for DeviceName<'_> {
-    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-        match &self.0.device_name {
-            Some(name) => write!(f, "{}", name.word()),
-            None => f.write_str("-"),
-        }
-    }
-}
-
-base::display!(DeviceName<'_>);

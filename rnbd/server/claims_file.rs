@@ -4,13 +4,12 @@
 //!
 //! It is open only while it is read or written, so that its filesystem can be unmounted.
 
-use base::linux::{prelude::*, str::CString};
-use block::fs::{File, Purpose, Status};
-
 use crate::proto::record::{
     stored::{self, SLOT_LEN},
     Record,
 };
+use base::prelude::*;
+use block::fs::{File, Purpose, Status};
 
 /// A place in the file.
 #[derive(Clone, Copy, PartialEq, Eq)]

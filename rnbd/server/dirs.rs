@@ -2,15 +2,12 @@
 
 //! The devices that any session has open, as sysfs shows them.
 
-use base::linux::{
-    prelude::*,
-    rbtree::RBTree,
-    sync::{new_mutex, Arc, Mutex},
-};
-use base::sysfs::{Attr, Dir, Link};
-use block::device::{BlockDevice, Number};
-
 use crate::{proto::name::Name, refused::Refused};
+use base::{
+    prelude::*,
+    sysfs::{Attr, Dir, Link},
+};
+use block::device::{BlockDevice, Number};
 
 /// `ctl/devices/<name>`. The fields are in the order of their removal.
 struct DeviceDir {

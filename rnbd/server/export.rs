@@ -2,17 +2,14 @@
 
 //! One device as one session has it open.
 
-use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use base::linux::{prelude::*, sync::Arc};
-use block::device::BlockDevice;
-
 use crate::{
     backing::BackingDevice,
     dirs::ExportDir,
     io::{Dispatcher, Target},
     proto::{access::AccessMode, digest::Digest, message::OpenReply, name::Name},
 };
+use base::prelude::*;
+use block::device::BlockDevice;
 
 /// What sysfs shows of an export.
 pub(crate) struct ExportInfo {
@@ -22,7 +19,7 @@ pub(crate) struct ExportInfo {
     /// Names it in the device's record.
     pub(crate) mapping: Digest,
     /// The allow-list took the right to write away.
-    pub(crate) demoted: AtomicBool,
+    pub(crate) demoted: Atomic<bool>,
 }
 
 impl ExportInfo {
@@ -42,7 +39,7 @@ pub(crate) struct Export {
     /// The client has been told that the device has no write cache.
     pub(crate) write_through: bool,
     /// Set by the I/O path before the first write.
-    pub(crate) written: Arc<AtomicBool>,
+    pub(crate) written: Arc<Atomic<bool>>,
     /// What [`Self::condition`] was when the client was last told to look.
     pub(crate) announced: Result,
     pub(crate) dir: Option<ExportDir>,

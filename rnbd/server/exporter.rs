@@ -2,12 +2,6 @@
 
 //! What all sessions share: the search path, the allow-list and the claims.
 
-use base::linux::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-};
-use block::device::Number;
-
 use crate::{
     acl::{AllowList, Enforcement},
     backing::{boot_id, BackingDevice},
@@ -21,6 +15,8 @@ use crate::{
     },
     refused::Refused,
 };
+use base::prelude::*;
+use block::device::Number;
 
 #[pin_data]
 pub(crate) struct Exporter {
@@ -74,8 +70,7 @@ impl Exporter {
 
     /// Takes hold of the device at `path` if a claim on it stands. It reads sysfs too.
     pub(crate) fn reclaim(&self, path: &CStr) -> Result {
-        self.claims
-            .reclaim(&BackingDevice::open(path, false, self.boot)?)
+        (self.claims).reclaim(&BackingDevice::open(path, false, self.boot)?)
     }
 
     /// Whether two rules reach one device, by whatever names.

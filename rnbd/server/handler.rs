@@ -2,16 +2,6 @@
 
 //! The server and its sessions as RTRS sees them, and the admin messages.
 
-use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use base::linux::{
-    prelude::*,
-    sync::Arc,
-    time::{delay::fsleep, Delta},
-};
-use base::time::now_ms;
-use rtrs_server::{Address, Direction, Path, Request, SessionHandler};
-
 use crate::{
     dirs::DeviceDirs,
     params,
@@ -28,6 +18,8 @@ use crate::{
     session::Session,
     trace,
 };
+use base::prelude::*;
+use rtrs_server::{Address, Direction, Path, Request, SessionHandler};
 
 /// For how long after its return the opens of a plain client wait for a pending allow-list.
 const GRACE_MS: u64 = 30_000;
@@ -46,7 +38,7 @@ impl rtrs_server::Service for Service {
         let handler = Handler {
             server: self.server.clone(),
             session: session.clone(),
-            extended: AtomicBool::new(false),
+            extended: Atomic::new(false),
             grace_ends: now_ms().saturating_add(GRACE_MS),
             queue_depth,
         };
@@ -61,7 +53,7 @@ struct Handler {
     server: Arc<Server>,
     session: Arc<Session>,
     /// Whether the latest session info reply announced the extension.
-    extended: AtomicBool,
+    extended: Atomic<bool>,
     grace_ends: u64,
     queue_depth: usize,
 }
@@ -71,44 +63,29 @@ impl Handler {
     fn admin(&self, request: &Request, message: &[u8]) -> Result {
         let session = &self.session;
         match Kind::of(message).map_err(|bad| self.refuse(bad))? {
-            Kind::SessionInfo => {
-                let info: SessionInfo = self.decode(message)?;
-                self.answer(request, &info, |info| Ok(self.greet(info)))
-            }
-            Kind::Open => {
-                let open = self.decode(message)?;
-                trace::open(&session.name, &open);
-                self.answer(request, &open, |open| {
-                    self.await_rules(request, open);
-                    Ok(self.open(request, open, None)?.open)
-                })
-            }
-            Kind::Close => {
-                let close: Close = self.decode(message)?;
-                trace::close(&session.name, close.device);
-                self.answer(request, &close, |close| {
-                    session.unmapped(close.device);
-                    Ok(())
-                })
-            }
+            Kind::SessionInfo => self.answer(request, message, |info| Ok(self.greet(info))),
+            Kind::Open => self.answer(request, message, |open| {
+                trace::open(&session.name, open);
+                self.await_rules(request, open);
+                Ok(self.open(request, open, None)?.open)
+            }),
+            Kind::Close => self.answer(request, message, |&Close { device }| {
+                trace::close(&session.name, device);
+                session.unmapped(device);
+                Ok(())
+            }),
             Kind::Attach | Kind::Leave | Kind::Check if !self.extended.load(Relaxed) => {
                 Err(self.refuse(Malformed::Kind))
             }
-            Kind::Attach => {
-                let attach: Attach = self.decode(message)?;
-                trace::open(&session.name, &attach.open);
-                self.answer(request, &attach, |Attach { open, intent }| {
-                    self.open(request, open, Some(*intent))
-                })
-            }
-            Kind::Leave => self.answer(request, &self.decode(message)?, |Leave { name }| {
+            Kind::Attach => self.answer(request, message, |Attach { open, intent }| {
+                trace::open(&session.name, open);
+                self.open(request, open, Some(*intent))
+            }),
+            Kind::Leave => self.answer(request, message, |Leave { name }| {
                 session.left(name, &mapping_of(&request.path().session_uuid(), name));
                 Ok(())
             }),
-            Kind::Check => {
-                let check: Check = self.decode(message)?;
-                self.answer(request, &check, |check| session.check(check.device))
-            }
+            Kind::Check => self.answer(request, message, |&Check { device }| session.check(device)),
             Kind::Io | Kind::SessionInfoReply | Kind::OpenReply => {
                 Err(self.refuse(Malformed::Kind))
             }
@@ -121,17 +98,14 @@ impl Handler {
         EINVAL
     }
 
-    fn decode<C: Call>(&self, message: &[u8]) -> Result<C> {
-        C::decode(message).map_err(|bad| self.refuse(bad))
-    }
-
-    /// Has `act` carry out `call`, if `request` has just the room for its reply.
+    /// Has `act` carry out the call in `message`, if `request` has just the room for its reply.
     fn answer<C: Call>(
         &self,
         request: &Request,
-        call: &C,
+        message: &[u8],
         act: impl FnOnce(&C) -> Result<C::Reply>,
     ) -> Result {
+        let call = &C::decode(message).map_err(|bad| self.refuse(bad))?;
         match (request.direction(), size_of::<<C::Reply as Reply>::Bytes>()) {
             (Direction::Write, 0) => act(call).map(drop),
             (Direction::Write, _) | (Direction::Read, 0) => Err(self.refuse(Malformed::Direction)),
@@ -148,7 +122,7 @@ impl Handler {
     fn greet(&self, info: &SessionInfo) -> SessionInfoReply {
         let (session, version) = (&self.session, info.version.min(message::VERSION));
         trace::greeted(&session.name, info.version, version);
-        session.dispatcher.version.store(version, Relaxed);
+        session.dispatcher.version.store(version.into(), Relaxed);
         let extended = params::extensions.get();
         self.extended.store(extended, Relaxed);
         SessionInfoReply { version, extended }

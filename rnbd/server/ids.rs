@@ -2,8 +2,6 @@
 
 //! The device ids that one client holds.
 
-use base::linux::{prelude::*, rbtree::RBTree, sync::Arc};
-
 use crate::{
     export::{Export, ExportInfo},
     proto::name::Name,
@@ -11,6 +9,7 @@ use crate::{
     refused::Refused,
     table,
 };
+use base::prelude::*;
 
 pub(crate) struct Slot {
     /// Or why it was closed behind the client's back. The id then stays taken, so that I/O with it

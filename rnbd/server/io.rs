@@ -2,15 +2,6 @@
 
 //! The I/O path of one session.
 
-use base::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
-
-use base::linux::{prelude::*, sync::Arc};
-use block::{
-    bio::{Claim, Completion, Pool},
-    device::BlockDevice,
-};
-use rtrs_server::{Direction, Request};
-
 use crate::{
     proto::{
         io::{flag, Io, Operation},
@@ -21,6 +12,12 @@ use crate::{
     table::Table,
     trace,
 };
+use base::prelude::*;
+use block::{
+    bio::{Claim, Completion, Pool},
+    device::BlockDevice,
+};
+use rtrs_server::{Direction, Request};
 
 /// What I/O to one device id may do. To change it is to replace it.
 pub(crate) struct Target {
@@ -29,7 +26,7 @@ pub(crate) struct Target {
     /// The client sends no flushes.
     pub(crate) write_through: bool,
     /// Set before the first write.
-    pub(crate) written: Arc<AtomicBool>,
+    pub(crate) written: Arc<Atomic<bool>>,
 }
 
 struct Responder(Request);
@@ -57,7 +54,7 @@ pub(crate) struct Dispatcher {
     /// One for each request id.
     bios: Pool<Responder>,
     /// The protocol version that was agreed on.
-    pub(crate) version: AtomicU8,
+    pub(crate) version: Atomic<u32>,
 }
 
 impl Dispatcher {
@@ -65,7 +62,7 @@ impl Dispatcher {
         Ok(Self {
             targets: Table::new()?,
             bios: Pool::new(queue_depth)?,
-            version: AtomicU8::new(0),
+            version: Atomic::new(0),
         })
     }
 
@@ -148,7 +145,7 @@ impl Dispatcher {
             },
             sector: io.sector,
             bytes: io.bytes,
-            priority: match self.version.load(Relaxed) >= VERSION_WITH_PRIORITY {
+            priority: match self.version.load(Relaxed) >= VERSION_WITH_PRIORITY.into() {
                 true => io.priority,
                 false => 0,
             },

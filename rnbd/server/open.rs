@@ -2,10 +2,6 @@
 
 //! How a session opens a device, for the first time or again.
 
-use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use base::linux::{prelude::*, sync::Arc};
-
 use crate::{
     backing::BackingDevice,
     claims::CloseReason,
@@ -23,6 +19,7 @@ use crate::{
     session::Session,
     sysfs::EXPORT,
 };
+use base::prelude::*;
 
 impl Session {
     /// Opens a device, or opens it again. With an `intent`, a bar is an answer and not an error.
@@ -99,13 +96,13 @@ impl Session {
             id,
             opened_as: open.mode,
             mapping,
-            demoted: AtomicBool::new(false),
+            demoted: Atomic::new(false),
         };
         let export = Export {
             info: Arc::new(info, GFP_KERNEL)?,
             claim: None,
             write_through: !backing.device.has_write_cache(),
-            written: Arc::new(AtomicBool::new(false), GFP_KERNEL)?,
+            written: Arc::new(Atomic::new(false), GFP_KERNEL)?,
             announced: Ok(()),
             dir: None,
             backing,

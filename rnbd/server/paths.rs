@@ -5,9 +5,6 @@
 //! A client spreads its I/O over all paths, whatever the device. So a path is kept only if its
 //! address has the right to every device that the session has open, and no I/O needs a rule.
 
-use base::linux::{prelude::*, rbtree::RBTree};
-use rtrs_server::{Address, Path};
-
 use crate::{
     acl::AllowList,
     proto::{
@@ -15,6 +12,8 @@ use crate::{
         name::Name,
     },
 };
+use base::prelude::*;
+use rtrs_server::{Address, Path};
 
 /// Twice the paths that a session can have at once.
 const MAX_SEEN: usize = 256;

@@ -2,9 +2,8 @@
 
 //! Why an open is refused.
 
-use base::linux::{alloc::AllocError, prelude::*};
-
 use crate::proto::attach::Bar;
+use base::prelude::*;
 
 /// An errno for the client, and its cause for the log.
 pub(crate) struct Refused {

@@ -8,8 +8,10 @@
 
 #![deny(unsafe_code)]
 
-use base::linux::{prelude::*, sync::Arc};
-use base::sysfs::{Class, Dir};
+use base::{
+    prelude::*,
+    sysfs::{Class, Dir},
+};
 
 mod acl;
 mod backing;
@@ -101,7 +103,7 @@ struct Ctl {
     dir: Dir,
 }
 
-impl base::linux::Module for RnbdServer {
+impl Module for RnbdServer {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let server = Server::new()?;
         let class = Class::new(c"rnbd-server", module)?;

@@ -2,12 +2,6 @@
 
 //! The sessions, and the changes of the allow-list that all of them must obey.
 
-use base::linux::{
-    prelude::*,
-    rbtree::RBTree,
-    sync::{new_mutex, Arc, Mutex, MutexGuard},
-};
-
 use crate::{
     acl::{AllowList, Enforcement},
     exporter::Exporter,
@@ -18,6 +12,7 @@ use crate::{
     },
     session::Session,
 };
+use base::prelude::*;
 
 #[pin_data]
 pub(crate) struct Server {
@@ -172,17 +167,12 @@ impl Server {
     }
 
     fn each_session(&self, mut f: impl FnMut(&Session)) {
-        let mut from = 0;
-        while let Some((key, session)) = self.session_from(from) {
-            f(&session);
-            from = key + 1;
-        }
-    }
-
-    fn session_from(&self, key: usize) -> Option<(usize, Arc<Session>)> {
-        let sessions = self.sessions.lock();
-        let cursor = sessions.cursor_lower_bound(&key)?;
-        let (key, session) = cursor.current();
-        Some((*key, session.clone()))
+        let first_from = |key| {
+            let sessions = self.sessions.lock();
+            let cursor = sessions.cursor_lower_bound(&key)?;
+            Some((*cursor.current().0, cursor.current().1.clone()))
+        };
+        let all = core::iter::successors(first_from(0), |(key, _)| first_from(key + 1));
+        all.for_each(|(_, session)| f(&session));
     }
 }

@@ -2,14 +2,6 @@
 
 //! One client's session: its paths, and how its open devices are restricted and closed.
 
-use base::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use base::linux::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-};
-use rtrs_server::{Address, Path};
-
 use crate::{
     acl::{AllowList, Enforcement},
     claims::CloseReason,
@@ -22,6 +14,8 @@ use crate::{
     proto::{allow::Right, digest::Digest, message::Open, name::Name, record::MAX_ADDRESSES},
     refused::Refused,
 };
+use base::prelude::*;
+use rtrs_server::{Address, Path};
 
 #[pin_data]
 pub(crate) struct Session {
@@ -30,9 +24,9 @@ pub(crate) struct Session {
     pub(crate) dirs: Arc<DeviceDirs>,
     pub(crate) dispatcher: Dispatcher,
     /// The allow-list has denied it something since it was last told to look.
-    denied: AtomicBool,
+    denied: Atomic<bool>,
     /// A path has come whose address the records may lack.
-    new_path: AtomicBool,
+    new_path: Atomic<bool>,
     /// Never taken for I/O, but held while waiting for some.
     #[pin]
     pub(crate) ids: Mutex<Ids>,
@@ -53,8 +47,8 @@ impl Session {
             exporter,
             dirs,
             dispatcher: Dispatcher::new(queue_depth)?,
-            denied: AtomicBool::new(false),
-            new_path: AtomicBool::new(false),
+            denied: Atomic::new(false),
+            new_path: Atomic::new(false),
             ids <- new_mutex!(Ids::default()),
             paths <- new_mutex!(Paths::default()),
         });
@@ -73,7 +67,7 @@ impl Session {
         self.with_paths(|paths, acl| paths.add(path, acl))?;
         self.new_path.store(true, Relaxed);
         // It may have the right that the others lack.
-        if self.denied.swap(false, Relaxed) {
+        if self.denied.xchg(false, Relaxed) {
             self.paths.lock().notify();
         }
         Ok(())
@@ -132,9 +126,7 @@ impl Session {
         self.stop_writing(&mut export, how);
         if how == CloseReason::Unmapped && !was_writer {
             // A plain client gives up a claim without its id by opening the device `ro`.
-            self.exporter
-                .claims
-                .forget(&export.backing, &export.info.mapping);
+            (self.exporter.claims).forget(&export.backing, &export.info.mapping);
         }
         if export.dir.is_some() {
             base::info_limited!("{}: closed {}\n", self.name, export.info.name);
@@ -215,7 +207,7 @@ impl Session {
                 }
             }
         }
-        if self.denied.swap(changed, Relaxed) || changed {
+        if self.denied.xchg(changed, Relaxed) || changed {
             self.paths.lock().notify();
         }
     }
@@ -230,7 +222,9 @@ impl Session {
             Right::Read => info.mode().writes(),
             Right::Write => false,
         };
-        info.demoted.fetch_or(demote, Relaxed);
+        if demote {
+            info.demoted.store(true, Relaxed);
+        }
         if self.bar_paths(&info)? || demote {
             export.publish(&self.dispatcher)?;
             self.dispatcher.drain(&export.backing.device);
@@ -246,7 +240,7 @@ impl Session {
         let Some(mut ids) = self.ids.try_lock() else {
             return;
         };
-        let new_path = self.new_path.swap(false, Relaxed);
+        let new_path = self.new_path.xchg(false, Relaxed);
         let mut changed = false;
         for id in ids.all() {
             let Some(export) = ids.export(id) else {

@@ -2,9 +2,6 @@
 
 //! The records of all devices, in memory and in step with their file.
 
-use base::linux::{prelude::*, rbtree::RBTree};
-use block::{device::Exclusive, fs::File};
-
 use crate::{
     claims_file::{ClaimsFile, Slot},
     proto::{
@@ -14,6 +11,8 @@ use crate::{
         record::{Durability, Record},
     },
 };
+use base::prelude::*;
+use block::{device::Exclusive, fs::File};
 
 /// From this many records on, a new one replaces that of a device which has no writer.
 const ROOMY: usize = 4096;
@@ -23,8 +22,8 @@ pub(crate) struct Entry {
     pub(crate) record: KBox<Record>,
     /// Keeps local users off while a claim stands.
     pub(crate) hold: Option<Exclusive>,
-    /// The kernel's name for the device, once it has been seen.
-    pub(crate) device_name: Option<Name>,
+    /// The kernel's name for the device, or `-` until it has been seen.
+    pub(crate) device_name: Name,
     /// The file has an older version.
     pub(crate) unsaved: bool,
     slot: Option<Slot>,
@@ -64,7 +63,7 @@ impl Entry {
         Ok(Self {
             record: own,
             hold: None,
-            device_name: None,
+            device_name: Name::new(b"-").ok_or(EINVAL)?,
             unsaved: false,
             slot,
             turn: 0,

@@ -5,16 +5,6 @@
 //! What allocates under a lock that a reopen needs runs [`without_io`]: reclaim could wait for a
 //! disk of this host that waits for the reopen.
 
-use base::linux::{
-    prelude::*,
-    str::CString,
-    sync::{Arc, SetOnce},
-};
-use base::{
-    sysfs::{Attr, Dir, Page},
-    thread::{without_io, Thread},
-};
-
 use crate::{
     acl::Enforcement,
     export::ExportInfo,
@@ -25,6 +15,11 @@ use crate::{
     },
     server::{Loading, Server},
     session::Session,
+};
+use base::{
+    prelude::*,
+    sysfs::{Attr, Dir, Page},
+    thread::{without_io, Thread},
 };
 
 /// How much of its page `allow` fills with rules. The rest is for saying that some are left out.

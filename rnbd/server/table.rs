@@ -2,8 +2,7 @@
 
 //! From a device id to its device, without a lock.
 
-use base::linux::{prelude::*, sync::SetOnce};
-use base::sync::Rcu;
+use base::prelude::*;
 
 const CHUNK_LEN: usize = 256;
 const CHUNKS: usize = 128;
@@ -11,27 +10,23 @@ const CHUNKS: usize = 128;
 pub(crate) const IDS: usize = CHUNKS * CHUNK_LEN;
 
 /// A sparse array whose entries are each replaced on their own, so no change copies the others.
-pub(crate) struct Table<T> {
-    chunks: KVec<SetOnce<KVec<Rcu<T>>>>,
-}
+pub(crate) struct Table<T>(KVec<SetOnce<KVec<Rcu<T>>>>);
 
 impl<T: Send + Sync> Table<T> {
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self {
-            chunks: filled(CHUNKS, SetOnce::new)?,
-        })
+        filled(CHUNKS, SetOnce::new).map(Self)
     }
 
     #[inline]
     pub(crate) fn get(&self, id: u32) -> Option<&Rcu<T>> {
         let id = id as usize;
-        let chunk = self.chunks.get(id / CHUNK_LEN)?.as_ref()?;
+        let chunk = self.0.get(id / CHUNK_LEN)?.as_ref()?;
         chunk.get(id % CHUNK_LEN)
     }
 
     /// Like [`Self::get`], but makes room. `ENOSPC` if the id is beyond the table.
     pub(crate) fn get_or_grow(&self, id: u32) -> Result<&Rcu<T>> {
-        let chunk = self.chunks.get(id as usize / CHUNK_LEN).ok_or(ENOSPC)?;
+        let chunk = self.0.get(id as usize / CHUNK_LEN).ok_or(ENOSPC)?;
         if chunk.as_ref().is_none() {
             chunk.populate(filled(CHUNK_LEN, Rcu::new)?);
         }

@@ -5,15 +5,13 @@
 #[path = "../../bindings/trace/rnbd_srv.rs"]
 mod events;
 
-use base::sync::atomic::{AtomicU8, Ordering::Relaxed};
-
-use rtrs_server::{Direction, Request};
-
 use crate::proto::{
     io::Io,
     message::{Open, VERSION},
     name::Name,
 };
+use base::prelude::*;
+use rtrs_server::{Direction, Request};
 
 pub(crate) fn created(session: &Name, queue_depth: usize) {
     events::create_sess(|emit| emit(session, queue_depth as u32));
@@ -38,14 +36,14 @@ pub(crate) fn close(session: &Name, device: u32) {
 
 /// An I/O message has arrived, and has not been checked yet.
 #[inline(always)]
-pub(crate) fn io(session: &Name, version: &AtomicU8, request: &Request, message: &[u8]) {
+pub(crate) fn io(session: &Name, version: &Atomic<u32>, request: &Request, message: &[u8]) {
     events::process_rdma(|emit| {
         if let Ok(io) = Io::decode(message) {
             emit(
                 session,
                 request.id() as u32,
                 request.direction() == Direction::Write,
-                version.load(Relaxed),
+                version.load(Relaxed) as u8,
                 io.device,
                 io.sector,
                 io.bytes,

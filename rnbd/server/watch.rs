@@ -3,13 +3,11 @@
 //! The thread that looks for what nobody reports: a device that is pulled, turns read-only, or
 //! appears while a claim on it stands. It also stores what could not be stored before.
 
-use base::linux::{prelude::*, sync::Arc};
+use crate::server::Server;
 use base::{
-    sync::Bell,
+    prelude::*,
     thread::{without_io, Thread},
 };
-
-use crate::server::Server;
 
 const INTERVAL_MS: u64 = 1000;
 

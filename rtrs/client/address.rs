@@ -2,7 +2,7 @@
 
 //! The addresses of a path, as an admin gives them.
 
-use base::linux::prelude::*;
+use base::prelude::*;
 use core::{
     fmt,
     net::{Ipv6Addr, SocketAddrV6},

@@ -3,8 +3,7 @@
 //! A request that is written to the server's chunk, and whose pages the adapter uses itself.
 
 use crate::request::{Envelope, Refusal, Step};
-use base::linux::prelude::*;
-use base::payload::Payload;
+use base::{payload::Payload, prelude::*};
 use rdma::{Completion, DmaBuffer, DmaPayload, Handler, ProtectionDomain, Quiet, SendQueue};
 use rtrs::proto::{
     imm::Geometry,
@@ -103,19 +102,14 @@ impl ByChunk {
         };
         let (header, header_len) = header.encode();
         chunk.trailer.whole().write(message)?;
-        chunk
-            .trailer
-            .at(message.len(), MAX_HEADER)?
-            .write(&header)?;
+        (chunk.trailer.at(message.len(), MAX_HEADER)?).write(&header)?;
         let trailer = chunk.trailer.at(0, message.len() + header_len)?;
 
         let header_at = (data_len + message.len()) as u32;
         let immediate = geometry.announce(id, header_at).encode();
         let mut target = rtrs::target(&remote);
         if writes {
-            chunk
-                .data
-                .write(queue, trailer, target, immediate, id.into())?;
+            (chunk.data).write(queue, trailer, target, immediate, id.into())?;
         } else {
             target.address = target.address.wrapping_add(data_len as u64);
             queue.write(Some(trailer), target, Some(immediate), None)?;

@@ -3,8 +3,7 @@
 //! Extension: a small request that is copied through its connection's mailbox.
 
 use crate::request::{Envelope, Step, Submission};
-use base::linux::prelude::*;
-use base::payload::Payload;
+use base::{payload::Payload, prelude::*};
 use rdma::SendQueue;
 use rtrs::{
     proto::{

@@ -6,24 +6,18 @@ use crate::{
     request::{Epoch, Submission},
     transport::Transport,
 };
-use base::linux::{
-    prelude::*,
-    sync::{Arc, SetOnce},
-};
 use base::{
     pages::Pages,
     payload::{PagesOwner, Payload},
-    sync::Bell,
+    prelude::*,
+    sync::Promise,
 };
 use rtrs::proto::io::Direction;
 
 /// Outlives a caller that a signal has taken away.
-#[pin_data]
 struct Call {
     reply: Option<Arc<Pages>>,
-    result: SetOnce<Result>,
-    #[pin]
-    done: Bell,
+    result: Arc<Promise<()>>,
 }
 
 impl PagesOwner for Call {
@@ -32,8 +26,7 @@ impl PagesOwner for Call {
     }
 
     fn completed(&self, result: Result) {
-        self.result.populate(result);
-        self.done.ring();
+        self.result.give(result);
     }
 }
 
@@ -47,13 +40,13 @@ impl Transport {
             0 => (Direction::Write, None),
             len => (Direction::Read, Some(Pages::new(len)?)),
         };
-        let call = pin_init!(Call {
-            reply: pages,
-            result: SetOnce::new(),
-            done <- Bell::new(),
-        });
-        let call: Arc<Call> = Arc::pin_init(call, GFP_KERNEL)?;
-
+        let call = Arc::new(
+            Call {
+                reply: pages,
+                result: Promise::new()?,
+            },
+            GFP_KERNEL,
+        )?;
         let request = Submission {
             id: self.permits.take()?,
             cid: 0,
@@ -66,13 +59,7 @@ impl Transport {
             self.permits
                 .finish(request.id, payload, Err(refusal.into()));
         }
-
-        loop {
-            match call.result.copy() {
-                Some(result) => break result?,
-                None => call.done.wait_interruptible(None)?,
-            };
-        }
+        call.result.wait(None)?;
         call.pages().map_or(Ok(()), |pages| pages.read(0, reply))
     }
 }

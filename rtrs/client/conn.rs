@@ -5,13 +5,7 @@
 use crate::{
     by_mail::Mailer, events::Notifier, link_state::LinkState, request::Step, slot::Answered,
 };
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Full, Relaxed},
-        Arc, SetOnce,
-    },
-};
+use base::{prelude::*, sync::raise};
 use rdma::{Completion, DmaBuffer, Failure, Handler, QueuePair, Received, SendQueue, Span, Tag};
 use rtrs::{
     proto::{
@@ -20,7 +14,7 @@ use rtrs::{
         mailbox::{Notice, ReplyRecord, HEADER_LEN, UNIT},
         Violation,
     },
-    Cause, Fifo, Health, Mailbox, Signals, MAIL_TAG,
+    Cause, Fifo, Health, Signals, MAIL_TAG,
 };
 
 const UNEXPECTED: Violation = Violation("unexpected message");
@@ -78,16 +72,13 @@ impl Conn {
     pub(crate) fn establish(
         queue_pair: &QueuePair<Self>,
         link: Arc<LinkState>,
-        mail: Option<(DmaBuffer, Mailbox)>,
+        mail: Option<(DmaBuffer, Mailer)>,
     ) -> Result {
-        let ((inbox, mailbox), unanswered) = (mail.unzip(), 0);
+        let (inbox, mailer) = mail.unzip();
         let outbox = Outbox {
             waiting: Fifo::new(link.slots.len())?,
             fence: None,
-            mailer: mailbox.map(|mailbox| Mailer {
-                mailbox,
-                unanswered,
-            }),
+            mailer,
         };
         queue_pair.with(|_, state| state.phase = Phase::Up(outbox));
         let established = &queue_pair.handler().established;
@@ -168,7 +159,10 @@ impl Conn {
                 Step::Taken => outbox.waiting.pop(),
                 Step::NoRoom => break,
                 Step::NoChunk => {
-                    self.want_chunk(link, id);
+                    // The link's owner asks the server for more.
+                    if raise(&link.chunks_wanted, u64::from(id) + 1) {
+                        self.health.bell.ring();
+                    }
                     break;
                 }
             };
@@ -178,19 +172,6 @@ impl Conn {
             (mailer.mailbox).flush(queue, coming.saturating_sub(1), Some(coming))?;
         }
         Ok(())
-    }
-
-    /// Has the link's owner ask the server for more chunks.
-    #[cold]
-    fn want_chunk(&self, link: &LinkState, id: u16) {
-        let wanted = &link.chunks_wanted;
-        let mut seen = wanted.load(Relaxed);
-        while seen <= id.into() {
-            match wanted.cmpxchg(seen, usize::from(id) + 1, Full) {
-                Ok(_) => return self.health.bell.ring(),
-                Err(now) => seen = now,
-            }
-        }
     }
 
     fn receive(completion: &Completion<'_, Self>, message: &Received<'_>) -> Result<(), Cause> {

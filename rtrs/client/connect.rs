@@ -5,8 +5,7 @@
 use crate::{
     address::PathAddress, conn::Conn, events::Notifier, permits::Permits, request::Limits,
 };
-use base::linux::{prelude::*, sync::Arc};
-use base::{net::Namespace, reserve::Reserve, sync::Bell, time::now_ms};
+use base::{net::Namespace, prelude::*, reserve::Reserve};
 use rdma::{Config, Connection, Id, Polling, ProtectionDomain};
 use rtrs::{
     proto::{
@@ -182,29 +181,21 @@ fn agree_on_limits(
     let gathered = (adapter.entries_per_queue() / 4).saturating_mul(adapter.send_segments);
     let pages = adapter.region_pages.min(gathered).saturating_sub(1);
     let max_segments = pages.min(MAX_SEGMENTS);
-    let (depth, server_io) = (
-        terms.geometry.queue_depth().into(),
-        terms.max_io_size() as usize,
-    );
+    let adapter_io = max_segments * PAGE;
+    let depth = terms.geometry.queue_depth().into();
+    let server_io = terms.max_io_size() as usize;
     let permits = settle(Limits {
         queue_depth: depth,
-        max_io_size: server_io.min(max_segments * PAGE),
+        max_io_size: server_io.min(adapter_io),
         max_segments,
     })?;
 
     let (limits, header) = (permits.limits, terms.max_header_size as usize);
+    let (chunk, request) = (limits.max_io_size + header, limits.max_io_size.max(PAGE));
     let needs = [
         ("the server's sess_queue_depth", limits.queue_depth, depth),
-        (
-            "the server's max_chunk_size",
-            limits.max_io_size + header,
-            server_io + header,
-        ),
-        (
-            "the adapter's largest request",
-            limits.max_io_size.max(PAGE),
-            max_segments * PAGE,
-        ),
+        ("the server's max_chunk_size", chunk, server_io + header),
+        ("the adapter's largest request", request, adapter_io),
     ];
     match needs.into_iter().find(|(_, needed, has)| has < needed) {
         Some((setting, needed, has)) => Err(Cause::shrunk(setting, needed, has)),
@@ -222,31 +213,20 @@ fn rejected(unexplained: Cause, data: &[u8]) -> Cause {
 
 fn explain(error: Error) -> Cause {
     const REFUSED: &str = "the server refused the connection";
-    const REASONS: [(Error, &str); 7] = [
-        (
-            ENXIO,
-            "it does not know the session, so it is another server or has restarted",
-        ),
-        (
-            EEXIST,
-            "the session already has a path between these addresses",
-        ),
-        (
-            EACCES,
+    let text = match error {
+        ENXIO => "it does not know the session, so it is another server or has restarted",
+        EEXIST => "the session already has a path between these addresses",
+        EACCES => {
             "its allow-list has no rule for this path's address, for a device that the session \
-             has open",
-        ),
-        (EDQUOT, "it has reached max_sessions"),
-        (EUSERS, "it has reached max_paths"),
-        (EMLINK, "it has reached max_connections"),
-        (ENOBUFS, "it has reached max_memory_mb"),
-    ];
-    if let Some((_, text)) = REASONS.iter().find(|(errno, _)| *errno == error) {
-        Cause::with_text(error, REFUSED, text)
-    } else if error == EINTR || error == ECANCELED {
+             has open"
+        }
+        EDQUOT => "it has reached max_sessions",
+        EUSERS => "it has reached max_paths",
+        EMLINK => "it has reached max_connections",
+        ENOBUFS => "it has reached max_memory_mb",
         // To an admin these mean that the command was called off.
-        Cause::new(ECONNRESET, REFUSED)
-    } else {
-        Cause::with_errno(error, REFUSED)
-    }
+        EINTR | ECANCELED => return Cause::new(ECONNRESET, REFUSED),
+        _ => return Cause::with_errno(error, REFUSED),
+    };
+    Cause::with_text(error, REFUSED, text)
 }

@@ -2,8 +2,7 @@
 
 //! What a session tells its user.
 
-use base::linux::sync::Arc;
-use base::sync::Rcu;
+use base::prelude::*;
 
 /// What a session tells its user. Nothing is called once the session has been dropped.
 pub trait Events: Send + Sync {

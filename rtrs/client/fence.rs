@@ -2,14 +2,7 @@
 
 //! A live link's part in shutting a lost one: one fence, or one probe, at a time.
 
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Full, Relaxed},
-        new_mutex, Arc, Mutex,
-    },
-};
-use base::sync::Bell;
+use base::prelude::*;
 use rdma::{Direction, DmaBuffer, ProtectionDomain};
 use rtrs::{
     proto::{connect::Features, io::Fence, Millis},

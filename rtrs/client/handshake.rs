@@ -4,6 +4,7 @@
 
 use crate::{
     by_chunk::{Chunk, TRAILER_LEN},
+    by_mail::Mailer,
     conn::{Conn, Phase},
     connect::{Connections, Plan},
     fence::Fencer,
@@ -13,10 +14,7 @@ use crate::{
     stats::Stats,
     trace::Label,
 };
-use base::linux::{
-    prelude::*,
-    sync::{atomic::Atomic, new_spinlock_irq, Arc},
-};
+use base::prelude::*;
 use rdma::{Direction, DmaBuffer, DmaPayload, QueuePair};
 use rtrs::{
     proto::{
@@ -79,7 +77,13 @@ impl Connections {
             let mut mail = None;
             if let Some((ours, theirs)) = (cid != 0).then(|| rings.next()).flatten() {
                 let mailbox = Mailbox::new(domain, &ours, &theirs)?;
-                mail = Some((ours.buffer, mailbox));
+                mail = Some((
+                    ours.buffer,
+                    Mailer {
+                        mailbox,
+                        unanswered: 0,
+                    },
+                ));
             }
             Conn::establish(connection.queue_pair(), link.state.clone(), mail)?;
             (link.queue_pairs).push(connection.queue_pair().clone(), GFP_KERNEL)?;
@@ -110,23 +114,18 @@ impl Connections {
         admin: &QueuePair<Conn>,
         mailboxes: usize,
     ) -> Result<KVec<Inbox>, Cause> {
-        let (domain, timeout) = (&self.domain, plan.timeout.into());
+        let (domain, health, timeout) = (&self.domain, &self.health, plan.timeout.into());
         let len = info::REQUEST_LEN + mailboxes * Descriptor::LEN;
         let request = DmaBuffer::new(domain, len, Direction::Outgoing)?;
         request.whole().write(&info::Request::encode(plan.name)?)?;
         let mut inboxes = KVec::with_capacity(mailboxes, GFP_KERNEL)?;
         for at in (info::REQUEST_LEN..len).step_by(Descriptor::LEN) {
             let mut inbox = Inbox::new(domain, mailbox::size_for(mailboxes))?;
-            let descriptor = self
-                .health
-                .post(admin, 1, timeout, |queue| inbox.open(queue))?;
-            request
-                .at(at, Descriptor::LEN)?
-                .write(&descriptor.encode())?;
+            let descriptor = health.post(admin, 1, timeout, |queue| inbox.open(queue))?;
+            (request.at(at, Descriptor::LEN)?).write(&descriptor.encode())?;
             inboxes.push(inbox, GFP_KERNEL)?;
         }
-        self.health
-            .post(admin, 1, timeout, |queue| queue.send(request.whole(), None))?;
+        health.post(admin, 1, timeout, |queue| queue.send(request.whole(), None))?;
         Ok(inboxes)
     }
 

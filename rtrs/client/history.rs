@@ -2,8 +2,7 @@
 
 //! The last few things that happened to a path.
 
-use base::linux::prelude::*;
-use base::{sysfs::Page, time::wall_ms};
+use base::{prelude::*, sysfs::Page, time::wall_ms};
 use core::fmt;
 use rtrs::Cause;
 

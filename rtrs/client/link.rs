@@ -8,11 +8,7 @@ use crate::{
     link_state::LinkState,
     request::{Refusal, Submission},
 };
-use base::linux::{
-    prelude::*,
-    sync::{atomic::Relaxed, Arc},
-};
-use base::payload::Payload;
+use base::{payload::Payload, prelude::*};
 use rdma::{ProtectionDomain, QueuePair};
 use rtrs::{
     proto::{imm::Imm, io::Fence, policy::Load, Millis},

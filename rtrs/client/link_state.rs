@@ -3,14 +3,7 @@
 //! What a link's completion handlers share with submitters and its owner, from its handshake on.
 
 use crate::{fence::Fencer, permits::Permits, slot::Slot, stats::Stats, trace::Label};
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc, SpinLockIrq,
-    },
-};
-use base::{payload::Payload, time::now_ns};
+use base::{payload::Payload, prelude::*, time::now_ns};
 use rtrs::proto::{connect::Accept, Violation};
 
 pub(crate) type Slots = KVVec<Pin<KBox<SpinLockIrq<Slot>>>>;
@@ -26,7 +19,7 @@ pub(crate) struct LinkState {
     /// When the heartbeat that is still unanswered left, or zero.
     pub(crate) probed_at: Atomic<u64>,
     /// Extension: how many chunks requests have asked for, and whether some have come.
-    pub(crate) chunks_wanted: Atomic<usize>,
+    pub(crate) chunks_wanted: Atomic<u64>,
     pub(crate) chunks_came: Atomic<bool>,
 }
 

@@ -3,11 +3,7 @@
 //! Makes sure that the server is done with a lost link before its requests are sent again.
 
 use crate::{connect::Plan, link::Link, params};
-use base::linux::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-};
-use base::{sync::Bell, text::Escaped, time::now_ms};
+use base::prelude::*;
 use rtrs::{
     proto::{
         connect::{Features, Request, MAX_PATHS},

@@ -10,10 +10,7 @@ use crate::{
     request::Epoch,
     selector::{PathSelector, Table},
 };
-use base::linux::{
-    prelude::*,
-    sync::{atomic::Relaxed, new_condvar, new_mutex, Arc, CondVar, Mutex},
-};
+use base::prelude::*;
 use core::num::NonZeroU32;
 use rtrs::{
     proto::{connect::MAX_PATHS, io::Fence},

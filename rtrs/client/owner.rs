@@ -15,14 +15,7 @@ use crate::{
     path::Path,
     request::{Epoch, Refusal, Submission},
 };
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Full, Relaxed},
-        Arc,
-    },
-};
-use base::time::{now_ms, now_ns};
+use base::{prelude::*, time::now_ns};
 use rtrs::{
     proto::{
         connect::{Features, Request},
@@ -150,7 +143,7 @@ impl<'a> Owner<'a> {
                 may_create,
                 features: Features::all(params::extensions.get()),
             },
-            tos: settings.tos(),
+            tos: settings.tos.get().try_into().ok(),
             timeout: (settings.heartbeat_timeout(false)).clamp(STEP_TIMEOUTS.0, STEP_TIMEOUTS.1),
             cpus: session.cpus,
             notifier: &session.notifier,
@@ -193,7 +186,7 @@ impl<'a> Owner<'a> {
         };
         let mut asked = 0;
         let grow = || {
-            let wanted = state.chunks_wanted.load(Relaxed);
+            let wanted = state.chunks_wanted.load(Relaxed) as usize;
             if wanted > asked {
                 asked = wanted.next_power_of_two().min(state.slots.len());
                 link.signal(Imm::Grow(asked as u32));

@@ -10,11 +10,7 @@ use crate::{
     stats::Stats,
     trace,
 };
-use base::linux::{
-    prelude::*,
-    sync::{atomic::Relaxed, new_condvar, new_mutex, Arc, CondVar, Mutex},
-};
-use base::{sync::Bell, text::Escaped, time::now_ms};
+use base::prelude::*;
 use rtrs::{
     proto::path::{self, AdminAction, AfterDrain, State},
     Cause, Ends, Health,
@@ -173,7 +169,7 @@ impl Path {
                 None => &self.address,
             },
             machine: &control.machine,
-            max_attempts: self.session.settings.max_reconnect_attempts.load(Relaxed),
+            max_attempts: self.session.settings.max_reconnect_attempts.get(),
             stats: &self.stats,
         }
     }
@@ -184,14 +180,11 @@ impl Path {
         match event {
             Event::Lost(cause) | Event::ConnectFailed(cause) if cause.error == ECANCELED => (),
             Event::Connected if control.machine.attempt() == 1 => (),
-            Event::Connected | Event::Evacuated(..) => {
-                base::info_limited!("{}: path {}: {}\n", name, address, event)
-            }
             // An admin waits for a first attempt: others' retries must not drown its line.
             Event::ConnectFailed(_) if control.ends.is_none() => {
                 base::err_limited!("{}: path {}: {}\n", name, address, event)
             }
-            Event::ConnectFailed(_) => {
+            Event::Connected | Event::Evacuated(..) | Event::ConnectFailed(_) => {
                 base::info_limited!("{}: path {}: {}\n", name, address, event)
             }
             Event::Lost(_) | Event::GaveUp => {

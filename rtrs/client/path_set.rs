@@ -2,14 +2,10 @@
 
 //! A session's paths, as an admin adds and removes them.
 
-use crate::{address::PathAddress, owner, path::Path, shared::Shared};
-use base::linux::{
-    prelude::*,
-    sync::{atomic::Relaxed, new_mutex, Arc, Mutex},
-};
+use crate::{address::PathAddress, owner, path::Path, settings::Settings, shared::Shared};
 use base::{
+    prelude::*,
     sysfs::Dir,
-    text::Escaped,
     thread::{without_io, Thread},
 };
 use rtrs::proto::{connect::MAX_PATHS, path::AdminAction};
@@ -46,6 +42,10 @@ impl PathSet {
             pin_init!(Self { session, port, members <- members }),
             GFP_KERNEL,
         )
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.session.settings
     }
 
     /// Lets paths be added, under `dir`, until [`PathSet::close`].

@@ -3,14 +3,7 @@
 //! A session's request ids. Whoever holds one may use the server's chunk of that number.
 
 use crate::{events::Notifier, request::Limits};
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Full, Relaxed},
-        new_mutex, Arc, Mutex,
-    },
-};
-use base::{payload::Payload, sync::Bell};
+use base::{payload::Payload, prelude::*};
 
 const BITS: usize = usize::BITS as usize;
 

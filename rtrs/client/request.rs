@@ -2,7 +2,7 @@
 
 //! A request, and the terms on which a session takes it.
 
-use base::linux::prelude::*;
+use base::prelude::*;
 use core::num::NonZeroU32;
 use rtrs::proto::io::{Direction, Message};
 

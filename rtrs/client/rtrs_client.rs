@@ -55,8 +55,7 @@ pub use rtrs::proto::io::Direction;
 pub use session::{Config, Session};
 pub use transport::Transport;
 
-use base::linux::{prelude::*, sync::Arc};
-use base::{reserve::Reserve, sync::Rcu, sysfs::Class};
+use base::{prelude::*, reserve::Reserve, sysfs::Class};
 use rtrs::proto::failover;
 
 base::module! {
@@ -102,7 +101,7 @@ fn reserve_bytes() -> Result<usize> {
 
 struct Client;
 
-impl base::linux::Module for Client {
+impl Module for Client {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let reserve = KBox::new(Reserve::new(reserve_bytes()?)?, GFP_KERNEL)?;
         let class = Class::new(c"rtrs-client", module)?;

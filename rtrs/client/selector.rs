@@ -6,14 +6,7 @@ use crate::{
     link::Link,
     request::{Epoch, Refusal, Submission},
 };
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
-};
-use base::{cpu::PerCpu, payload::Payload, sync::Rcu};
+use base::{cpu::PerCpu, payload::Payload, prelude::*};
 use rtrs::proto::policy::Policy;
 
 pub(crate) struct Table {
@@ -77,5 +70,12 @@ impl PathSelector {
         self.table.read(|table| {
             (table.iter().flat_map(|table| &table.links)).for_each(|link| f(link));
         });
+    }
+
+    #[inline]
+    pub(crate) fn sum(&self, f: impl Fn(&Link) -> usize) -> usize {
+        let mut sum = 0;
+        self.each_link(|link| sum += f(link));
+        sum
     }
 }

@@ -6,11 +6,7 @@ use crate::{
     address::PathAddress, events::Events, multipath::Multipath, path_set::PathSet,
     settings::Settings, shared::Shared, sysfs, transport::Transport,
 };
-use base::linux::{
-    prelude::*,
-    sync::{new_mutex, Arc},
-};
-use base::{sync::Rcu, sysfs::Dir};
+use base::{prelude::*, sysfs::Dir};
 use rtrs::proto::{connect::MAX_CONNECTIONS, info, Uuid};
 
 /// How to open a session.
@@ -48,12 +44,13 @@ impl<'a> Config<'a> {
 
     fn settings(&self) -> Result<Settings> {
         let settings = Settings::new();
-        let set = |value: Option<u32>, set: fn(&Settings, i64) -> Result| {
-            value.map_or(Ok(()), |value| set(&settings, value.into()))
-        };
-        set(self.heartbeat_timeout_ms, Settings::set_heartbeat_timeout)?;
-        set(self.retry_delay_ms, Settings::set_retry_delay)?;
-        set(self.tos, Settings::set_tos)?;
+        for (setting, value) in [
+            (&settings.heartbeat, self.heartbeat_timeout_ms),
+            (&settings.retry_delay, self.retry_delay_ms),
+            (&settings.tos, self.tos),
+        ] {
+            value.map_or(Ok(()), |value| setting.set(value.into()))?;
+        }
         Ok(settings)
     }
 }

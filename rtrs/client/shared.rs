@@ -5,11 +5,7 @@
 use crate::{
     events::Notifier, multipath::Multipath, permits::Permits, request::Limits, settings::Settings,
 };
-use base::linux::{
-    prelude::*,
-    sync::{Arc, Mutex},
-};
-use base::reserve::Reserve;
+use base::{prelude::*, reserve::Reserve};
 use rtrs::proto::Uuid;
 
 #[pin_data]

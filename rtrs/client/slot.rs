@@ -7,8 +7,7 @@ use crate::{
     by_mail::{ByMail, Mailer},
     request::{Envelope, Refusal, Step, Submission},
 };
-use base::linux::prelude::*;
-use base::payload::Payload;
+use base::{payload::Payload, prelude::*};
 use rdma::{Completion, Handler, ProtectionDomain, Quiet, SendQueue};
 use rtrs::{
     proto::{

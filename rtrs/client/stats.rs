@@ -3,13 +3,9 @@
 //! A path's counters. They last across reconnects.
 
 use crate::request::Submission;
-use base::cpu::{self, PerCpu};
-use base::linux::{
+use base::{
+    cpu::{self, PerCpu},
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
 };
 use rtrs::Traffic;
 
@@ -63,6 +59,12 @@ impl Stats {
             there.from.add(count as u64, Relaxed);
             self.migrations.local().to.add(count as u64, Relaxed);
         }
+    }
+
+    pub(crate) fn reset(&self) {
+        self.reset_traffic();
+        self.reset_reconnects();
+        self.reset_migrations();
     }
 
     pub(crate) fn reset_traffic(&self) {

@@ -8,14 +8,10 @@ use crate::{
     path_set::PathSet,
     stats::{Migrations, Stats},
 };
-use base::linux::{
+use base::{
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
+    sysfs::{Attr, Dir, Page},
 };
-use base::sysfs::{Attr, Dir, Page};
 use core::num::IntErrorKind;
 use rtrs::{
     expect_one,
@@ -55,18 +51,8 @@ pub(crate) fn add_path(paths: &Arc<PathSet>, address: PathAddress) -> Result {
 static SESSION: [Attr<Arc<PathSet>>; 6] = [
     Attr::rw(
         c"max_reconnect_attempts",
-        |paths, page| {
-            show_number(
-                page,
-                paths.session.settings.max_reconnect_attempts.load(Relaxed),
-            )
-        },
-        |paths, input| {
-            paths
-                .session
-                .settings
-                .set_max_reconnect_attempts(digits(input, 10)?)
-        },
+        |paths, page| paths.settings().max_reconnect_attempts.show(page),
+        |paths, input| (paths.settings().max_reconnect_attempts).set(digits(input, 10)?),
     ),
     Attr::rw(c"mpath_policy", show_policy, store_policy),
     Attr::rw_detached(
@@ -77,27 +63,24 @@ static SESSION: [Attr<Arc<PathSet>>; 6] = [
     Attr::rw_detached(
         c"heartbeat_timeout_ms",
         |paths, page| {
-            let fenced = paths.session.settings.fenced.load(Relaxed);
-            show_number(page, paths.session.settings.heartbeat_timeout(fenced))
+            let fenced = paths.settings().fenced.load(Relaxed);
+            writeln!(page, "{}", paths.settings().heartbeat_timeout(fenced))
         },
         |paths, input| {
-            paths
-                .session
-                .settings
-                .set_heartbeat_timeout(number(input)?)?;
+            paths.settings().heartbeat.set(number(input)?)?;
             paths.wake();
             Ok(())
         },
     ),
     Attr::rw(
         c"retry_delay_ms",
-        |paths, page| show_number(page, paths.session.settings.retry_delay.load(Relaxed)),
-        |paths, input| paths.session.settings.set_retry_delay(number(input)?),
+        |paths, page| paths.settings().retry_delay.show(page),
+        |paths, input| paths.settings().retry_delay.set(number(input)?),
     ),
     Attr::rw(
         c"tos",
-        |paths, page| show_number(page, paths.session.settings.tos.load(Relaxed)),
-        |paths, input| paths.session.settings.set_tos(number(input)?),
+        |paths, page| paths.settings().tos.show(page),
+        |paths, input| paths.settings().tos.set(number(input)?),
     ),
 ];
 
@@ -110,7 +93,7 @@ static PATH: [Attr<PathFiles>; 12] = [
         writeln!(page, "{}", ends(&files.path)?.adapter())
     }),
     Attr::ro(c"hca_port", |files, page| {
-        show_number(page, ends(&files.path)?.port)
+        writeln!(page, "{}", ends(&files.path)?.port)
     }),
     Attr::ro(c"src_addr", |files, page| {
         writeln!(page, "{}", ends(&files.path)?.client)
@@ -150,32 +133,25 @@ static PATH: [Attr<PathFiles>; 12] = [
 
 static STATS: [Attr<Path>; 5] = [
     Attr::rw(c"rdma", show_traffic, |path, input| {
-        reset(path, input, &[Stats::reset_traffic])
+        reset(path, input, Stats::reset_traffic)
     }),
     Attr::rw(c"reconnects", show_reconnects, |path, input| {
-        reset(path, input, &[Stats::reset_reconnects])
+        reset(path, input, Stats::reset_reconnects)
     }),
     Attr::rw(
         c"cpu_migration_from",
         |path, page| show_migrations(path, page, |cpu| &cpu.from),
-        |path, input| reset(path, input, &[Stats::reset_migrations]),
+        |path, input| reset(path, input, Stats::reset_migrations),
     ),
     Attr::rw(
         c"cpu_migration_to",
         |path, page| show_migrations(path, page, |cpu| &cpu.to),
-        |path, input| reset(path, input, &[Stats::reset_migrations]),
+        |path, input| reset(path, input, Stats::reset_migrations),
     ),
     Attr::rw(
         c"reset_all",
         |_, page| writeln!(page, "echo 1 to reset all statistics"),
-        |path, input| {
-            let all = [
-                Stats::reset_traffic,
-                Stats::reset_reconnects,
-                Stats::reset_migrations,
-            ];
-            reset(path, input, &all)
-        },
+        |path, input| reset(path, input, Stats::reset),
     ),
 ];
 
@@ -203,10 +179,6 @@ fn digits(input: &[u8], radix: u32) -> Result<i64> {
                 _ => EINVAL,
             }
         })
-}
-
-fn show_number(page: &mut Page<'_>, number: impl Into<i64>) -> Result {
-    writeln!(page, "{}", number.into())
 }
 
 fn usage(page: &mut Page<'_>, file: &str) -> Result {
@@ -281,8 +253,6 @@ fn show_migrations(
     writeln!(page)
 }
 
-fn reset(path: &Path, input: &[u8], resets: &[fn(&Stats)]) -> Result {
-    expect_one("a statistics file", input)?;
-    resets.iter().for_each(|reset| reset(&path.stats));
-    Ok(())
+fn reset(path: &Path, input: &[u8], reset: fn(&Stats)) -> Result {
+    expect_one("a statistics file", input).map(|()| reset(&path.stats))
 }

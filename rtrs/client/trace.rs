@@ -6,8 +6,7 @@
 mod events;
 
 use crate::{history::Event, request::Submission, stats::Stats};
-use base::linux::{prelude::*, sync::atomic::Relaxed};
-use base::text::Escaped;
+use base::prelude::*;
 use core::fmt::Display;
 use rtrs::{
     proto::{

@@ -7,14 +7,11 @@ use crate::{
     request::{Epoch, Limits, Queue, Refusal, Submission},
     selector::PathSelector,
 };
-use base::linux::{
-    prelude::*,
-    sync::{atomic::Relaxed, Arc},
-};
-use base::payload::Payload;
+use base::{payload::Payload, prelude::*};
 use rtrs::proto::io::{Direction, MAX_MESSAGE};
 
-const POLL_BUDGET: u16 = 64;
+/// The most completions that one poll handles on each path.
+const BUDGET: u16 = 64;
 
 /// Takes a session's requests. It may outlive the session, and then refuses them.
 pub struct Transport {
@@ -37,9 +34,7 @@ impl Transport {
 
     /// Whether the session has paths and each of them carries requests.
     pub fn all_paths_up(&self) -> bool {
-        let mut up = 0;
-        self.selector
-            .each_link(|link| up += usize::from(!link.health.has_failed()));
+        let up = (self.selector).sum(|link| usize::from(!link.health.has_failed()));
         up != 0 && up >= self.selector.paths.load(Relaxed)
     }
 
@@ -88,9 +83,7 @@ impl Transport {
         payload: Payload,
     ) -> Result<(), (Refusal, Payload)> {
         self.permits.starve();
-        let mut inflight = 0;
-        self.selector
-            .each_link(|link| inflight += link.state.inflight.load(Relaxed));
+        let inflight = self.selector.sum(|link| link.state.inflight.load(Relaxed));
         match self.selector.dispatch(epoch, request, payload, false) {
             Err((Refusal::Busy, payload)) if inflight == 0 => Err((Refusal::Invalid, payload)),
             sent => sent,
@@ -106,13 +99,9 @@ impl Transport {
 
     /// Handles what has arrived on a poll queue, and returns how much that was. Never sleeps.
     pub fn poll(&self, poll_queue: usize) -> usize {
-        let mut handled = 0;
-        if let Some(cid) = self.cid(Queue::Poll(poll_queue)) {
-            self.selector.each_link(|link| {
-                handled += (link.queue_pairs.get(cid)).map_or(0, |qp| qp.poll(POLL_BUDGET));
-            });
-        }
-        handled
+        self.cid(Queue::Poll(poll_queue)).map_or(0, |cid| {
+            (self.selector).sum(|link| link.queue_pairs.get(cid).map_or(0, |qp| qp.poll(BUDGET)))
+        })
     }
 
     /// Dispatches a request if it keeps to the limits.

@@ -3,7 +3,7 @@
 //! Who is connected to whom, and over which adapter.
 
 use crate::proto::address::Address;
-use base::linux::{prelude::*, str::CString};
+use base::prelude::*;
 use core::{fmt, net::IpAddr};
 use rdma::{ProtectionDomain, SocketAddress};
 

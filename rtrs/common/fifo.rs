@@ -2,7 +2,7 @@
 
 //! A queue of fixed size, for what waits its turn.
 
-use base::linux::prelude::*;
+use base::prelude::*;
 
 /// A first-in, first-out queue that never allocates after it is made.
 pub struct Fifo<T> {

@@ -10,7 +10,7 @@ use crate::{
     },
     Cause,
 };
-use base::linux::prelude::*;
+use base::prelude::*;
 use core::ops::Range;
 use rdma::{Direction, DmaBuffer, MemoryRegion, ProtectionDomain, Remote, SendQueue, Span, Tag};
 

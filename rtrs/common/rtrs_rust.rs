@@ -27,7 +27,7 @@ pub use mailbox::{Inbox, Mailbox, MAIL_TAG};
 pub use signals::Signals;
 pub use stats::{expect_one, Traffic};
 
-use base::linux::prelude::*;
+use base::prelude::*;
 use proto::{address::Address, io::Descriptor};
 use rdma::Remote;
 
@@ -47,7 +47,7 @@ impl From<proto::Violation> for Cause {
 
 struct Common;
 
-impl base::linux::Module for Common {
+impl Module for Common {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         Ok(Self)
     }

@@ -3,7 +3,7 @@
 //! Messages that are an immediate and nothing else.
 
 use crate::proto::imm::Imm;
-use base::linux::prelude::*;
+use base::prelude::*;
 use core::mem::discriminant;
 use rdma::{Remote, SendQueue};
 

@@ -3,11 +3,7 @@
 //! Traffic counters, and the input that resets them.
 
 use crate::proto::io::Direction;
-use base::cpu::PerCpu;
-use base::linux::{
-    prelude::*,
-    sync::atomic::{Atomic, Relaxed},
-};
+use base::{cpu::PerCpu, prelude::*};
 use core::fmt;
 
 /// Reads, their bytes, writes and their bytes. It displays as those four numbers.

@@ -6,8 +6,7 @@ use crate::{
     proto::heartbeat::{Heartbeat, Pulse},
     Cause, Health,
 };
-use base::linux::prelude::*;
-use base::time::now_ms;
+use base::prelude::*;
 
 impl Health {
     /// For the owner: keeps up the heartbeat until the connections fail, and returns why.

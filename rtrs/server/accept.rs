@@ -9,8 +9,7 @@ use crate::{
     owner, params,
     setup::Setup,
 };
-use base::linux::{page::PAGE_SIZE, prelude::*, sync::Arc};
-use base::thread::without_io;
+use base::{prelude::*, thread::without_io};
 use core::net::Ipv6Addr;
 use rdma::{Acceptor, ConnectRequest, Listener, SocketAddress};
 use rtrs::{

@@ -11,13 +11,7 @@ use crate::{
     outbox::Job,
     slot::{Arrival, Incoming, Phase, State, Storage},
 };
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Full, Relaxed},
-        ArcBorrow, SpinLockIrqGuard,
-    },
-};
+use base::prelude::*;
 use rdma::{Completion, QueuePair};
 use rtrs::{
     proto::{
@@ -76,13 +70,10 @@ pub(crate) fn invalidated(
     established: &Established,
     id: u16,
 ) -> Result<(), Cause> {
-    let (health, slot) = (
-        &completion.handler().link.health,
-        established.table.slot(id)?,
-    );
-    let state = slot.state.lock();
-    let Some((Phase::Invalidating, arrival)) = state.request.filter(|_| !health.has_failed())
-    else {
+    let slot = established.table.slot(id)?;
+    let (state, link) = (slot.state.lock(), &completion.handler().link);
+    let request = state.request.filter(|_| !link.health.has_failed());
+    let Some((Phase::Invalidating, arrival)) = request else {
         return Ok(());
     };
     if arrival.direction == Direction::Write {

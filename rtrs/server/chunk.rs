@@ -3,7 +3,7 @@
 //! Requests that the client writes into a chunk, and their replies.
 
 use crate::slot::{Arrival, ByChunk, Incoming, Reply, Slot, Storage, Via};
-use base::linux::prelude::*;
+use base::prelude::*;
 use rdma::{MemoryRegion, ProtectionDomain, Remote, SendQueue};
 use rtrs::{
     proto::{
@@ -29,10 +29,8 @@ pub(crate) fn read<'a>(
     let chunk = slot.buffer(Storage::OpenChunk)?;
     let end = chunk.size().min(offset as usize + MAX_HEADER);
     let mut bytes = [0; MAX_HEADER];
-    let bytes = bytes
-        .get_mut(..end.saturating_sub(offset as usize))
-        .ok_or(ERANGE)?;
     let span = chunk.span(offset as usize..end)?;
+    let bytes = bytes.get_mut(..span.size()).ok_or(ERANGE)?;
     span.sync_for_cpu(domain)?;
     span.read(bytes)?;
     let (header, layout) = Header::decode(bytes, offset)?;
@@ -85,10 +83,8 @@ pub(crate) fn reply(
     slot: &Slot,
     region: Option<&mut MemoryRegion>,
 ) -> Result<bool, Cause> {
-    let (sends_key, reopens) = (
-        storage != Storage::OpenChunk,
-        storage == Storage::ClosedChunk,
-    );
+    let sends_key = storage != Storage::OpenChunk;
+    let reopens = storage == Storage::ClosedChunk;
     // Without a key to return, the reply rides on the data.
     let cost = 1 + usize::from(sends_key && data.is_some()) + usize::from(reopens);
     if queue.room() < cost {

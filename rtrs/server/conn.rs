@@ -11,14 +11,7 @@ use crate::{
     slot::{Arrival, RequestTable, Storage},
     trace,
 };
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Full},
-        rcu, Arc, SetOnce,
-    },
-};
-use base::pages::Pages;
+use base::{pages::Pages, prelude::*};
 use rdma::{DmaBuffer, QueuePair};
 use rtrs::proto::{address::Address, io::Direction};
 

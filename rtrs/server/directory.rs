@@ -11,11 +11,7 @@ use crate::{
     setup::Setup,
     sysfs::Dirs,
 };
-use base::linux::{
-    prelude::*,
-    sync::{new_condvar, new_mutex, Arc, CondVar, Mutex},
-};
-use base::thread::Thread;
+use base::{prelude::*, thread::Thread};
 use rtrs::{
     proto::{
         address::Address,

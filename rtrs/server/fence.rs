@@ -6,7 +6,7 @@
 //! copy that was delayed could start after the resend has ended, and overwrite newer data.
 
 use crate::link::Link;
-use base::linux::{prelude::*, sync::Arc};
+use base::prelude::*;
 use rtrs::{
     proto::{connect::Request, gate::LinkId, io::Fence, is_later},
     Cause,

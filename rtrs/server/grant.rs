@@ -3,8 +3,7 @@
 //! Opens a link's memory to the client: in the handshake, and later chunk by chunk.
 
 use crate::{chunk, conn::Conn, limits, link::Link, slot::RequestTable};
-use base::linux::{prelude::*, sync::Arc};
-use base::{text::Escaped, time::now_ms};
+use base::prelude::*;
 use rdma::{Direction, DmaBuffer, MemoryRegion, ProtectionDomain, QueuePair};
 use rtrs::{
     proto::{imm::Imm, info, io::Descriptor, mailbox, Millis},

@@ -5,7 +5,7 @@
 //! A rejection carries only an errno, so each limit has one of its own.
 
 use crate::params;
-use base::linux::{page::PAGE_SIZE, prelude::*};
+use base::prelude::*;
 use rtrs::{
     proto::{connect::Accept, imm::Geometry, mailbox, Millis},
     Cause,

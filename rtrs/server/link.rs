@@ -2,14 +2,7 @@
 
 //! A link, which is one attempt of a client's path, and how the session's handler sees it.
 
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Full, Relaxed, Release},
-        new_mutex, Arc, Mutex,
-    },
-};
-use base::sync::Bell;
+use base::prelude::*;
 use rdma::{Event, Watcher};
 use rtrs::{
     proto::{

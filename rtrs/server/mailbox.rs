@@ -3,7 +3,7 @@
 //! Extension: requests that come in batches through a connection's mailbox, and their replies.
 
 use crate::slot::{Arrival, Incoming, Reply, Storage, Via};
-use base::linux::prelude::*;
+use base::prelude::*;
 use core::ops::Range;
 use rdma::{DmaBuffer, SendQueue};
 use rtrs::{

@@ -6,10 +6,7 @@ use crate::{
     chunk, mailbox,
     slot::{Reply, RequestTable, Via},
 };
-use base::linux::{
-    prelude::*,
-    sync::atomic::{Atomic, Relaxed},
-};
+use base::prelude::*;
 use rdma::SendQueue;
 use rtrs::{proto::io::Direction, Cause, Fifo, Mailbox, Signals};
 

@@ -14,15 +14,8 @@ use crate::{
     sysfs::Dirs,
     worker::Worker,
 };
-use base::linux::{
-    prelude::*,
-    sync::{
-        atomic::{Acquire, Full},
-        rcu, Arc,
-    },
-};
 use base::{
-    text::Escaped,
+    prelude::*,
     thread::{without_io, Thread},
 };
 use rdma::Connection;

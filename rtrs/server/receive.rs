@@ -9,7 +9,7 @@ use crate::{
     mailbox,
     outbox::Outbox,
 };
-use base::linux::{prelude::*, sync::atomic::Relaxed};
+use base::prelude::*;
 use core::ops::Range;
 use rdma::{Completion, DmaBuffer, Failure, Handler, Received, SendQueue, Tag};
 use rtrs::{

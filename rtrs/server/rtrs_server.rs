@@ -40,12 +40,12 @@ pub use directory::Service;
 pub use link::Path;
 pub use rtrs::proto::{address::Address, io::Direction};
 
-use base::{linux::prelude::*, sysfs::Class};
+use base::{prelude::*, sysfs::Class};
 use rtrs::proto::heartbeat;
 use sysfs::CLASS;
 
 base::module! {
-    type: Module,
+    type: RtrsServer,
     name: "rtrs_server",
     description: "RDMA transport (RTRS) server",
     params: {
@@ -104,9 +104,9 @@ base::module! {
     },
 }
 
-struct Module;
+struct RtrsServer;
 
-impl base::linux::Module for Module {
+impl Module for RtrsServer {
     fn init(module: &'static ThisModule) -> Result<Self> {
         limits::geometry()?;
         let class = Class::new(c"rtrs-server", module)?;
@@ -115,7 +115,7 @@ impl base::linux::Module for Module {
     }
 }
 
-impl Drop for Module {
+impl Drop for RtrsServer {
     fn drop(&mut self) {
         CLASS.replace(None);
     }

@@ -3,11 +3,7 @@
 //! What a session's links share on the I/O path: the gates of its request ids.
 
 use crate::link::Link;
-use base::linux::{
-    prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq, SpinLockIrqGuard},
-};
-use base::sync::Bell;
+use base::prelude::*;
 use rtrs::proto::gate::{Admission, Gate};
 
 #[derive(Default)]

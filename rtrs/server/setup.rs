@@ -3,10 +3,7 @@
 //! A link's connections, which arrive one by one and then pass to its owner.
 
 use crate::{conn::Conn, link::Link, outbox::Outbox};
-use base::linux::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-};
+use base::prelude::*;
 use rdma::{Config, ConnectRequest, Connection, Polling, ProtectionDomain, QueuePair};
 use rtrs::{
     proto::{

@@ -3,11 +3,7 @@
 //! A link's slots. Each has the buffers of one request id, and the request that is using them.
 
 use crate::{link::Link, session::Session};
-use base::linux::{
-    prelude::*,
-    sync::{atomic::Atomic, new_spinlock_irq, Arc, SetOnce, SpinLockIrq},
-};
-use base::sync::Bell;
+use base::prelude::*;
 use rdma::{Direction::Outgoing, DmaBuffer, MemoryRegion, ProtectionDomain, Remote, Span};
 use rtrs::{
     proto::{

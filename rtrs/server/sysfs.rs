@@ -3,12 +3,10 @@
 //! The files under `/sys/class/rtrs-server`.
 
 use crate::link::Link;
-use base::linux::{
+use base::{
     prelude::*,
-    sync::{atomic::Relaxed, Arc},
+    sysfs::{Attr, Class, Dir},
 };
-use base::sync::Rcu;
-use base::sysfs::{Attr, Class, Dir};
 use rtrs::{expect_one, Cause};
 
 pub(crate) static CLASS: Rcu<Arc<Class>> = Rcu::new();

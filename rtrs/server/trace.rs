@@ -6,7 +6,7 @@
 mod events;
 
 use crate::{link::Link, session::Session};
-use base::text::Escaped;
+use base::prelude::*;
 use rtrs::proto::io::Direction;
 
 /// Request `id` of `link` is answered. Its id must not be free yet.

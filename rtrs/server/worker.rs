@@ -10,10 +10,7 @@ use crate::{
     link::Link,
     slot::Phase,
 };
-use base::linux::{
-    prelude::*,
-    sync::{atomic::Full, Arc, ArcBorrow},
-};
+use base::prelude::*;
 use rdma::QueuePair;
 use rtrs::{proto::gate::Admission, Cause};
 

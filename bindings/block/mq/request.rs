@@ -65,7 +65,7 @@ impl Command<'_> {
     #[inline]
     pub fn io(&self) -> Option<Io> {
         let flags = self.flags();
-        let operation = Operation::from_flags(flags)?;
+        let operation = operation_of(flags)?;
         let raw = self.raw.as_ptr();
         // SAFETY: By the type invariant.
         let (sector, bio) = unsafe { (sys::blk_rq_pos(raw), (*raw).bio) };
@@ -192,7 +192,7 @@ impl<'r, D: Driver> Request<'r, D> {
             // SAFETY: The request is being dispatched, and was not started.
             unsafe { sys::blk_mq_start_request(raw.as_ptr()) };
         }
-        let operation = Operation::from_flags(self.flags());
+        let operation = operation_of(self.flags());
         let has_data = operation.is_some_and(Operation::has_data);
         let loan = Loan::<D> {
             raw,
@@ -272,7 +272,7 @@ unsafe impl<D: Driver> Lender for Loan<D> {
         let request = raw.cast::<sys::request>().as_ptr();
         // SAFETY: The request is lent, so it is live.
         let (flags, mut bio) = unsafe { ((*request).cmd_flags, (*request).bio) };
-        if !Operation::from_flags(flags).is_some_and(Operation::has_data) {
+        if !operation_of(flags).is_some_and(Operation::has_data) {
             return;
         }
 
@@ -369,4 +369,17 @@ pub(super) unsafe fn requeue(request: *mut sys::request, is_due: impl FnOnce() -
     }
     // SAFETY: This is the count that was taken above.
     unsafe { sys::percpu_ref_put(users) };
+}
+
+#[inline]
+fn operation_of(flags: sys::blk_opf_t) -> Option<Operation> {
+    Some(match flags & sys::RUST_REQ_OP_MASK {
+        sys::req_op_REQ_OP_READ => Operation::Read,
+        sys::req_op_REQ_OP_WRITE => Operation::Write,
+        sys::req_op_REQ_OP_FLUSH => Operation::Flush,
+        sys::req_op_REQ_OP_DISCARD => Operation::Discard,
+        sys::req_op_REQ_OP_SECURE_ERASE => Operation::SecureErase,
+        sys::req_op_REQ_OP_WRITE_ZEROES => Operation::WriteZeroes,
+        _ => return None,
+    })
 }

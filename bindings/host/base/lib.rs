@@ -6,14 +6,14 @@ use kernel::prelude::*;
 
 #[path = "../../base/cpu.rs"]
 pub mod cpu;
-#[path = "../../base/linux.rs"]
-pub mod linux;
 pub mod module;
 #[path = "../../base/pages.rs"]
 pub mod pages;
 pub mod param;
 #[path = "../../base/payload.rs"]
 pub mod payload;
+#[path = "../../base/prelude.rs"]
+pub mod prelude;
 #[path = "../../base/random.rs"]
 pub mod random;
 pub mod sync;

@@ -42,7 +42,7 @@ macro_rules! module {
         })? $(,)?
     ) => {
         /// Loads the module on the present task's host.
-        pub fn load() -> $crate::linux::prelude::Result<$crate::module::Loaded> {
+        pub fn load() -> $crate::prelude::Result<$crate::module::Loaded> {
             $crate::module::Loaded::new::<$type>()
         }
 

@@ -2,66 +2,25 @@
 
 //! Waking a task, and publishing a value to readers that take no lock.
 
+#[path = "bell.rs"]
+mod bell;
+#[path = "../../base/sync/promise.rs"]
+mod promise;
+#[path = "../../base/sync/raise.rs"]
+mod raise;
 #[path = "../../base/sync/rcu.rs"]
 mod rcu;
 
-pub use kernel::sync::atomic;
+pub use bell::Bell;
+#[doc(hidden)]
+pub use kernel::sync::SpinLockIrq;
+pub use promise::Promise;
+pub use raise::raise;
 pub use rcu::Rcu;
-
-use atomic::{Atomic, Full};
-use kernel::{
-    prelude::*,
-    sched::{self, Key, MS},
-};
-
-pub struct Bell {
-    rung: Atomic<bool>,
-}
-
-impl Bell {
-    pub fn new() -> impl PinInit<Self> {
-        let rung = Atomic::new(false);
-        Self { rung }
-    }
-
-    pub fn ring(&self) {
-        self.rung.store(true, Full);
-        sched::wake(Key::of("a bell", self));
-        sched::point();
-    }
-
-    pub fn wait(&self, timeout_ms: Option<u64>) -> bool {
-        let sleep = |key, deadline| {
-            sched::wait(key, deadline);
-            false
-        };
-        self.take(timeout_ms, sleep) == Ok(true)
-    }
-
-    pub fn wait_interruptible(&self, timeout_ms: Option<u64>) -> Result<bool> {
-        self.take(timeout_ms, sched::wait_interruptible)
-    }
-
-    fn take(&self, timeout_ms: Option<u64>, sleep: fn(Key, Option<u64>) -> bool) -> Result<bool> {
-        sched::might_sleep();
-        let deadline = timeout_ms.map(|ms| sched::now().saturating_add(ms.saturating_mul(MS)));
-        let mut signalled = false;
-        while !self.rung.swap(false, Full) {
-            if signalled {
-                return Err(EINTR);
-            }
-            if deadline.is_some_and(|deadline| deadline <= sched::now()) {
-                return Ok(false);
-            }
-            signalled = sleep(Key::of("a bell", self), deadline);
-        }
-        Ok(true)
-    }
-}
 
 #[macro_export]
 macro_rules! shared_spinlock_irq {
     ($value:expr, $name:literal) => {
-        $crate::linux::sync::SpinLockIrq::new($value)
+        $crate::sync::SpinLockIrq::new($value)
     };
 }

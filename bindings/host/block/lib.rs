@@ -11,7 +11,6 @@
 pub mod bio;
 pub mod device;
 pub mod fs;
-#[allow(dead_code, reason = "requests have no flags to decode here")]
 #[path = "../../block/io.rs"]
 mod io;
 pub mod mq;

@@ -4,11 +4,13 @@
 
 #![allow(non_camel_case_types, non_upper_case_globals)]
 
-use crate::storage::{Storage, Transfer};
+use crate::{
+    storage::{Storage, Transfer},
+    Operation,
+};
 use core::{ffi::c_void, ptr};
 use kernel::sched::{self, Atomically};
 
-pub(crate) type blk_opf_t = u32;
 pub(crate) type block_device = Storage;
 pub(crate) type bio_vec = ();
 pub(crate) type blk_plug = ();
@@ -21,7 +23,6 @@ pub(crate) struct Work(unsafe extern "C" fn(*mut work_struct));
 
 pub(crate) const req_op_REQ_OP_READ: u32 = 0;
 pub(crate) const req_op_REQ_OP_WRITE: u32 = 1;
-pub(crate) const req_op_REQ_OP_FLUSH: u32 = 2;
 pub(crate) const req_op_REQ_OP_DISCARD: u32 = 3;
 pub(crate) const req_op_REQ_OP_SECURE_ERASE: u32 = 5;
 pub(crate) const req_op_REQ_OP_WRITE_ZEROES: u32 = 9;
@@ -87,7 +88,14 @@ pub(crate) unsafe fn submit_bio(raw: *mut bio) {
     let bio = unsafe { &*raw };
     let (storage, end) = (bio.storage, bio.bi_end_io.expect("a way to end"));
     let transfer = Transfer {
-        operation: crate::Operation::from_flags(bio.flags).expect("a known operation"),
+        operation: match bio.flags & RUST_REQ_OP_MASK {
+            req_op_REQ_OP_READ => Operation::Read,
+            req_op_REQ_OP_WRITE => Operation::Write,
+            req_op_REQ_OP_DISCARD => Operation::Discard,
+            req_op_REQ_OP_SECURE_ERASE => Operation::SecureErase,
+            req_op_REQ_OP_WRITE_ZEROES => Operation::WriteZeroes,
+            other => panic!("no bio may have operation {other}"),
+        },
         sector: bio.bi_iter.bi_sector as usize,
         data: ptr::slice_from_raw_parts_mut(bio.data, bio.bi_iter.bi_size as usize),
         fua: bio.flags & RUST_REQ_FUA != 0,

@@ -10,7 +10,6 @@ pub trait Module: Sized + Send + Sync {
 }
 
 /// One load of a module.
-#[derive(Default)]
 pub struct ThisModule {
     /// `None` once it is unloading.
     users: Atomic<Option<usize>>,
@@ -24,11 +23,9 @@ impl ThisModule {
 
     /// Runs `f` with a reference to the module, unless that is unloading.
     pub fn with_reference<R>(&self, f: impl FnOnce() -> R) -> Option<R> {
-        let change =
-            |by| (self.users).fetch_update(SeqCst, SeqCst, |n| n?.checked_add_signed(by).map(Some));
-        change(1).ok()?;
+        self.users.update(|users| users.map(|n| n + 1))?;
         let result = f();
-        change(-1).expect("a module with users stays");
+        (self.users.update(|users| users.map(|n| n - 1))).expect("a module with users stays");
         Some(result)
     }
 

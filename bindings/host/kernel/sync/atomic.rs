@@ -1,19 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One type for the atomics of both `kernel` and `core`. Every ordering is sequentially consistent.
+//! The kernel's atomics. Every ordering is sequentially consistent.
 
 use crate::sched;
 use core::cell::{Cell, OnceCell};
 
 pub use core::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst as Full};
 
-pub type AtomicBool = Atomic<bool>;
-pub type AtomicU8 = Atomic<u8>;
-pub type AtomicU32 = Atomic<u32>;
-pub type AtomicU64 = Atomic<u64>;
-pub type AtomicUsize = Atomic<usize>;
-
-#[derive(Default)]
 pub struct Atomic<T: Copy>(Cell<T>);
 
 // SAFETY: Every access follows a `sched::point`, and so is on the one thread of the run.
@@ -30,7 +23,7 @@ impl<T: Copy> Atomic<T> {
         self.0.get_mut()
     }
 
-    fn update(&self, f: impl FnOnce(T) -> T) -> T {
+    pub(crate) fn update(&self, f: impl FnOnce(T) -> T) -> T {
         sched::point();
         self.0.replace(f(self.0.get()))
     }
@@ -45,37 +38,16 @@ impl<T: Copy> Atomic<T> {
         self.0.set(value);
     }
 
-    pub fn swap(&self, value: T, _: Ordering) -> T {
-        sched::point();
-        self.0.replace(value)
+    pub fn xchg(&self, value: T, _: Ordering) -> T {
+        self.update(|_| value)
     }
 
-    pub fn xchg(&self, value: T, order: Ordering) -> T {
-        self.swap(value, order)
-    }
-
-    pub fn fetch_update(
-        &self,
-        _: Ordering,
-        _: Ordering,
-        f: impl FnOnce(T) -> Option<T>,
-    ) -> Result<T, T> {
-        sched::point();
-        let old = self.0.get();
-        f(old).map(|new| self.0.replace(new)).ok_or(old)
-    }
-
-    pub fn cmpxchg(&self, old: T, new: T, order: Ordering) -> Result<T, T>
+    pub fn cmpxchg(&self, old: T, new: T, _: Ordering) -> Result<T, T>
     where
         T: PartialEq,
     {
-        self.fetch_update(order, order, |now| (now == old).then_some(new))
-    }
-}
-
-impl Atomic<bool> {
-    pub fn fetch_or(&self, value: bool, _: Ordering) -> bool {
-        self.update(|old| old | value)
+        let was = self.update(|now| if now == old { new } else { now });
+        (was == old).then_some(was).ok_or(was)
     }
 }
 
@@ -92,10 +64,6 @@ macro_rules! arithmetic {
 
             pub fn fetch_sub(&self, value: $type, _: Ordering) -> $type {
                 self.update(|old| old.wrapping_sub(value))
-            }
-
-            pub fn fetch_max(&self, value: $type, _: Ordering) -> $type {
-                self.update(|old| old.max(value))
             }
         }
     )+};
@@ -121,7 +89,7 @@ impl<T> SetOnce<T> {
     }
 
     pub fn populate(&self, value: T) -> bool {
-        let won = !self.taken.swap(true, Full);
+        let won = !self.taken.xchg(true, Full);
         sched::point();
         won && self.value.set(value).is_ok()
     }
