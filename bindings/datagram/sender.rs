@@ -102,10 +102,12 @@ impl<H: Handler> rdma::Handler for Adapter<H> {
         }
         if let Some((header, data)) = message.data.split_first_chunk() {
             let roce = completion.handler().roce;
+            // SAFETY: It lives as long as the message. `Source` reads only the fields that are set.
+            let raw = unsafe { &*message.as_raw() };
             let datagram = Datagram {
                 data,
                 immediate: message.immediate,
-                source: Source::new(message.as_raw(), Header(*header), roce),
+                source: Source::new(raw, Header(*header), roce),
             };
             H::received(&Sender(completion.queue_pair().into()), datagram);
         }

@@ -37,9 +37,9 @@ unsafe impl Send for Received<'_> {}
 unsafe impl Sync for Received<'_> {}
 
 impl Received<'_> {
-    /// The C structure of its completion.
+    /// The C structure of its completion. A field is initialised only if its flag says so.
     #[inline]
-    pub fn as_raw(&self) -> &sys::ib_wc {
+    pub fn as_raw(&self) -> *const sys::ib_wc {
         self.completion
     }
 

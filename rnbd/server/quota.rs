@@ -12,10 +12,13 @@ pub(crate) struct Charge(());
 
 impl Charge {
     pub(crate) fn take() -> Result<Self, Refused> {
-        let (before, charge) = (TAKEN.fetch_add(1, Relaxed), Self(()));
-        match before < params::max_devices.get() {
-            true => Ok(charge),
-            false => Err(Refused::new(ENFILE, "the server has reached max_devices")),
+        loop {
+            let taken = TAKEN.load(Relaxed);
+            if taken >= params::max_devices.get() {
+                return Err(Refused::new(ENFILE, "the server has reached max_devices"));
+            } else if TAKEN.cmpxchg(taken, taken + 1, Relaxed).is_ok() {
+                return Ok(Self(()));
+            }
         }
     }
 }

@@ -180,15 +180,18 @@ impl Path {
         match event {
             Event::Lost(cause) | Event::ConnectFailed(cause) if cause.error == ECANCELED => (),
             Event::Connected if control.machine.attempt() == 1 => (),
-            // An admin waits for a first attempt: others' retries must not drown its line.
+            // Each call has its own rate limit, so that retries drown no other line.
             Event::ConnectFailed(_) if control.ends.is_none() => {
-                base::err_limited!("{}: path {}: {}\n", name, address, event)
+                base::err_limited!("{name}: path {address}: {event}\n")
             }
-            Event::Connected | Event::Evacuated(..) | Event::ConnectFailed(_) => {
-                base::info_limited!("{}: path {}: {}\n", name, address, event)
+            Event::Connected | Event::Evacuated(..) => {
+                base::info_limited!("{name}: path {address}: {event}\n")
+            }
+            Event::ConnectFailed(_) => {
+                base::info_limited!("{name}: path {address}: {event}\n")
             }
             Event::Lost(_) | Event::GaveUp => {
-                base::warn_limited!("{}: path {}: {}\n", name, address, event)
+                base::warn_limited!("{name}: path {address}: {event}\n")
             }
         }
     }
