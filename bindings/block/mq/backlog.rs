@@ -5,7 +5,9 @@
 use core::ptr;
 
 use kernel::{
-    list::{impl_list_arc_safe, impl_list_item, AtomicTracker, List, ListArc, ListLinks},
+    list::{
+        impl_list_arc_safe, impl_list_item, AtomicTracker, List, ListArc, ListLinks, TryNewListArc,
+    },
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
