@@ -156,8 +156,7 @@ impl RecordStore {
         };
         entry.slot = oldest.and_then(|(_, old)| old.slot);
         let oldest = oldest.map(|(key, _)| *key);
-        self.entries
-            .try_create_and_insert(*key, entry, GFP_KERNEL)?;
+        (self.entries).try_create_and_insert(*key, entry, GFP_KERNEL)?;
         match oldest {
             Some(oldest) => drop(self.entries.remove(&oldest)),
             None => self.len += 1,

@@ -41,6 +41,7 @@ pub(crate) struct State {
     pub(crate) phase: Phase,
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is nearly always up")]
 pub(crate) enum Phase {
     /// With room for the info reply while that is awaited, and its length once it is there.
     Handshake(Option<(KVVec<u8>, Option<usize>)>),

@@ -128,5 +128,6 @@ counter() {
 	local text pattern="(^|"$'\n'")$2:? +([0-9]+)"
 	read -rd '' text <"/proc/$1" || true
 	[[ $text =~ $pattern ]] || fail "/proc/$1 has no $2"
+	# shellcheck disable=SC2034 # for the caller
 	COUNTER=${BASH_REMATCH[2]}
 }
