@@ -88,12 +88,7 @@ pub fn connect(runner: &mut Runner) {
         });
     }
 
-    let second: [(&str, Spoil, i32); 6] = [
-        (
-            "joining before the handshake",
-            |r| r.with16(6, 0).with16(10, 2).with(44, &[0]),
-            ENXIO,
-        ),
+    let second: [(&str, Spoil, i32); 5] = [
         (
             "connection number out of range",
             |r| r.with16(6, 2),
@@ -131,6 +126,14 @@ pub fn connect(runner: &mut Runner) {
         });
     }
 
+    // A client takes even this refusal as proof that its earlier attempt is over.
+    case(runner, "joining before the handshake", || {
+        let (mut client, mut stray) = (Client::new(Plain)?, Client::new(Plain)?);
+        client.add_connection(0)?;
+        let later = client.connect_request(0).with16(10, 2).with(44, &[0]);
+        expect("errno", stray.connect(&later)?, ENXIO)?;
+        client.path.await_close()
+    });
     case(runner, "connection after the handshake", || {
         let (mut client, mut stray) = (Client::ready(Plain)?, Client::new(Plain)?);
         expect(
