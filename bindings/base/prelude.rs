@@ -6,7 +6,7 @@
 //! be added to `bindings/host/kernel` too.
 
 pub use crate::{
-    sync::{Bell, Rcu},
+    sync::{Bell, Condition, Rcu},
     text::Escaped,
     time::now_ms,
 };
@@ -18,8 +18,8 @@ pub use kernel::{
     str::CString,
     sync::{
         atomic::{Acquire, Atomic, Full, Relaxed, Release},
-        new_condvar, new_mutex, new_spinlock_irq, rcu, Arc, ArcBorrow, CondVar, Mutex, MutexGuard,
-        SetOnce, SpinLockIrq, SpinLockIrqGuard,
+        new_mutex, new_spinlock_irq, rcu, Arc, ArcBorrow, Mutex, MutexGuard, SetOnce, SpinLockIrq,
+        SpinLockIrqGuard,
     },
     time::{delay::fsleep, Delta},
     Module,

@@ -23,6 +23,7 @@ pub mod payload;
 pub mod prelude;
 pub mod random;
 pub mod reserve;
+pub mod scatter;
 pub mod sync;
 #[path = "../sys/base.rs"]
 mod sys;
@@ -30,6 +31,7 @@ pub mod sysfs;
 pub mod text;
 pub mod thread;
 pub mod time;
+pub mod work;
 
 crate::module! {
     type: Base,

@@ -2,12 +2,14 @@
 
 //! Waking a task, and publishing a value to readers that take no lock.
 
-mod bell;
+pub(crate) mod bell;
+mod condition;
 mod promise;
 mod raise;
 mod rcu;
 
 pub use bell::Bell;
+pub use condition::Condition;
 pub use promise::Promise;
 pub use raise::raise;
 pub use rcu::Rcu;

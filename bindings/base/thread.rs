@@ -109,6 +109,22 @@ impl Drop for Thread {
     }
 }
 
+/// A task that waits where no signal wakes it, so that another must end the wait for it.
+pub struct Caller(ARef<Task>);
+
+impl Caller {
+    /// The present task.
+    pub fn current() -> Self {
+        Self(ARef::from(&**current!()))
+    }
+
+    /// Whether it has had a fatal signal.
+    pub fn is_killed(&self) -> bool {
+        // SAFETY: We hold a reference to the task, and the call only reads its flags.
+        unsafe { sys::task_is_killed(self.0.as_ptr()) }
+    }
+}
+
 /// Runs `f` so that none of its allocations starts I/O, which could wait for the caller.
 pub fn without_io<R>(f: impl FnOnce() -> R) -> R {
     // SAFETY: It only sets a flag of the current task.

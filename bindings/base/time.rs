@@ -19,6 +19,15 @@ pub fn now_ms() -> u64 {
     now_ns() / NS_PER_MS
 }
 
+/// Returns milliseconds that advance with the timer's tick, and cost almost nothing to read.
+///
+/// They are never zero, and compare only with each other.
+#[inline]
+pub fn coarse_ms() -> u64 {
+    // SAFETY: It only reads a counter.
+    unsafe { sys::coarse_ms() }
+}
+
 /// Returns the milliseconds since 1970, by a clock that can be set.
 #[inline]
 pub fn wall_ms() -> u64 {

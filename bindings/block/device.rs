@@ -44,6 +44,8 @@ pub struct BlockDevice {
     file: ARef<File>,
     bdev: *mut sys::block_device,
     writable: bool,
+    /// Its driver may sleep in a submission, whatever the bio asks for.
+    driver_sleeps: bool,
     /// The disk's `diskseq` at the open.
     sequence: u64,
 }
@@ -64,7 +66,9 @@ impl BlockDevice {
             }
         }))?;
         // SAFETY: The open succeeded, and its reference is ours.
-        unsafe { Self::from_file(file, writable) }
+        let mut this = unsafe { Self::from_file(file, writable) }?;
+        this.driver_sleeps = this.has_blocking_driver();
+        Ok(this)
     }
 
     /// # Safety
@@ -79,6 +83,7 @@ impl BlockDevice {
             // SAFETY: By this function's requirements.
             bdev: unsafe { sys::file_bdev(file) },
             writable,
+            driver_sleeps: false,
             sequence: 0,
         };
         this.sequence = this.present_sequence();
@@ -112,6 +117,28 @@ impl BlockDevice {
     #[inline]
     pub(crate) fn is_writable(&self) -> bool {
         self.writable
+    }
+
+    /// Whether it can end a bio with `BLK_STS_AGAIN` where it would have had its submitter sleep.
+    #[inline]
+    pub(crate) fn takes_nowait(&self) -> bool {
+        // SAFETY: By the type invariant.
+        !self.driver_sleeps && unsafe { sys::bdev_nowait(self.bdev) }
+    }
+
+    fn has_blocking_driver(&self) -> bool {
+        let disk = self.disk();
+        // SAFETY: By the type invariant the disk and its queue are allocated. A driver frees its tag
+        // set only after `del_gendisk`, which ends `disk_live` under this lock.
+        unsafe {
+            sys::disk_lock_opens(disk);
+            let set = (*(*disk).queue).tag_set;
+            let blocks = sys::disk_live(disk)
+                && !set.is_null()
+                && (*set).flags & sys::BLK_MQ_F_BLOCKING != 0;
+            sys::disk_unlock_opens(disk);
+            blocks
+        }
     }
 
     #[inline]
@@ -203,12 +230,6 @@ impl BlockDevice {
     pub fn write_dirty_pages(&self) -> Result {
         // SAFETY: By the type invariant.
         to_result(unsafe { sys::sync_blockdev(self.bdev) })
-    }
-
-    /// Makes the writes that have ended durable. Sleeps.
-    pub fn flush(&self) -> Result {
-        // SAFETY: By the type invariant.
-        to_result(unsafe { sys::blkdev_issue_flush(self.bdev) })
     }
 
     /// Reads a one-line `file` of the whole disk's directory in sysfs. Sleeps.

@@ -47,6 +47,20 @@ pub struct Io {
     pub no_unmap: bool,
 }
 
+impl Io {
+    /// A flush of the write cache.
+    pub const FLUSH: Self = Self {
+        operation: Operation::Flush,
+        sector: 0,
+        bytes: 0,
+        priority: 0,
+        sync: true,
+        fua: false,
+        preflush: true,
+        no_unmap: false,
+    };
+}
+
 /// A queue's limits. A zero maximum means that the operation is not supported.
 #[derive(Clone, Copy)]
 pub struct Limits {

@@ -5,8 +5,8 @@
 //! # Lock order
 //!
 //! The lock of an [`mq::Backlog`] comes after any lock of a driver, and before blk-mq's
-//! `queue_lock`. Nothing is taken under that of a major number's indices, or under a disk's
-//! `open_mutex`, which is only tried.
+//! `queue_lock`. Only a workqueue's is taken under a [`bio::Submitter`]'s. Nothing is taken under
+//! that of a major number's indices, or under a disk's `open_mutex`.
 
 use kernel::prelude::*;
 
@@ -15,6 +15,7 @@ pub mod device;
 pub mod fs;
 mod io;
 pub mod mq;
+mod submitter;
 #[path = "../sys/block.rs"]
 mod sys;
 
@@ -34,7 +35,7 @@ struct Block;
 impl kernel::Module for Block {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         // SAFETY: This runs once, and before any module that uses this one can load.
-        unsafe { bio::init() }?;
+        unsafe { submitter::init() }?;
         Ok(Self)
     }
 }
@@ -42,7 +43,7 @@ impl kernel::Module for Block {
 impl Drop for Block {
     fn drop(&mut self) {
         mq::wait_for_nodes();
-        // SAFETY: The modules that use this one are gone, and with them their pools.
-        unsafe { bio::exit() };
+        // SAFETY: The modules that use this one are gone, and with them their submitters.
+        unsafe { submitter::exit() };
     }
 }

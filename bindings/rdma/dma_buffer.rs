@@ -94,6 +94,21 @@ impl DmaBuffer {
         Ok(buffers)
     }
 
+    /// Unmaps a buffer that has its pages to itself.
+    ///
+    /// # Safety
+    ///
+    /// It must be `domain`'s, and have no clone. No region or work request may name it any more.
+    pub(crate) unsafe fn free(self, domain: &ProtectionDomain) {
+        for pages in [Some(&self.pages), self.bounce.as_ref().map(Bounce::copy)]
+            .into_iter()
+            .flatten()
+        {
+            // SAFETY: By the caller's promise.
+            unsafe { domain.unmap(pages) };
+        }
+    }
+
     /// Its size in bytes.
     #[inline]
     pub fn size(&self) -> usize {

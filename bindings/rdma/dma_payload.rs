@@ -4,11 +4,11 @@
 
 use crate::{
     direction::Direction,
-    dma_buffer::Span,
+    dma_buffer::{DmaBuffer, Span},
     domain::{ProtectionDomain, Quiet},
     queue_pair::{Completion, Handler},
     receive::Received,
-    region::{Region, Remote, REGION_PAGE},
+    region::{list_spans, Region, Remote, REGION_PAGE},
     send::SendQueue,
     send_ring::{Position, Tag},
     sys,
@@ -45,8 +45,9 @@ struct Mapping {
 ///
 /// # Invariants
 ///
-/// With a `mapping`, there is a payload, and `list` describes it and is mapped that way for the
-/// region's domain. Unless its hold says otherwise, the region is invalid and in no queue.
+/// With a `mapping` that has entries, there is a payload, and `list` describes it and is mapped that
+/// way for the region's domain. One without stands for a [diversion](DmaPayload::divert).
+/// Unless its hold says otherwise, the region is invalid and in no queue.
 pub struct DmaPayload {
     region: Region,
     list: KVec<sys::scatterlist>,
@@ -301,6 +302,51 @@ impl DmaPayload {
         self.payload.take()
     }
 
+    /// Like [`DmaPayload::unload`], with what `queue` has retired as the proof.
+    pub fn unload_sent(&mut self, queue: &SendQueue<'_>) -> Option<Payload> {
+        let mapping = self.mapping.as_mut()?;
+        if matches!(mapping.hold, Hold::Until(last) if queue.ring.has_passed(last)) {
+            mapping.hold = Hold::None;
+        }
+        self.unload_unused(queue.domain())
+    }
+
+    /// Whether it holds nothing, and its key opens nothing.
+    pub fn is_idle(&self) -> bool {
+        self.mapping.is_none()
+    }
+
+    /// Opens the last key again, with one work request, so that a late write of up to `len` bytes
+    /// does not break the connection. All of that goes to the first 4 KiB of `sink`.
+    ///
+    /// It must be idle, and is so again after [`DmaPayload::close`] and [`DmaPayload::unload`].
+    pub fn divert(&mut self, queue: &mut SendQueue<'_>, sink: &DmaBuffer, len: usize) -> Result {
+        queue.domain().check(self.region.domain)?;
+        sink.check_domain(queue.domain())?;
+        if self.mapping.is_some() || sink.direction == Direction::Outgoing {
+            return Err(EBUSY);
+        }
+        let old = self.region.remote;
+        let offset = old.address as usize % REGION_PAGE;
+        let (first, page) = (sink.span(offset..REGION_PAGE)?, sink.at(0, REGION_PAGE)?);
+        let pages = offset.saturating_add(len).div_ceil(REGION_PAGE);
+        let list = self.list.get_mut(..pages).ok_or(EINVAL)?;
+        list_spans(list, (0..).map(|n| if n == 0 { first } else { page }));
+        // SAFETY: The domain is live and has the sink mapped. By the invariant the region is idle.
+        unsafe { self.region.set_pages(list) }?;
+        // SAFETY: As above, and the pages begin at the offset that the old ones had.
+        unsafe { self.region.repeat(old) };
+        // SAFETY: The region's pages are a DMA buffer's, which the domain keeps as long as it.
+        let opened = unsafe { queue.register_region(&mut self.region, Direction::Incoming) }?;
+        self.mapping = Some(Mapping {
+            direction: Direction::Incoming,
+            entries: 0,
+            mapped: 0,
+            hold: Hold::Open(opened),
+        });
+        Ok(())
+    }
+
     /// Gives back a payload that no work request has named.
     pub fn unload_unused(&mut self, domain: &ProtectionDomain) -> Option<Payload> {
         let unused = matches!(self.mapping.as_ref()?.hold, Hold::None);
@@ -345,7 +391,7 @@ impl DmaPayload {
     /// `domain` must be the region's, and the adapter must have let go of the payload.
     #[inline]
     unsafe fn unmap(&mut self, domain: &ProtectionDomain) {
-        if let Some(mapping) = self.mapping.take() {
+        if let Some(mapping) = self.mapping.take().filter(|mapping| mapping.entries != 0) {
             let (list, count) = (self.list.as_mut_ptr(), mapping.entries as c_int);
             // SAFETY: By the invariant, these entries were mapped for this device in this way.
             unsafe { sys::ib_dma_unmap_sg(domain.device(), list, count, mapping.direction.raw()) };
@@ -356,7 +402,7 @@ impl DmaPayload {
 
 impl Drop for DmaPayload {
     fn drop(&mut self) {
-        if self.mapping.is_some() {
+        if self.payload.is_some() {
             pr_crit!("BUG: a payload is leaked because an adapter may still use it\n");
             mem::forget(self.payload.take());
         }

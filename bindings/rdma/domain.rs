@@ -48,6 +48,17 @@ struct Mapping {
     direction: Direction,
 }
 
+impl Mapping {
+    /// # Safety
+    ///
+    /// It must have been made for `device`, which must be done with it.
+    unsafe fn undo(self, device: *mut sys::ib_device) {
+        let (len, direction) = (self.pages.len(), self.direction.raw());
+        // SAFETY: By the caller's promise.
+        unsafe { sys::ib_dma_unmap_single(device, self.address, len, direction) };
+    }
+}
+
 #[derive(Default)]
 struct Owned {
     mappings: KVVec<Mapping>,
@@ -56,7 +67,8 @@ struct Owned {
 
 /// A protection domain on one port of a device.
 ///
-/// What is mapped or allocated in it stays until it is dropped. That sleeps, so the last reference
+/// What is mapped or allocated in it stays until it is dropped, but for an
+/// [`OpenBuffer`](crate::OpenBuffer) that is freed. Dropping it sleeps, so the last reference
 /// belongs with the owner of its connections.
 #[pin_data(PinnedDrop)]
 pub struct ProtectionDomain {
@@ -243,6 +255,34 @@ impl ProtectionDomain {
         owned.regions.push(region, GFP_KERNEL)?;
         Ok(region)
     }
+
+    /// Undoes [`Self::map`], if `pages` are mapped.
+    ///
+    /// # Safety
+    ///
+    /// No handle, region or work request may name them any more.
+    pub(crate) unsafe fn unmap(&self, pages: &Arc<Pages>) {
+        let mappings = &mut self.owned.lock().mappings;
+        let place = (mappings.iter()).rposition(|mapping| Arc::ptr_eq(&mapping.pages, pages));
+        if let Some(mapping) = place.and_then(|place| mappings.remove(place).ok()) {
+            // SAFETY: It is this domain's, and by the caller's promise nothing uses it.
+            unsafe { mapping.undo(self.device()) };
+        }
+    }
+
+    /// Undoes [`Self::new_region`]. Afterwards its keys open nothing.
+    ///
+    /// # Safety
+    ///
+    /// No handle or work request may name `region` any more.
+    pub(crate) unsafe fn free_region(&self, region: *mut sys::ib_mr) {
+        let regions = &mut self.owned.lock().regions;
+        let place = regions.iter().rposition(|own| *own == region);
+        if place.is_some_and(|place| regions.remove(place).is_ok()) {
+            // SAFETY: It was this domain's, and by the caller's promise nothing uses it.
+            unsafe { sys::ib_dereg_mr_user(region, core::ptr::null_mut()) };
+        }
+    }
 }
 
 #[pinned_drop]
@@ -255,16 +295,9 @@ impl PinnedDrop for ProtectionDomain {
             // together with this domain.
             unsafe { sys::ib_dereg_mr_user(region, core::ptr::null_mut()) };
         }
-        for Mapping {
-            pages,
-            address,
-            direction,
-        } in owned.mappings
-        {
-            // SAFETY: `map` made this mapping, and neither a queue pair nor a region is left.
-            unsafe {
-                sys::ib_dma_unmap_single(self.device(), address, pages.len(), direction.raw())
-            };
+        for mapping in owned.mappings {
+            // SAFETY: It is this domain's, and neither a queue pair nor a region is left.
+            unsafe { mapping.undo(self.device()) };
         }
     }
 }

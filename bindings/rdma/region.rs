@@ -2,7 +2,12 @@
 
 //! Fast-registration regions, which open memory to a peer.
 
-use crate::{direction::Direction, dma_buffer::DmaBuffer, domain::ProtectionDomain, sys};
+use crate::{
+    direction::Direction,
+    dma_buffer::{DmaBuffer, Span},
+    domain::ProtectionDomain,
+    sys,
+};
 use core::ptr;
 use kernel::prelude::*;
 
@@ -73,6 +78,19 @@ impl Region {
         Ok(())
     }
 
+    /// Has the next registration open its pages under the key and at the address of `old`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::set_pages`], which must have set pages that begin at the same offset.
+    pub(crate) unsafe fn repeat(&mut self, old: Remote) {
+        // SAFETY: The region is live, and only this handle uses the field until it is registered.
+        unsafe { (*self.raw).iova = old.address };
+        let before = (old.key as u8).wrapping_sub(1);
+        let key = old.key & !0xff | u32::from(before);
+        self.remote = Remote { key, ..old };
+    }
+
     /// Moves on to the next of the region's 256 keys.
     #[inline]
     pub(crate) fn next_key(&mut self, domain: &ProtectionDomain) -> Result {
@@ -82,6 +100,20 @@ impl Region {
         // SAFETY: The region is live since its domain is, and no other handle exists.
         unsafe { sys::ib_update_fast_reg_key(self.raw, variant) };
         Ok(())
+    }
+}
+
+/// Fills `list` with mapped `spans`, of which there must be as many.
+pub(crate) fn list_spans<'a>(list: &mut [sys::scatterlist], spans: impl Iterator<Item = Span<'a>>) {
+    for (entry, span) in list.iter_mut().zip(spans) {
+        *entry = sys::scatterlist::default();
+        // SAFETY: The entry is initialised, and a buffer is in the linear map.
+        unsafe { sys::sg_set_buf(entry, span.as_ptr().cast(), span.len as c_uint) };
+        sys::set_dma_range(entry, span.address(), span.len as u32);
+    }
+    if let Some(last) = list.last_mut() {
+        // SAFETY: The entry is initialised.
+        unsafe { sys::sg_mark_end(last) };
     }
 }
 
@@ -102,9 +134,7 @@ impl MemoryRegion {
         let mut region = Region::new(domain, pages)?;
 
         let mut list = [sys::scatterlist::default()];
-        // SAFETY: There is one entry, and the buffer is in the linear map.
-        unsafe { sys::sg_init_one(list.as_mut_ptr(), span.as_ptr().cast(), span.len as c_uint) };
-        sys::set_dma_range(&mut list[0], span.address(), span.len as u32);
+        list_spans(&mut list, [span].into_iter());
         // SAFETY: The domain is live and has the buffer mapped; the region is new.
         unsafe { region.set_pages(&mut list) }?;
         Ok(Self(region))

@@ -163,6 +163,18 @@ impl<'a> SendQueue<'a> {
         self.invalidate_region(&region.0, tag).map(drop)
     }
 
+    /// Adds a work request that the peer does not notice. Once `tag` is reported, it and all
+    /// before it have arrived.
+    pub fn mark(&mut self, tag: Tag) -> Result {
+        self.write(None, Remote::default(), None, Some(tag))
+    }
+
+    /// Where the next work request will be.
+    #[inline]
+    pub(crate) fn position(&self) -> Position {
+        self.ring.position(self.chain.next)
+    }
+
     #[inline]
     pub(crate) fn max_segments(&self) -> usize {
         self.chain.max_segments

@@ -86,6 +86,11 @@ impl SendRing {
         // SAFETY: By the caller's promises nobody else writes it, and its last user is retired.
         unsafe { ((*mark).number, (*mark).tag) = (number, tag) };
         sys::set_send_cqe(request, mark.cast());
+        self.position(number)
+    }
+
+    #[inline(always)]
+    pub(crate) fn position(&self, number: u64) -> Position {
         let queue = self.serial;
         Position { queue, number }
     }

@@ -38,6 +38,11 @@ bool rdma_rust_current_runs(int (*function)(void *))
 	return kthread_func(current) == function;
 }
 
+bool rdma_rust_task_is_killed(struct task_struct *task)
+{
+	return fatal_signal_pending(task);
+}
+
 void rdma_rust_init_waitqueue_head(struct wait_queue_head *queue)
 {
 	init_waitqueue_head(queue);
@@ -53,9 +58,56 @@ long rdma_rust_take_flag_idle(struct wait_queue_head *queue, int *flag, long tim
 	return wait_event_idle_timeout(*queue, xchg(flag, 0), timeout);
 }
 
-long rdma_rust_take_flag_interruptible(struct wait_queue_head *queue, int *flag, long timeout)
+long rdma_rust_take_flag_killable(struct wait_queue_head *queue, int *flag, long timeout)
 {
-	return wait_event_interruptible_timeout(*queue, xchg(flag, 0), timeout);
+	return wait_event_killable_timeout(*queue, xchg(flag, 0), timeout);
+}
+
+long rdma_rust_await_change(struct wait_queue_head *queue, int *value, int seen, long timeout)
+{
+	return wait_event_killable_timeout(*queue, READ_ONCE(*value) != seen, timeout);
+}
+
+void rdma_rust_wait_entry_init(struct wait_queue_entry *entry, wait_queue_func_t function)
+{
+	init_waitqueue_func_entry(entry, function);
+}
+
+struct workqueue_struct *rdma_rust_alloc_unbound_queue(const char *name, int many)
+{
+	return alloc_workqueue("%s", WQ_UNBOUND, many, name);
+}
+
+/* Each of these two gives its work a lockdep class, so one kind may wait for the other. */
+
+void rdma_rust_task_init(struct work_struct *work, work_func_t function)
+{
+	INIT_WORK(work, function);
+}
+
+void rdma_rust_service_init(struct delayed_work *work, work_func_t function)
+{
+	INIT_DELAYED_WORK(work, function);
+}
+
+bool rdma_rust_task_queue(struct workqueue_struct *queue, struct work_struct *work)
+{
+	return queue_work(queue, work);
+}
+
+bool rdma_rust_service_queue(struct workqueue_struct *queue, struct delayed_work *work, long delay)
+{
+	return queue_delayed_work(queue, work, delay);
+}
+
+bool rdma_rust_service_hasten(struct workqueue_struct *queue, struct delayed_work *work)
+{
+	return mod_delayed_work(queue, work, 0);
+}
+
+u64 rdma_rust_coarse_ms(void)
+{
+	return div_u64(get_jiffies_64() * MSEC_PER_SEC, HZ);
 }
 
 int rdma_rust_netdev_ifindex(const struct net_device *device)

@@ -63,6 +63,11 @@ bool rdma_rust_disk_trylock_opens(struct gendisk *disk)
 	return mutex_trylock(&disk->open_mutex);
 }
 
+void rdma_rust_disk_lock_opens(struct gendisk *disk)
+{
+	mutex_lock(&disk->open_mutex);
+}
+
 void rdma_rust_disk_unlock_opens(struct gendisk *disk)
 {
 	mutex_unlock(&disk->open_mutex);
@@ -103,6 +108,11 @@ bool rdma_rust_bdev_write_cache(struct block_device *bdev)
 	return bdev_write_cache(bdev);
 }
 
+bool rdma_rust_bdev_nowait(struct block_device *bdev)
+{
+	return bdev_nowait(bdev);
+}
+
 bool rdma_rust_bdev_read_only(struct block_device *bdev)
 {
 	return bdev_read_only(bdev);
@@ -120,7 +130,7 @@ bool rdma_rust_file_is_dirty(struct file *file)
 
 struct workqueue_struct *rdma_rust_alloc_reclaim_queue(const char *name)
 {
-	return alloc_workqueue("%s", WQ_MEM_RECLAIM | WQ_UNBOUND, 0, name);
+	return alloc_workqueue("%s", WQ_MEM_RECLAIM | WQ_UNBOUND, WQ_MAX_ACTIVE, name);
 }
 
 bool rdma_rust_bio_work_queue(struct workqueue_struct *queue, struct work_struct *work)

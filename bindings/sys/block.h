@@ -12,11 +12,15 @@
 
 /* bindgen cannot evaluate macros that hold a cast. */
 static const blk_status_t RUST_BLK_STS_OK = BLK_STS_OK;
+static const blk_status_t RUST_BLK_STS_AGAIN = BLK_STS_AGAIN;
+static const blk_status_t RUST_BLK_STS_NOTSUPP = BLK_STS_NOTSUPP;
 static const blk_status_t RUST_BLK_STS_RESOURCE = BLK_STS_RESOURCE;
 static const blk_status_t RUST_BLK_STS_IOERR = BLK_STS_IOERR;
 static const blk_status_t RUST_BLK_STS_DEV_RESOURCE = BLK_STS_DEV_RESOURCE;
 static const blk_opf_t RUST_REQ_OP_MASK = REQ_OP_MASK;
 static const blk_opf_t RUST_REQ_SYNC = REQ_SYNC;
+static const blk_opf_t RUST_REQ_IDLE = REQ_IDLE;
+static const blk_opf_t RUST_REQ_NOWAIT = REQ_NOWAIT;
 static const blk_opf_t RUST_REQ_FUA = REQ_FUA;
 static const blk_opf_t RUST_REQ_PREFLUSH = REQ_PREFLUSH;
 static const blk_opf_t RUST_REQ_NOUNMAP = REQ_NOUNMAP;

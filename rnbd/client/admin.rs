@@ -13,7 +13,8 @@ use crate::{
         wire::{Call, Reply},
     },
 };
-use base::prelude::*;
+use base::{prelude::*, sync::Promise};
+use core::num::NonZeroU32;
 use rtrs_client::{Epoch, Transport};
 use zerocopy::FromZeros;
 
@@ -40,15 +41,24 @@ impl Opened {
     }
 }
 
+/// A name that has no disk here, but that the server may still hold open.
+pub(crate) struct Orphan {
+    /// Its id, if that is known. It is used once, since the server may give it to another.
+    pub(crate) handle: Option<DeviceHandle>,
+    /// That of its disk. While a request of that is on its way, the id must stay the device's.
+    pub(crate) share: Option<NonZeroU32>,
+    /// Is kept once the server has closed it, or cannot be asked.
+    pub(crate) closed: Arc<Promise<()>>,
+}
+
 /// Room to remember one orphan.
-pub(crate) type OrphanNode = RBTreeNodeReservation<Name, ()>;
+pub(crate) type OrphanNode = RBTreeNodeReservation<Name, Orphan>;
 
 /// Talks to the server, for the one thread that may: see [`crate::admin_queue`].
 pub(crate) struct AdminClient {
     transport: Arc<Transport>,
     greeting: Option<Greeting>,
-    /// Names that have no disk here, but that the server may still hold open.
-    orphans: RBTree<Name, ()>,
+    orphans: RBTree<Name, Orphan>,
 }
 
 impl AdminClient {
@@ -62,35 +72,80 @@ impl AdminClient {
 
     /// Opens a device for a new disk, which must not inherit an earlier one's open.
     pub(crate) fn open_afresh(&mut self, attach: &Attach) -> Result<Opened> {
-        if self.orphans.get(&attach.open.name).is_some() {
-            self.close_orphan(&attach.open.name)?;
-        }
+        self.close_orphan(&attach.open.name)?;
         let opened = self.open(attach)?;
         opened.offer.bar.map_or(Ok(opened), |_| Err(ESTALE))
     }
 
-    /// Closes `name` by `handle` or by name, or else remembers to close it later.
-    pub(crate) fn give_up(&mut self, name: Name, handle: Option<DeviceHandle>, orphan: OrphanNode) {
-        let closed = handle.is_some_and(|handle| self.close(handle).is_ok());
-        if !closed {
-            self.orphans.insert(orphan.into_node(name.clone(), ()));
-            // The session may end with this disk. If this fails, the name stays an orphan.
-            let _ = self.close_orphan(&name);
+    /// Closes `name`, or else remembers to close it later.
+    pub(crate) fn give_up(&mut self, name: Name, orphan: Orphan, node: OrphanNode) {
+        // An earlier disk of that name is still there, so this one was never opened.
+        if self.orphans.get(&name).is_some() {
+            return orphan.closed.give(Ok(()));
         }
+        self.orphans.insert(node.into_node(name.clone(), orphan));
+        // The session may end with this disk. If this fails, the name stays an orphan.
+        let _ = self.close_orphan(&name);
     }
 
-    /// Closes the orphans. `ECONNABORTED` or `ENOMEM` if some have to wait.
-    pub(crate) fn close_orphans(&mut self) -> Result {
-        let first = |orphans: &RBTree<Name, ()>| orphans.keys().next().cloned();
-        while let Some(name) = first(&self.orphans) {
-            self.close_orphan(&name)?;
+    /// Closes the orphans. Returns whether some must be tried again without a new epoch.
+    pub(crate) fn close_orphans(&mut self) -> bool {
+        let (mut last, mut again) = (None, false);
+        while let Some(name) = self.orphan_after(last.as_ref()) {
+            match self.close_orphan(&name) {
+                Err(ECONNABORTED) => {
+                    self.release_waiters();
+                    return false;
+                }
+                result => again |= result.is_err(),
+            }
+            last = Some(name);
         }
+        again
+    }
+
+    /// Lets every unmap return.
+    pub(crate) fn release_waiters(&self) {
+        (self.orphans.values()).for_each(|orphan| orphan.closed.give(Ok(())));
+    }
+
+    fn orphan_after(&self, last: Option<&Name>) -> Option<Name> {
+        let cursor = match last {
+            Some(last) => self.orphans.cursor_lower_bound(last)?,
+            None => self.orphans.cursor_front()?,
+        };
+        if Some(cursor.current().0) == last {
+            return cursor.peek_next().map(|(name, _)| name.clone());
+        }
+        Some(cursor.current().0.clone())
+    }
+
+    /// Fails if `name` is an orphan, and stays one.
+    fn close_orphan(&mut self, name: &Name) -> Result {
+        let Some(orphan) = self.orphans.get_mut(name) else {
+            return Ok(());
+        };
+        if (orphan.share).is_some_and(|share| self.transport.oldest_ms(share).is_some()) {
+            return Err(EINPROGRESS);
+        }
+        let (handle, closed) = (orphan.handle.take(), orphan.closed.clone());
+        let result = match handle.map(|handle| self.close(handle)) {
+            Some(result @ (Ok(()) | Err(EINPROGRESS))) => result,
+            Some(Err(_)) | None => self.close_by_name(name),
+        };
+        if result != Err(EINPROGRESS) {
+            closed.give(Ok(()));
+        }
+        if let Err(ECONNABORTED | ENOMEM | EINPROGRESS) = result {
+            return result;
+        }
+        self.orphans.remove(name);
         Ok(())
     }
 
-    fn close_orphan(&mut self, name: &Name) -> Result {
+    fn close_by_name(&mut self, name: &Name) -> Result {
         let Greeting { epoch, extended } = self.greet()?;
-        let result = match extended {
+        match extended {
             true => self.call(epoch, &Leave { name: name.clone() }),
             // Only an open tells the id. If it is refused, the name is not open.
             false => {
@@ -98,12 +153,7 @@ impl AdminClient {
                 (self.open_plainly(epoch, &Open { mode, name }))
                     .and_then(|opened| self.close(opened.handle()))
             }
-        };
-        if let Err(ECONNABORTED | ENOMEM) = result {
-            return result;
         }
-        self.orphans.remove(name);
-        Ok(())
     }
 
     /// Opens a device in the present epoch. `ECONNABORTED` if there is none, or it ends.

@@ -2,22 +2,26 @@
 
 //! Admin messages that a sysfs write leaves to the session's own thread.
 //!
-//! A signal can take the writer away, but not its message: that may still reach the server, for
+//! A fatal signal can take the writer away, but not its message: that may still reach the server, for
 //! instance after a failover. A close that came late would hit the next device with its id. So only
 //! a thread that gets no signals sends them, one at a time and in order.
 
 use crate::{
-    admin::{AdminClient, Opened, OrphanNode},
+    admin::{AdminClient, Opened, Orphan, OrphanNode},
     channel::DeviceHandle,
     device::Device,
     proto::{attach::Attach, name::Name},
     wakeups::Wakeups,
 };
 use base::{prelude::*, sync::Promise};
+use core::num::NonZeroU32;
+
+/// How soon an admin's operation is tried again that has met a device which is slow.
+const RETRY_MS: u64 = 100;
 
 enum AdminOp {
     Open(Attach, Arc<Promise<Opened>>),
-    Close(Name, Option<DeviceHandle>, OrphanNode, Arc<Promise<()>>),
+    Close(Name, Orphan, OrphanNode),
     /// By force, if it says so.
     Reopen(Arc<Device>, bool, Arc<Promise<()>>),
 }
@@ -59,6 +63,9 @@ pub(crate) struct AdminQueue {
     /// By their place in line. `None` once the thread has stopped.
     #[pin]
     queue: Mutex<Option<RBTree<usize, AdminOp>>>,
+    /// For pauses that a fatal signal ends.
+    #[pin]
+    pause: Condition,
 }
 
 impl AdminQueue {
@@ -66,11 +73,16 @@ impl AdminQueue {
         pin_init!(Self {
             wakeups,
             queue <- new_mutex!(Some(RBTree::new())),
+            pause <- Condition::new(),
         })
     }
 
-    pub(crate) fn open(&self, attach: Attach) -> Result<Arc<Promise<Opened>>> {
-        self.add(Reservation::new()?, |answer| AdminOp::Open(attach, answer))
+    /// Sleeps until the server has opened the device. After `EINTR` it may still do so.
+    pub(crate) fn open(&self, attach: &Attach) -> Result<Opened> {
+        self.carry_out(
+            |answer| AdminOp::Open(attach.clone(), answer),
+            |result| result,
+        )
     }
 
     /// Has the server close `name`: by `handle` if that is known and still valid, or else by name,
@@ -78,18 +90,48 @@ impl AdminQueue {
     pub(crate) fn close(
         &self,
         name: &Name,
-        handle: Option<DeviceHandle>,
+        (handle, share): (Option<DeviceHandle>, Option<NonZeroU32>),
         CloseReservation { memory, orphan }: CloseReservation,
     ) -> Result<Arc<Promise<()>>> {
-        self.add(memory, |answer| {
-            AdminOp::Close(name.clone(), handle, orphan, answer)
+        self.add(memory, |closed| {
+            AdminOp::Close(
+                name.clone(),
+                Orphan {
+                    handle,
+                    share,
+                    closed,
+                },
+                orphan,
+            )
         })
     }
 
-    pub(crate) fn reopen(&self, device: &Arc<Device>, force: bool) -> Result<Arc<Promise<()>>> {
-        self.add(Reservation::new()?, |answer| {
-            AdminOp::Reopen(device.clone(), force, answer)
-        })
+    /// Sleeps until the device is open again.
+    pub(crate) fn reopen(&self, device: &Arc<Device>, force: bool) -> Result {
+        // The thread tries by itself too, and may have been faster.
+        let retried =
+            |result: Result| result.or_else(|error| (error == EALREADY).then_some(()).ok_or(error));
+        self.carry_out(
+            |answer| AdminOp::Reopen(device.clone(), force, answer),
+            retried,
+        )
+    }
+
+    /// Repeats an operation while it gets `EINPROGRESS`. `retried` sees the result of a repetition.
+    fn carry_out<T: Copy>(
+        &self,
+        make: impl Fn(Arc<Promise<T>>) -> AdminOp,
+        retried: impl Fn(Result<T>) -> Result<T>,
+    ) -> Result<T> {
+        let attempt = || self.add(Reservation::new()?, &make)?.wait(None);
+        let mut result = attempt();
+        while matches!(result, Err(EINPROGRESS)) {
+            if self.pause.wait_for(Some(RETRY_MS), || None::<()>) == Err(EINTR) {
+                return Err(EINTR);
+            }
+            result = retried(attempt());
+        }
+        result
     }
 
     fn add<T>(
@@ -112,10 +154,7 @@ impl AdminQueue {
         for op in (0..).map_while(|number| ops.remove(&number)) {
             match op {
                 AdminOp::Open(attach, answer) => answer.give(admin.open_afresh(&attach)),
-                AdminOp::Close(name, handle, orphan, answer) => {
-                    admin.give_up(name, handle, orphan);
-                    answer.give(Ok(()));
-                }
+                AdminOp::Close(name, orphan, node) => admin.give_up(name, orphan, node),
                 AdminOp::Reopen(device, force, answer) => answer.give(device.remap(admin, force)),
             }
         }

@@ -4,6 +4,7 @@
 
 use crate::{
     histogram::Histogram,
+    in_flight::InFlight,
     proto::{
         flush::{FlushSeq, FlushTracker, WritesLost},
         io::{flag, Io, Operation, SECTOR_SIZE},
@@ -13,7 +14,7 @@ use crate::{
 };
 use base::{prelude::*, sync::raise, time::now_ns};
 use block::mq::{Command, Driver, HwQueue, Outcome, Request, Verdict};
-use rtrs_client::{Direction, Epoch, Queue, Refusal, Transport};
+use rtrs_client::{Direction, Epoch, Queue, Refusal, Share, Transport};
 
 /// A device id, with the only epoch in which it means this device.
 ///
@@ -24,6 +25,9 @@ pub(crate) struct DeviceHandle {
     pub(crate) epoch: Epoch,
     pub(crate) device: u32,
 }
+
+/// The server does not know the device id, or takes no writes for it.
+const REFUSALS: [Error; 2] = [ENOTCONN, EROFS];
 
 /// No epoch is zero.
 const NO_HANDLE: u64 = 0;
@@ -65,11 +69,10 @@ enum Effect {
 pub(crate) struct Channel {
     pub(crate) transport: Arc<Transport>,
     pub(crate) wakeups: Arc<Wakeups>,
+    pub(crate) in_flight: InFlight,
     handle: Atomic<u64>,
-    /// The last handle whose device id the server did not know.
-    unknown_id: Atomic<u64>,
-    /// And the last on which it refused a write as read-only.
-    demoted: Atomic<u64>,
+    /// For each of [`REFUSALS`], the last handle on which the server answered that.
+    refused: [Atomic<u64>; 2],
     /// Whether I/O without a handle waits or fails.
     waits: Atomic<bool>,
     /// Whether the disk asks for flushes. That is settled when it is mapped.
@@ -98,11 +101,11 @@ impl Channel {
     ) -> Result<Arc<Self>> {
         let this = Arc::pin_init(
             try_pin_init!(Self {
+                in_flight: InFlight::new(transport.clone()),
                 transport,
                 wakeups,
                 handle: Atomic::new(NO_HANDLE),
-                unknown_id: Atomic::new(NO_HANDLE),
-                demoted: Atomic::new(NO_HANDLE),
+                refused: [NO_HANDLE; 2].map(Atomic::new),
                 waits: Atomic::new(false),
                 takes_flushes: reply.write_cache,
                 server_caches: Atomic::new(false),
@@ -127,8 +130,8 @@ impl Channel {
     pub(crate) fn connect(&self, epoch: Epoch, reply: &OpenReply) {
         self.server_caches.store(reply.write_cache, Relaxed);
         self.known_sectors.store(reply.sectors, Relaxed);
-        self.unknown_id.store(NO_HANDLE, Relaxed);
-        self.demoted.store(NO_HANDLE, Relaxed);
+        (self.refused.iter()).for_each(|last| last.store(NO_HANDLE, Relaxed));
+        self.in_flight.resume();
         let device = reply.device;
         let handle = DeviceHandle { epoch, device };
         self.handle.store(handle.pack(), Release);
@@ -136,16 +139,12 @@ impl Channel {
 
     /// Stops sending I/O, and returns where it went.
     pub(crate) fn disconnect(&self) -> Option<DeviceHandle> {
-        DeviceHandle::unpack(self.handle.xchg(NO_HANDLE, Relaxed))
-    }
-
-    fn refusals(&self) -> [(&Atomic<u64>, Error); 2] {
-        [(&self.unknown_id, ENOTCONN), (&self.demoted, EROFS)]
+        DeviceHandle::unpack(self.handle.xchg(NO_HANDLE, Full))
     }
 
     /// What the server's refusals of requests say of `handle`, in the terms of a check.
     pub(crate) fn last_refusal(&self, handle: DeviceHandle) -> Result {
-        let mut refusals = self.refusals().into_iter();
+        let mut refusals = self.refused.iter().zip(REFUSALS);
         let refusal = refusals.find(|(last, _)| last.load(Relaxed) == handle.pack());
         refusal.map_or(Ok(()), |(_, error)| Err(error))
     }
@@ -208,6 +207,59 @@ impl Channel {
         }
     }
 
+    /// The error is the verdict on a request that RTRS has not taken.
+    #[inline(always)]
+    fn start<'r>(
+        &self,
+        request: Request<'r, Self>,
+        queue: HwQueue,
+        more: bool,
+        share: Share,
+    ) -> Result<Verdict<'r>, Verdict<'r>> {
+        // A reopen tells the flush tracker of a loss before it gives the handle.
+        let word = self.handle.load(Acquire);
+        if !self.clear.load(Acquire)
+            && self
+                .with_flushes(|flushes| flushes.admit(request.tenancy()))
+                .is_err()
+        {
+            return Err(self.fail(request, EIO));
+        }
+        let Some(handle) = DeviceHandle::unpack(word) else {
+            return Err(self.no_path(request));
+        };
+        let Some(io) = request.io() else {
+            return Err(self.fail(request, EOPNOTSUPP));
+        };
+        let mut io = message_for(&io, handle.device);
+        let effect = match self.plan_caching(&mut io, &request) {
+            Ok(effect) => effect,
+            Err(error) => return Err(self.fail(request, error)),
+        };
+        let note = Note {
+            start_ns: request.start_time_ns().unwrap_or_else(now_ns),
+            end_sector: io.sector.wrapping_add((io.bytes / SECTOR_SIZE).into()),
+            handle: word,
+            operation: io.operation,
+            effect,
+        };
+        let direction = match io.operation.modifies() {
+            true => Direction::Write,
+            false => Direction::Read,
+        };
+
+        let (queue, message) = (queue_for(queue), io.encode());
+        let sender = (handle.epoch, share);
+        let send =
+            |payload| (self.transport).submit(sender, queue, direction, &message, payload, more);
+        (request.lend(note, send)).map_err(|(refusal, request)| match refusal {
+            Refusal::Busy => request.busy(),
+            Refusal::OverShare => request.later(),
+            Refusal::NoPath => self.no_path(request),
+            Refusal::Invalid => self.fail(request, EIO),
+        })
+    }
+
     /// Whether a request that finds no handle is held.
     fn holds(&self, command: &Command<'_>) -> bool {
         self.waits.load(Relaxed) && !command.fails_fast()
@@ -241,13 +293,13 @@ impl Channel {
     #[cold]
     fn note_failure(&self, command: &Command<'_>, note: &Note, error: Error) {
         self.count_failure(command);
-        for (last, refusal) in self.refusals() {
+        for (last, refusal) in self.refused.iter().zip(REFUSALS) {
             if error == refusal && last.xchg(note.handle, Relaxed) != note.handle {
                 self.wakeups.notice();
             }
         }
         // A flush that has not reached the device is made up for, or found wanting, at the reopen.
-        let reached = error != ENOTCONN && error != ECONNABORTED;
+        let reached = !matches!(error, ENOTCONN | ECONNABORTED | ECANCELED);
         let flush_failed = reached && note.operation == Operation::Flush;
         if flush_failed && self.with_flushes(FlushTracker::cache_lost) {
             self.wakeups.watch.ring();
@@ -291,48 +343,11 @@ impl Driver for Channel {
 
     #[inline]
     fn queue<'r>(&self, request: Request<'r, Self>, queue: HwQueue, more: bool) -> Verdict<'r> {
-        // A reopen tells the flush tracker of a loss before it gives the handle.
-        let word = self.handle.load(Acquire);
-        if !self.clear.load(Acquire)
-            && self
-                .with_flushes(|flushes| flushes.admit(request.tenancy()))
-                .is_err()
-        {
-            return self.fail(request, EIO);
-        }
-        let Some(handle) = DeviceHandle::unpack(word) else {
-            return self.no_path(request);
-        };
-        let Some(io) = request.io() else {
-            return self.fail(request, EOPNOTSUPP);
-        };
-        let mut io = message_for(&io, handle.device);
-        let effect = match self.plan_caching(&mut io, &request) {
-            Ok(effect) => effect,
-            Err(error) => return self.fail(request, error),
-        };
-        let note = Note {
-            start_ns: request.start_time_ns().unwrap_or_else(now_ns),
-            end_sector: io.sector.wrapping_add((io.bytes / SECTOR_SIZE).into()),
-            handle: word,
-            operation: io.operation,
-            effect,
-        };
-        let direction = match io.operation.modifies() {
-            true => Direction::Write,
-            false => Direction::Read,
-        };
-
-        let (queue, message) = (queue_for(queue), io.encode());
-        match request.lend(note, |payload| {
-            self.transport
-                .submit(handle.epoch, queue, direction, &message, payload, more)
-        }) {
-            Ok(verdict) => verdict,
-            Err((Refusal::Busy, request)) => request.busy(),
-            Err((Refusal::NoPath, request)) => self.no_path(request),
-            Err((Refusal::Invalid, request)) => self.fail(request, EIO),
-        }
+        let started = self.start(request, queue, more, self.in_flight.begin());
+        started.unwrap_or_else(|declined| {
+            self.in_flight.end();
+            declined
+        })
     }
 
     fn commit(&self, queue: HwQueue) {
@@ -345,6 +360,7 @@ impl Driver for Channel {
 
     #[inline]
     fn completed(&self, command: &Command<'_>, note: Note, mut result: Result) -> Outcome {
+        self.in_flight.end();
         if result.is_ok() {
             raise(&self.known_sectors, note.end_sector);
             match note.effect {

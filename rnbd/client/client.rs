@@ -14,7 +14,7 @@ use base::{prelude::*, sysfs::Dir};
 use block::mq::Major;
 use rtrs_client::{Config, PathAddress};
 
-/// How long a forced unmap waits for the server to confirm.
+/// From its start, how long a forced unmap waits for the server to confirm.
 const FORCED_CLOSE_MS: u64 = 5000;
 /// No pair of addresses is longer.
 const MAX_PATH_TEXT: usize = 192;
@@ -46,7 +46,7 @@ pub(crate) struct Client {
     sessions: Mutex<RBTree<Name, Entry>>,
     /// An entry has stopped changing.
     #[pin]
-    settled: CondVar,
+    settled: Condition,
 }
 
 impl Client {
@@ -55,7 +55,7 @@ impl Client {
             major: Major::register(c"rnbd", module)?,
             links <- new_mutex!(None),
             sessions <- new_mutex!(RBTree::new()),
-            settled <- new_condvar!(),
+            settled <- Condition::new(),
         });
         Arc::pin_init(this, GFP_KERNEL)
     }
@@ -63,16 +63,16 @@ impl Client {
     /// Finds or connects the session for a map.
     pub(crate) fn acquire(&self, options: &MapOptions<'_>) -> Result<Lease<'_>> {
         let (name, paths) = (&options.session, addresses(options)?);
-        let mut sessions = self.sessions.lock();
-        while let Some(entry) = sessions.get_mut(name) {
-            if let Entry::Ready { running, users } = entry {
-                may_join(&running.session, options)?;
-                *users += 1;
-                return Ok(self.lease(&running.session));
-            }
-            if self.settled.wait_interruptible(&mut sessions) {
-                return Err(refused!(EINTR, "interrupted while waiting for {name}"));
-            }
+        let is_settled = |sessions: &MutexGuard<'_, RBTree<_, _>>| {
+            !matches!(sessions.get(name), Some(Entry::Changing))
+        };
+        let mut sessions = (self.settled)
+            .wait_for(None, || Some(self.sessions.lock()).filter(is_settled))
+            .map_err(|error| refused!(error, "interrupted while waiting for {name}"))?;
+        if let Some(Entry::Ready { running, users }) = sessions.get_mut(name) {
+            may_join(&running.session, options)?;
+            *users += 1;
+            return Ok(self.lease(&running.session));
         }
         if paths.is_empty() {
             return Err(refused!(ENXIO, "new session {name} needs option 'path'"));
@@ -94,6 +94,7 @@ impl Client {
 
     /// Removes the disk of `device`. Without `force`, only if nobody has it open.
     pub(crate) fn unmap(&self, session: &Arc<Session>, device: &Device, force: bool) -> Result {
+        let deadline = now_ms() + FORCED_CLOSE_MS;
         let handle = device.remove_disk(force)?;
         // The device's name has kept the session so far. It must last until the server has heard.
         if let Some(Entry::Ready { users, .. }) = self.sessions.lock().get_mut(&session.name) {
@@ -102,7 +103,8 @@ impl Client {
         let lease = self.lease(session);
         let closing = session.close(&device.name, handle);
         // The disk is gone whatever comes of this. At worst, the session's end closes the device.
-        let _ = closing.and_then(|answer| answer.wait(force.then_some(FORCED_CLOSE_MS)));
+        let _ = closing
+            .and_then(|answer| answer.wait(force.then(|| deadline.saturating_sub(now_ms()))));
         drop(lease);
         pr_info!("{}: unmapped\n", *device);
         Ok(())

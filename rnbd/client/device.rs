@@ -8,6 +8,7 @@ use crate::{
     admin::{AdminClient, Opened},
     channel::{Channel, DeviceHandle},
     errors::cause_of,
+    in_flight::ABANDON_POLL_MS,
     proto::{
         access::AccessMode,
         attach::{Attach, Intent},
@@ -17,7 +18,7 @@ use crate::{
         name::Name,
         options::MapOptions,
         outage::{NoPathTimeout, Phase},
-        status::{Cause, DiskStatus, Due, IoState, News},
+        status::{Cause, DiskStatus, Due, IoState, News, STALLED_MS},
     },
 };
 use base::{
@@ -27,6 +28,13 @@ use base::{
 use block::mq::Disk;
 use core::fmt;
 use rtrs_client::Epoch;
+
+/// How often a disk with an `io_timeout` is looked at.
+const TIMING_MS: u64 = 500;
+/// How soon a disk that is open asks again for the right to write, if the server was not ready.
+const ASK_AGAIN_MS: u64 = 250;
+/// How long an unmap lets requests end by themselves.
+const GRACE_MS: u64 = 3000;
 
 /// What an unmap takes down, in this order.
 struct Mapped {
@@ -39,6 +47,12 @@ struct State {
     status: DiskStatus,
     /// The epoch in which the server last answered about the device.
     answered_in: Epoch,
+    /// In seconds; 0 for none.
+    io_timeout: u32,
+    /// A request has timed out, and some have not failed yet.
+    abandons: bool,
+    /// It is open, and its reopen has been neither granted nor refused.
+    asks_again: bool,
     /// How many losses of writes have been logged.
     losses: u64,
     /// `None` in [`Phase::Unmapped`], and while [`Device::publish`] makes the directory.
@@ -75,6 +89,9 @@ impl Device {
         let state = State {
             status: DiskStatus::new(&opened.offer),
             answered_in: opened.epoch,
+            io_timeout: 0,
+            abandons: false,
+            asks_again: false,
             losses: 0,
             mapped: Some(Mapped { link, dir, disk }),
         };
@@ -95,7 +112,7 @@ impl Device {
         data: Arc<T>,
         files: &'static [Attr<T>],
         links: &Mutex<Option<Dir>>,
-        timeout: NoPathTimeout,
+        options: &MapOptions<'_>,
     ) -> Result {
         let mut link_name = KVec::new();
         for &byte in self.name.as_bytes() {
@@ -115,7 +132,9 @@ impl Device {
         let parent = links.as_ref().ok_or(ENODEV)?;
         mapped.link = Some(mapped.disk.link_from(parent, &link_name)?);
         drop(links);
-        self.apply_timeout(&mut state, timeout);
+        self.apply_timeout(&mut state, options.no_path_timeout);
+        drop(state);
+        self.set_io_timeout(options.io_timeout);
         Ok(())
     }
 
@@ -202,7 +221,51 @@ impl Device {
         self.notice_loss(&mut state, now);
         self.change(&mut state, |status| status.tick(now));
         self.log_losses(&mut state);
-        state.status.outage().deadline()
+        let next = self.time_requests(&mut state, now).map(|pause| now + pause);
+        [next, state.status.outage().deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Stops the disk if a request is overdue, and returns how soon to look again.
+    fn time_requests(&self, state: &mut State, now: u64) -> Option<u64> {
+        let limit = u64::from(state.io_timeout) * 1000;
+        let is_busy = !self.channel.in_flight.is_empty();
+        if limit != 0 && is_busy && self.channel.in_flight.oldest_ms() >= Some(limit) {
+            self.change(state, |status| status.refused(Cause::TimedOut, true, now));
+            state.abandons = true;
+        }
+        if state.abandons && !self.channel.in_flight.abandon() {
+            return Some(ABANDON_POLL_MS);
+        }
+        state.abandons = false;
+        if limit == 0 {
+            return None;
+        }
+        self.channel.wakeups.timing.store(true, Relaxed);
+        Some(TIMING_MS)
+    }
+
+    pub(crate) fn io_timeout(&self) -> u32 {
+        self.state.lock().io_timeout
+    }
+
+    pub(crate) fn set_io_timeout(&self, seconds: u32) {
+        self.state.lock().io_timeout = seconds;
+        // Each ring has every disk looked at, and there may be thousands.
+        let wakeups = &self.channel.wakeups;
+        if seconds != 0 && !wakeups.timing.xchg(true, Full) {
+            wakeups.watch.ring();
+        }
+    }
+
+    /// The age of the oldest request, if that is overdue.
+    pub(crate) fn stalled_ms(&self) -> Option<u64> {
+        self.channel
+            .in_flight
+            .oldest_ms()
+            .filter(|age| *age >= STALLED_MS)
     }
 
     /// Finds out whether the server still has an open device open, and takes writes for it.
@@ -238,9 +301,13 @@ impl Device {
             };
             Some(state.status.due(news, now))
         };
-        if due(noticed)? == Due::Now {
+        let again = core::mem::take(&mut self.state.lock().asks_again);
+        if due(noticed || again)? == Due::Now {
             // The status has the cause of a failure.
             let _ = self.reopen(admin, false);
+        }
+        if self.state.lock().asks_again {
+            return Some(now_ms() + ASK_AGAIN_MS);
         }
         match due(false)? {
             // Another epoch has begun meanwhile, and will ring by itself.
@@ -285,6 +352,10 @@ impl Device {
         is_wanted(&state)?;
         let intent = state.status.intent(force).map_err(|_| ESTALE)?;
         let epoch = epoch.ok_or(ECONNABORTED)?;
+        // The server waits for the writes that it has. One that timed out may still be on its way.
+        if self.channel.in_flight.has_abandoned() {
+            return Err(EBUSY);
+        }
         drop(state);
 
         let (mode, name) = (self.mode, self.name.clone());
@@ -314,6 +385,7 @@ impl Device {
     fn note_refusal(&self, state: &mut State, epoch: Epoch, error: Error) {
         // A disk that is open stays so, without the right to write.
         if error == ECONNABORTED || self.channel.handle().is_some() {
+            state.asks_again = matches!(error, EINPROGRESS | ENOMEM);
             return;
         }
         state.answered_in = epoch;
@@ -337,6 +409,7 @@ impl Device {
                 self.channel.with_flushes(FlushTracker::cache_lost);
             }
             disk.resize(offer.reply.sectors);
+            state.abandons = false;
             self.channel.connect(opened.epoch, &offer.reply);
         }
         state.answered_in = opened.epoch;
@@ -358,6 +431,12 @@ impl Device {
         self.change(&mut state, |status| status.unmap(now_ms()));
         let mapped = state.mapped.take().ok_or(EALREADY)?;
         drop(state);
+        let abandon_at = now_ms() + GRACE_MS;
+        while !(self.channel.in_flight.is_empty()
+            || now_ms() >= abandon_at && self.channel.in_flight.abandon())
+        {
+            fsleep(Delta::from_millis(ABANDON_POLL_MS as i64));
+        }
         drop(mapped);
         Ok(handle)
     }
@@ -377,7 +456,10 @@ impl Device {
     /// What becomes of requests, and why.
     pub(crate) fn report(&self) -> (IoState, Option<Cause>) {
         let state = self.state.lock();
-        state.status.report(self.lost_writes(&state))
+        match state.status.report(self.lost_writes(&state)) {
+            (io, None) => (io, self.stalled_ms().map(|_| Cause::Stalled)),
+            report => report,
+        }
     }
 
     pub(crate) fn set_timeout(&self, timeout: NoPathTimeout) -> Result {

@@ -34,7 +34,7 @@ const MAP_USAGE: &[u8] = b"Usage: echo \"[dest_port=server port number] \
     addr ::= [ ip:<ipv4> | ip:<ipv6> | gid:<gid> ]\n";
 
 pub(crate) static CTL: [Attr<Arc<Client>>; 2] = [
-    Attr::ro(c"features", |_, page| page.put(b"takeover\n")),
+    Attr::ro(c"features", |_, page| page.put(b"takeover io_timeout\n")),
     Attr::rw_detached(
         c"map_device",
         |_, page| page.put(MAP_USAGE),
@@ -51,7 +51,7 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
     let (session, name) = (&lease.session, &options.device);
     let refuse = |error, why| {
         let why = match error {
-            ENOMEM => explain_open(error),
+            ENOMEM | EINTR => explain_open(error),
             _ => why,
         };
         refused!(error, "{name}@{}: {why}", session.name)
@@ -77,12 +77,10 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
         true => Intent::Map,
         false => Intent::MapIfFree,
     };
-    let opened = (session.admin_queue.open(Attach { open, intent }))
-        .and_then(|answer| answer.wait(None))
-        .map_err(|error| {
-            abandon(error == EINTR || error == ECONNABORTED);
-            refuse(error, explain_open(error))
-        })?;
+    let opened = (session.admin_queue.open(&Attach { open, intent })).map_err(|error| {
+        abandon(error == EINTR || error == ECONNABORTED);
+        refuse(error, explain_open(error))
+    })?;
     let device = new_device(client, session, options, &opened).map_err(|error| {
         abandon(true);
         refuse(error, "cannot make a disk with the server's limits")
@@ -94,7 +92,7 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
         device: device.clone(),
     };
     let published = (Arc::new(mapping, GFP_KERNEL).map_err(Error::from))
-        .and_then(|mapping| device.publish(mapping, &DISK, &client.links, options.no_path_timeout));
+        .and_then(|mapping| device.publish(mapping, &DISK, &client.links, options));
     if let Err(error) = published {
         // By force, it fails only if the admin was faster.
         let _ = client.unmap(session, &device, true);
@@ -124,7 +122,8 @@ fn new_device(
     let (transport, wakeups) = (session.transport.clone(), session.wakeups.clone());
     let channel = Channel::new(transport, wakeups, opened.epoch, reply)?;
     let config = disk_config(session, reply, options.mode)?;
-    let disk = Disk::add(&client.major, &config, channel.clone())?;
+    let add = || Disk::add(&client.major, &config, channel.clone());
+    let disk = session.scanning(&options.device, &channel, add)?;
     Device::new(disk, channel, options, opened)
 }
 

@@ -4,7 +4,7 @@
 //!
 //! Locks nest in two chains. One is `Client::sessions`, `Session::devices`, `AdminQueue::queue`. In
 //! the other, `Device::state` comes before `Client::links` and `Channel::flushes`. Only the last is
-//! taken for I/O, and none is held while waiting for the server.
+//! taken for I/O, and none is held while waiting for the server. `Session::scans` is taken alone.
 
 #![deny(unsafe_code)]
 
@@ -20,6 +20,7 @@ mod client;
 mod device;
 mod errors;
 mod histogram;
+mod in_flight;
 mod map;
 #[allow(dead_code, unreachable_pub, reason = "shared with the server")]
 #[path = "../proto/mod.rs"]

@@ -4,17 +4,24 @@
 
 use crate::{
     admin_queue::{AdminQueue, CloseReservation},
-    channel::DeviceHandle,
+    channel::{Channel, DeviceHandle},
     device::Device,
+    in_flight::ABANDON_POLL_MS,
     proto::name::Name,
     wakeups::Wakeups,
 };
-use base::{prelude::*, sync::Promise};
+use base::{prelude::*, sync::Promise, thread::Caller};
+use core::num::NonZeroU32;
 use rtrs_client::Transport;
+
+/// How often a map that reads its disk is checked for a fatal signal.
+const SCAN_POLL_MS: u64 = 250;
 
 struct Entry {
     /// `None` while it is being mapped.
     device: Option<Arc<Device>>,
+    /// That of its disk, from when it may have requests.
+    share: Option<NonZeroU32>,
     close: CloseReservation,
 }
 
@@ -28,6 +35,9 @@ pub(crate) struct Session {
     pub(crate) admin_queue: AdminQueue,
     #[pin]
     devices: Mutex<RBTree<Name, Entry>>,
+    /// The maps that are in [`Session::scanning`].
+    #[pin]
+    scans: Mutex<KVec<(Arc<Channel>, Caller)>>,
 }
 
 impl Session {
@@ -44,6 +54,7 @@ impl Session {
             admin_queue <- AdminQueue::new(wakeups.clone()),
             wakeups,
             devices <- new_mutex!(RBTree::new()),
+            scans <- new_mutex!(KVec::new()),
         });
         Arc::pin_init(this, GFP_KERNEL)
     }
@@ -64,10 +75,43 @@ impl Session {
         }
         let entry = Entry {
             device: None,
+            share: None,
             close: CloseReservation::new()?,
         };
         devices.try_create_and_insert(name.clone(), entry, GFP_KERNEL)?;
         Ok(())
+    }
+
+    /// Runs `add`, which reads the new disk of `name` for partitions, where no signal wakes it.
+    ///
+    /// After a fatal one, those reads are made to fail and the result is `EINTR`.
+    pub(crate) fn scanning<T>(
+        &self,
+        name: &Name,
+        channel: &Arc<Channel>,
+        add: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        if let Some(entry) = self.devices.lock().get_mut(name) {
+            entry.share = Some(channel.in_flight.share);
+        }
+        (self.scans.lock()).push((channel.clone(), Caller::current()), GFP_KERNEL)?;
+        self.wakeups.admin.ring();
+        let added = add();
+        (self.scans.lock()).retain(|(other, _)| !Arc::ptr_eq(other, channel));
+        channel.handle().ok_or(EINTR).and(added)
+    }
+
+    /// Fails the reads of the maps that have been killed, and returns how soon to do so again.
+    pub(crate) fn watch_scans(&self) -> Option<u64> {
+        let watch = |(channel, caller): &(Arc<Channel>, Caller)| {
+            if !caller.is_killed() {
+                return SCAN_POLL_MS;
+            }
+            channel.disconnect();
+            channel.in_flight.abandon();
+            ABANDON_POLL_MS
+        };
+        self.scans.lock().iter().map(watch).min()
     }
 
     /// Puts `device` under its reserved name, where the workers see it.
@@ -89,9 +133,13 @@ impl Session {
         handle: Option<DeviceHandle>,
     ) -> Result<Arc<Promise<()>>> {
         let mut devices = self.devices.lock();
-        let Entry { device, close } = devices.remove(name).ok_or(ENODEV)?;
+        let Entry {
+            device,
+            share,
+            close,
+        } = devices.remove(name).ok_or(ENODEV)?;
         // Under the lock, to come before the next open of that name.
-        let answer = self.admin_queue.close(name, handle, close);
+        let answer = self.admin_queue.close(name, (handle, share), close);
         drop(devices);
         drop(device);
         answer

@@ -11,6 +11,7 @@ use crate::{
     proto::{
         flush::FlushTracker,
         name::Name,
+        options,
         outage::{NoPathTimeout, Phase},
         status::IoState,
         text::{self, BadNumber},
@@ -30,7 +31,7 @@ pub(crate) struct Mapping {
     pub(crate) device: Arc<Device>,
 }
 
-pub(crate) static DISK: [Attr<Mapping>; 16] = [
+pub(crate) static DISK: [Attr<Mapping>; 18] = [
     Attr::ro(c"state", |map, page| {
         page.put(match map.device.status().outage().phase() {
             Phase::Unmapped => b"unmapped\n",
@@ -56,6 +57,9 @@ pub(crate) static DISK: [Attr<Mapping>; 16] = [
     Attr::ro(c"failed_requests", |map, page| {
         let [reads, writes, others] = map.device.channel.failed();
         writeln!(page, "{reads} {writes} {others}")
+    }),
+    Attr::ro(c"stalled_ms", |map, page| {
+        writeln!(page, "{}", map.device.stalled_ms().unwrap_or(0))
     }),
     Attr::ro(c"losses", |map, page| {
         writeln!(page, "{}", map.device.channel.losses())
@@ -89,6 +93,16 @@ pub(crate) static DISK: [Attr<Mapping>; 16] = [
         c"no_path_timeout",
         |map, page| writeln!(page, "{}", map.device.status().outage().timeout()),
         |map, input| set_timeout(&map.device, input),
+    ),
+    Attr::rw(
+        c"io_timeout",
+        |map, page| writeln!(page, "{}", map.device.io_timeout()),
+        |map, input| {
+            let seconds = text::only_word(input).and_then(options::io_timeout);
+            let seconds = seconds.ok_or_else(|| invalid(&map.device, "io_timeout", "seconds"))?;
+            map.device.set_io_timeout(seconds);
+            Ok(())
+        },
     ),
     Attr::rw(
         c"lost_writes",
@@ -138,7 +152,7 @@ fn remap(map: &Mapping, input: &[u8]) -> Result {
         .ok_or_else(|| invalid(&map.device, "remap_device", "1 or force"))?;
     map.device.expect_mapped()?;
     let queue = &map.session.admin_queue;
-    without_io(|| queue.reopen(&map.device, force)?.wait(None))
+    without_io(|| queue.reopen(&map.device, force))
 }
 
 fn resize(device: &Device, input: &[u8]) -> Result {

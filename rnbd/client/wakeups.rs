@@ -16,6 +16,8 @@ pub(crate) struct Wakeups {
     pub(crate) must_scan: Atomic<bool>,
     /// Counts the times that the server has said that something has changed, or acted as if it had.
     notices: Atomic<u32>,
+    /// The watching thread looks at every device of its own accord, for some `io_timeout`.
+    pub(crate) timing: Atomic<bool>,
     pub(crate) stopping: Atomic<bool>,
 }
 
@@ -27,6 +29,7 @@ impl Wakeups {
             admin <- Bell::new(),
             must_scan: Atomic::new(false),
             notices: Atomic::new(0),
+            timing: Atomic::new(false),
             stopping: Atomic::new(false),
         });
         Arc::pin_init(this, GFP_KERNEL)

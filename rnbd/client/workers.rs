@@ -11,8 +11,8 @@ use base::{
     thread::{without_io, Thread},
 };
 
-/// How soon the server is asked again after a lack of memory.
-const RETRY_MS: u64 = 500;
+/// How soon the server is asked again after a lack of memory, or about a device that is slow.
+const RETRY_MS: u64 = 250;
 
 /// Owns a session's connection and threads. Dropping it fails what is in flight, and sleeps.
 pub(crate) struct Running {
@@ -64,6 +64,7 @@ fn watch(session: &Session) {
     run(&session.wakeups, &session.wakeups.watch, || {
         let now = now_ms();
         let mut next = None;
+        session.wakeups.timing.xchg(false, Full);
         session.for_each_device(|device| next = earliest(device.tick(now), next));
         next.map(|deadline| deadline.saturating_sub(now_ms()))
     });
@@ -87,10 +88,14 @@ fn talk(session: &Session) {
                 next = earliest(device.reopen_if_due(&mut admin, noticed), next);
             });
         }
-        let short_of_memory = (admin.close_orphans() == Err(ENOMEM)) || unchecked;
+        let again = admin.close_orphans() || unchecked;
         let wait = next.map(|at| at.saturating_sub(now_ms()));
-        earliest(wait, short_of_memory.then_some(RETRY_MS))
+        earliest(
+            earliest(wait, session.watch_scans()),
+            again.then_some(RETRY_MS),
+        )
     });
     // The connection is closing, so these fail at once.
     session.admin_queue.run(&mut admin, true);
+    admin.release_waiters();
 }

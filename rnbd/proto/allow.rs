@@ -9,7 +9,7 @@ use core::{
 };
 
 /// The kinds of address. An IPv6 address never matches a GID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Family {
     V4 = 1,
     V6 = 2,
@@ -26,7 +26,7 @@ impl Family {
 }
 
 /// A set of client addresses: one, a prefix, or all.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Clients {
     /// `None` stands for every family.
     family: Option<Family>,
@@ -110,6 +110,18 @@ impl Clients {
         Some(Self::one(family, u128::from_be_bytes(bits)))
     }
 
+    /// The length of its prefix.
+    pub fn prefix_len(&self) -> u8 {
+        self.len
+    }
+
+    /// The set of its family that contains it and has a prefix of `len` bits, if there is one.
+    pub fn widened(&self, len: u8) -> Option<Self> {
+        let mut wider = Self { len, ..*self };
+        wider.bits &= wider.mask();
+        (len <= self.len).then_some(wider)
+    }
+
     fn mask(&self) -> u128 {
         !u128::MAX.checked_shr(self.len.into()).unwrap_or(0)
     }
@@ -178,9 +190,13 @@ impl Right {
 /// The best right that `rules` give all of `client` on the device called `name`.
 ///
 /// A rule with [`Right::None`] cancels each grant but those that lie within its own subject.
-pub fn right(rules: &[Rule], client: &Clients, name: &Name) -> Right {
+pub fn right<'a>(
+    rules: impl IntoIterator<Item = &'a Rule> + Clone,
+    client: &Clients,
+    name: &Name,
+) -> Right {
     let matching = || {
-        (rules.iter())
+        (rules.clone().into_iter())
             .filter(|rule| rule.subject.clients.contains(client) && rule.subject.covers(name))
     };
     let stands = |grant: &&Rule| {

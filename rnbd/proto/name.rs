@@ -2,6 +2,7 @@
 
 //! Names of sessions and devices.
 
+use super::digest::Digest;
 use core::{cmp::Ordering, fmt};
 
 /// The longest name: an open message has 255 bytes for it and its NUL.
@@ -34,6 +35,13 @@ impl Name {
     /// Whether both spell one path, apart from repeated slashes and `.` components.
     pub fn same_path(&self, other: &Self) -> bool {
         self.components().eq(other.components())
+    }
+
+    /// The same for names that spell [the same path](Self::same_path).
+    pub fn path_digest(&self) -> Digest {
+        (self.components()).fold(Digest::default(), |before, part| {
+            Digest::of(&[&before.0, part])
+        })
     }
 
     /// Displays it as one word, with a space escaped too.

@@ -79,6 +79,8 @@ pub struct MapOptions<'a> {
     pub poll_queues: u32,
     /// `no_path_timeout`.
     pub no_path_timeout: NoPathTimeout,
+    /// `io_timeout`, in seconds; 0 for none.
+    pub io_timeout: u32,
     /// `takeover`: whether the map may take another host's claim.
     pub takeover: bool,
     /// `heartbeat_timeout_ms`.
@@ -116,6 +118,7 @@ impl<'a> MapOptions<'a> {
             mode: seen.mode.unwrap_or(AccessMode::ReadWrite),
             poll_queues: seen.poll_queues.unwrap_or(0),
             no_path_timeout: seen.no_path_timeout.unwrap_or(NoPathTimeout::DEFAULT),
+            io_timeout: seen.io_timeout.unwrap_or(0),
             takeover: seen.takeover.unwrap_or(true),
             heartbeat_timeout_ms: seen.heartbeat_timeout_ms,
             retry_delay_ms: seen.retry_delay_ms,
@@ -127,6 +130,14 @@ impl<'a> MapOptions<'a> {
     /// The paths, in the order given.
     pub fn paths(&self) -> impl Iterator<Item = &PathOption<'a>> {
         self.paths.iter().flatten()
+    }
+}
+
+/// Parses the decimal seconds of an `io_timeout`.
+pub fn io_timeout(word: &[u8]) -> Option<u32> {
+    match NoPathTimeout::parse(word)? {
+        NoPathTimeout::Seconds(seconds) => Some(seconds),
+        NoPathTimeout::Forever => None,
     }
 }
 
@@ -143,6 +154,7 @@ struct Seen<'a> {
     mode: Option<AccessMode>,
     poll_queues: Option<u32>,
     no_path_timeout: Option<NoPathTimeout>,
+    io_timeout: Option<u32>,
     takeover: Option<bool>,
     heartbeat_timeout_ms: Option<u32>,
     retry_delay_ms: Option<u32>,
@@ -180,6 +192,11 @@ impl<'a> Seen<'a> {
                 &mut self.no_path_timeout,
                 NoPathTimeout::parse(value),
                 "from 0 to 2147483 seconds, or forever",
+            ),
+            b"io_timeout" => set(
+                &mut self.io_timeout,
+                io_timeout(value),
+                "from 0 to 2147483 seconds",
             ),
             b"takeover" => set(
                 &mut self.takeover,

@@ -18,6 +18,9 @@ const EAGER_MS: u64 = 500;
 /// And while it fails.
 const PATIENT_MS: u64 = 5000;
 
+/// A disk is stalled from when its oldest request has this age.
+pub const STALLED_MS: u64 = 5000;
+
 /// Why a disk cannot do all of its I/O.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -29,6 +32,8 @@ pub enum Cause {
     DeviceGone,
     /// Something on the server holds the device.
     DeviceBusy,
+    /// The device is slow to end requests: new ones, or those that a reopen must wait for.
+    Stalled,
     /// It cannot store its record of writers.
     RecordUnwritable,
     /// It refuses with this positive errno.
@@ -41,6 +46,8 @@ pub enum Cause {
     ClosedByServer,
     /// Acknowledged writes may be gone.
     LostWrites,
+    /// A request took longer than `io_timeout`.
+    TimedOut,
     /// Somebody else may have written.
     Barred(Bar),
     /// The device may not be the one that went away.
@@ -55,6 +62,8 @@ impl Cause {
             Self::ServerStarting => "server-starting",
             Self::DeviceGone => "device-gone",
             Self::DeviceBusy => "device-busy",
+            Self::Stalled => "stalled",
+            Self::TimedOut => "timed-out",
             Self::RecordUnwritable => "record-unwritable",
             Self::Refused(_) => "refused",
             Self::NotAllowed => "not-allowed",
@@ -71,7 +80,10 @@ impl Cause {
 
     /// Whether going on could destroy data, so that no retry may end it.
     pub fn stops(self) -> bool {
-        matches!(self, Self::LostWrites | Self::Barred(_) | Self::Changed(_))
+        matches!(
+            self,
+            Self::LostWrites | Self::TimedOut | Self::Barred(_) | Self::Changed(_)
+        )
     }
 
     /// The cause in words, without its details.
@@ -83,6 +95,8 @@ impl Cause {
             }
             Self::DeviceGone => "the server does not have the device",
             Self::DeviceBusy => "something on the server is using the device",
+            Self::Stalled => "the server's device has requests that are overdue",
+            Self::TimedOut => "a request took longer than io_timeout",
             Self::RecordUnwritable => "the server cannot store its record of writers",
             Self::Refused(_) => "the server refuses it",
             Self::NotAllowed => "the server's allow-list or the device forbids this access",

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The allow-list in force.
+//! The allow-list in force. A look-up costs the same however many rules are about others.
 
 use crate::proto::{
     allow::{self, Clients, Right, Rule, Subject},
+    digest::Digest,
     name::Name,
 };
 use base::prelude::*;
@@ -17,36 +18,113 @@ pub(crate) enum Enforcement {
     On,
 }
 
-pub(crate) struct AllowList {
-    pub(crate) enforcement: Enforcement,
-    pub(crate) rules: KVVec<Rule>,
+/// The same for equal subjects.
+type Key = (Option<Digest>, Clients);
+
+fn key_of(subject: &Subject) -> Key {
+    (
+        subject.device.as_ref().map(Name::path_digest),
+        subject.clients,
+    )
 }
 
-impl AllowList {
-    /// Adds `rule`, in place of any with the same subject.
-    pub(crate) fn allow(&mut self, rule: &Rule) -> Result {
-        let mut replaced = false;
-        for old in (self.rules.iter_mut()).filter(|old| old.subject == rule.subject) {
-            *old = rule.clone();
-            replaced = true;
+#[derive(Default)]
+pub(crate) struct Rules {
+    /// Each rule with its place in `order`.
+    by_subject: RBTree<Key, KVec<(u64, Rule)>>,
+    order: RBTree<u64, Key>,
+    added: u64,
+    /// The prefix lengths that rules have had.
+    lengths: KVec<u8>,
+}
+
+impl Rules {
+    pub(crate) fn push(&mut self, rule: &Rule) -> Result {
+        let (key, len) = (key_of(&rule.subject), rule.subject.clients.prefix_len());
+        if !self.lengths.contains(&len) {
+            self.lengths.push(len, GFP_KERNEL)?;
         }
-        if !replaced {
-            self.rules.push(rule.clone(), GFP_KERNEL)?;
+        let (place, entry) = (
+            RBTreeNodeReservation::new(GFP_KERNEL)?,
+            (self.added, rule.clone()),
+        );
+        match self.by_subject.get_mut(&key) {
+            Some(alike) => alike.push(entry, GFP_KERNEL)?,
+            None => {
+                let alike = KVec::from_elem(entry, 1, GFP_KERNEL)?;
+                (self.by_subject).try_create_and_insert(key, alike, GFP_KERNEL)?;
+            }
         }
+        self.order.insert(place.into_node(self.added, key));
+        self.added += 1;
         Ok(())
     }
 
-    /// Removes the rule about `subject`. `ENOENT` if there is none.
-    pub(crate) fn revoke(&mut self, subject: &Subject) -> Result {
-        let before = self.rules.len();
-        self.rules.retain(|rule| rule.subject != *subject);
-        (self.rules.len() < before).then_some(()).ok_or(ENOENT)
+    /// Adds `rule`, in place of any with the same subject.
+    pub(crate) fn set(&mut self, rule: &Rule) -> Result {
+        let (alike, mut replaced) = (self.by_subject.get_mut(&key_of(&rule.subject)), false);
+        for (_, old) in alike.into_iter().flat_map(|alike| alike.iter_mut()) {
+            if old.subject == rule.subject {
+                (*old, replaced) = (rule.clone(), true);
+            }
+        }
+        match replaced {
+            true => Ok(()),
+            false => self.push(rule),
+        }
     }
 
+    /// Removes the rule about `subject`. `ENOENT` if there is none.
+    pub(crate) fn remove(&mut self, subject: &Subject) -> Result {
+        let key = key_of(subject);
+        let alike = self.by_subject.get_mut(&key).ok_or(ENOENT)?;
+        let before = alike.len();
+        alike
+            .retain(|(place, rule)| rule.subject != *subject || self.order.remove(place).is_none());
+        let result = (alike.len() < before).then_some(()).ok_or(ENOENT);
+        if alike.is_empty() {
+            self.by_subject.remove(&key);
+        }
+        result
+    }
+
+    /// The first rule at or after `place`, with its own place.
+    pub(crate) fn first_from(&self, place: u64) -> Option<&(u64, Rule)> {
+        let cursor = self.order.cursor_lower_bound(&place)?;
+        let (place, key) = cursor.current();
+        (self.by_subject.get(key)?.iter()).find(|(own, _)| own == place)
+    }
+
+    /// In the order in which they were added.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Rule> {
+        let all =
+            core::iter::successors(self.first_from(0), |(place, _)| self.first_from(place + 1));
+        all.map(|(_, rule)| rule)
+    }
+
+    fn right(&self, client: &Clients, name: &Name) -> Right {
+        let devices = [None, Some(name.path_digest())];
+        let prefixes = self.lengths.iter().flat_map(|&len| {
+            let all = (len == 0).then_some(Clients::ALL);
+            [client.widened(len), all].into_iter().flatten()
+        });
+        let keys = prefixes.flat_map(|clients| devices.map(|device| (device, clients)));
+        let alike = keys.filter_map(|key| self.by_subject.get(&key));
+        let rules = alike.flat_map(|alike| alike.iter().map(|(_, rule)| rule));
+        allow::right(rules, client, name)
+    }
+}
+
+pub(crate) struct AllowList {
+    pub(crate) enforcement: Enforcement,
+    pub(crate) rules: Rules,
+}
+
+impl AllowList {
     pub(crate) fn right(&self, client: &Clients, name: &Name) -> Right {
         match self.enforcement {
             Enforcement::Off => Right::Write,
-            Enforcement::Pending | Enforcement::On => allow::right(&self.rules, client, name),
+            Enforcement::Pending | Enforcement::On => self.rules.right(client, name),
         }
     }
 }

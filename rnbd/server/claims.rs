@@ -317,6 +317,17 @@ impl Claims {
         store.save_all();
     }
 
+    /// The same, for the device of `key` only.
+    pub(crate) fn end_claims_on(&self, key: &Digest, chosen: impl Fn(&Writer) -> bool) {
+        let store = &mut self.inner.lock().store;
+        if let Some(entry) = store.entries.get_mut(key) {
+            if entry.record.end_claims(chosen) {
+                entry.unsaved = true;
+                store.save(key);
+            }
+        }
+    }
+
     /// Frees a device for local use. `EBUSY` while a writer is attached.
     pub(crate) fn release(&self, key: &Digest) -> Result {
         let store = &mut self.inner.lock().store;

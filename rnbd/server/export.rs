@@ -5,11 +5,12 @@
 use crate::{
     backing::BackingDevice,
     dirs::ExportDir,
-    io::{Dispatcher, Target},
+    io::{Dispatcher, Flight, Target},
+    paths::Lacking,
     proto::{access::AccessMode, digest::Digest, message::OpenReply, name::Name},
 };
 use base::prelude::*;
-use block::device::BlockDevice;
+use block::{bio::Submitter, device::BlockDevice};
 
 /// What sysfs shows of an export.
 pub(crate) struct ExportInfo {
@@ -23,6 +24,11 @@ pub(crate) struct ExportInfo {
 }
 
 impl ExportInfo {
+    /// What its I/O is found by.
+    pub(crate) fn owner(&self) -> usize {
+        core::ptr::from_ref(self).addr()
+    }
+
     pub(crate) fn mode(&self) -> AccessMode {
         match self.demoted.load(Relaxed) {
             true => AccessMode::ReadOnly,
@@ -38,8 +44,9 @@ pub(crate) struct Export {
     pub(crate) claim: Option<Digest>,
     /// The client has been told that the device has no write cache.
     pub(crate) write_through: bool,
-    /// Set by the I/O path before the first write.
-    pub(crate) written: Arc<Atomic<bool>>,
+    pub(crate) flight: Arc<Flight>,
+    /// Who lacked the right to its mode when the allow-list was last looked at.
+    pub(crate) lacking: Lacking,
     /// What [`Self::condition`] was when the client was last told to look.
     pub(crate) announced: Result,
     pub(crate) dir: Option<ExportDir>,
@@ -48,13 +55,12 @@ pub(crate) struct Export {
 impl Export {
     /// Lets the I/O path see the export as it now is. Waits for those who saw it as it was.
     pub(crate) fn publish(&self, dispatcher: &Dispatcher) -> Result {
-        let target = Target {
-            device: self.backing.device.clone(),
-            writable: self.info.mode().writes(),
-            write_through: self.write_through,
-            written: self.written.clone(),
-        };
-        dispatcher.set(self.info.id, target)
+        let (writable, device) = (self.info.mode().writes(), self.backing.device.clone());
+        let target = Target::new(writable, self.write_through, self.flight.clone());
+        dispatcher.set(
+            self.info.id,
+            Submitter::new(device, self.info.owner(), target)?,
+        )
     }
 
     /// `ENODEV` if the device is gone, and `EROFS` if it was opened for writes that now fail.
@@ -66,14 +72,6 @@ impl Export {
             Err(EROFS)
         } else {
             Ok(())
-        }
-    }
-
-    /// Makes the writes that have ended durable.
-    pub(crate) fn flush(&self) -> Result {
-        match self.written.load(Relaxed) && !self.write_through {
-            true => self.backing.device.flush(),
-            false => Ok(()),
         }
     }
 }

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What all sessions share: the search path, the allow-list and the claims.
+//! What all sessions share: the search path, the allow-list, the claims and `max_devices`.
 
 use crate::{
-    acl::{AllowList, Enforcement},
+    acl::{AllowList, Enforcement, Rules},
     backing::{boot_id, BackingDevice},
     claims::Claims,
     params,
@@ -17,11 +17,14 @@ use crate::{
 };
 use base::prelude::*;
 use block::device::Number;
+use rtrs_server::Quota;
 
 #[pin_data]
 pub(crate) struct Exporter {
     boot: Digest,
     search_path: SearchPath<'static>,
+    /// The device ids that clients hold.
+    pub(crate) devices: Arc<Quota>,
     #[pin]
     pub(crate) claims: Claims,
     #[pin]
@@ -40,10 +43,11 @@ impl Exporter {
             true => Enforcement::Pending,
             false => Enforcement::Off,
         };
-        let rules = KVVec::new();
+        let (rules, devices) = (Rules::default(), Quota::new()?);
         let this = pin_init!(Self {
             boot,
             search_path,
+            devices,
             claims <- claims,
             acl <- new_mutex!(AllowList { enforcement, rules }),
         });

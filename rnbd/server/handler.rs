@@ -15,7 +15,7 @@ use crate::{
     },
     refused::Refused,
     server::Server,
-    session::Session,
+    session::{Asker, Session},
     trace,
 };
 use base::prelude::*;
@@ -33,8 +33,8 @@ pub(crate) struct Service {
 impl rtrs_server::Service for Service {
     fn open_session(&self, name: &[u8], queue_depth: usize) -> Result<Arc<dyn SessionHandler>> {
         let name = Name::new(name).ok_or(EINVAL)?;
-        let (exporter, dirs) = (self.server.exporter.clone(), self.dirs.clone());
-        let session = Session::new(exporter, dirs, name, queue_depth)?;
+        let (endings, dirs) = (self.server.endings.clone(), self.dirs.clone());
+        let session = Session::new(endings, dirs, name, queue_depth)?;
         let handler = Handler {
             server: self.server.clone(),
             session: session.clone(),
@@ -71,8 +71,7 @@ impl Handler {
             }),
             Kind::Close => self.answer(request, message, |&Close { device }| {
                 trace::close(&session.name, device);
-                session.unmapped(device);
-                Ok(())
+                session.unmapped(device, &self.asker(request))
             }),
             Kind::Attach | Kind::Leave | Kind::Check if !self.extended.load(Relaxed) => {
                 Err(self.refuse(Malformed::Kind))
@@ -82,14 +81,19 @@ impl Handler {
                 self.open(request, open, Some(*intent))
             }),
             Kind::Leave => self.answer(request, message, |Leave { name }| {
-                session.left(name, &mapping_of(&request.path().session_uuid(), name));
-                Ok(())
+                let mapping = mapping_of(&request.path().session_uuid(), name);
+                session.left(name, &mapping, &self.asker(request))
             }),
             Kind::Check => self.answer(request, message, |&Check { device }| session.check(device)),
             Kind::Io | Kind::SessionInfoReply | Kind::OpenReply => {
                 Err(self.refuse(Malformed::Kind))
             }
         }
+    }
+
+    fn asker(&self, request: &Request) -> Asker {
+        let (path, can_retry) = (request.path(), self.extended.load(Relaxed));
+        Asker { path, can_retry }
     }
 
     fn refuse(&self, malformed: Malformed) -> Error {
@@ -141,10 +145,16 @@ impl Handler {
         let (session, client) = (&self.session.name, client_of(request.peer()));
         let (name, mode) = (&open.name, open.mode.keyword());
         let mapping = mapping_of(&request.path().session_uuid(), name);
-        let result = self.session.open(open, mapping, intent);
+        let asker = Asker {
+            can_retry: intent.is_some(),
+            ..self.asker(request)
+        };
+        let result = self.session.open(open, mapping, intent, &asker);
         let barred = (result.as_ref().ok()).and_then(|reply| reply.bar.map(Refused::barred));
         match result.as_ref().err().or(barred.as_ref()) {
             None => base::info_limited!("{session}: {client} opened {name} {mode}\n"),
+            // The client asks again.
+            Some(refused) if matches!(refused.error, EINPROGRESS | ECONNABORTED) => (),
             Some(Refused { error, why, .. }) => base::err_limited!(
                 "{session}: {client} cannot open {name} {mode}: {} ({error:?})\n",
                 *why
@@ -164,7 +174,11 @@ impl SessionHandler for Handler {
             return request.abandon();
         }
         let result = self.admin(&request, message);
-        request.respond(result);
+        match result {
+            // Its link is down.
+            Err(ECONNABORTED) => request.abandon(),
+            _ => request.respond(result),
+        }
     }
 
     fn batch(&self, deliver: &mut dyn FnMut()) {

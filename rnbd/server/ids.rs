@@ -3,18 +3,19 @@
 //! The device ids that one client holds.
 
 use crate::{
+    endings::Reservation,
     export::{Export, ExportInfo},
     proto::name::Name,
-    quota::Charge,
     refused::Refused,
     table,
 };
 use base::prelude::*;
+use rtrs_server::Charge;
 
 pub(crate) struct Slot {
     /// Or why it was closed behind the client's back. The id then stays taken, so that I/O with it
     /// fails and does not reach another device.
-    pub(crate) export: Result<KBox<Export>>,
+    pub(crate) export: Result<(KBox<Export>, Reservation)>,
     /// Tells this use of the id from a later one, also once the export is closed.
     pub(crate) info: Arc<ExportInfo>,
     _charge: Charge,
@@ -41,7 +42,7 @@ impl Ids {
 
     pub(crate) fn export(&mut self, id: u32) -> Option<&mut Export> {
         let slot = self.slots.get_mut(id as usize)?.as_mut()?;
-        slot.export.as_deref_mut().ok()
+        Some(&mut slot.export.as_mut().ok()?.0)
     }
 
     pub(crate) fn named(&mut self, name: &Name) -> Option<&mut Export> {
@@ -66,9 +67,10 @@ impl Ids {
     pub(crate) fn insert(&mut self, export: Export, charge: Charge) -> Result<&mut Export> {
         let (info, export) = (export.info.clone(), KBox::new(export, GFP_KERNEL)?);
         let (id, slot) = (info.id, self.slots.get_mut(info.id as usize).ok_or(EINVAL)?);
+        let ending = Reservation::new(GFP_KERNEL)?;
         (self.by_name).try_create_and_insert(info.name.clone(), id, GFP_KERNEL)?;
         *slot = Some(Slot {
-            export: Ok(export),
+            export: Ok((export, ending)),
             info,
             _charge: charge,
         });
@@ -76,7 +78,7 @@ impl Ids {
     }
 
     /// Takes the export of `id` out, and keeps the id taken with `why`.
-    pub(crate) fn take(&mut self, id: u32, why: Error) -> Option<KBox<Export>> {
+    pub(crate) fn take(&mut self, id: u32, why: Error) -> Option<(KBox<Export>, Reservation)> {
         let slot = self.slots.get_mut(id as usize)?.as_mut()?;
         slot.export.as_ref().ok()?;
         self.by_name.remove(&slot.info.name);

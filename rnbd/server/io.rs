@@ -9,29 +9,76 @@ use crate::{
         name::Name,
         wire::Malformed,
     },
-    table::Table,
+    table::{filled, Table},
     trace,
 };
 use base::prelude::*;
-use block::{
-    bio::{Claim, Completion, Pool},
-    device::BlockDevice,
-};
-use rtrs_server::{Direction, Request};
+use block::bio::{Claim, Completion, Pool, Submitter};
+use rtrs_server::{Direction, Request, MAX_LANES};
+
+/// What is known of an export's I/O, also once the export is closed.
+pub(crate) struct Flight {
+    /// The export's targets. Each lasts until it has been replaced and all its I/O has ended.
+    targets: Atomic<usize>,
+    /// Whether one of them takes I/O.
+    published: Atomic<bool>,
+    /// Set before the first write.
+    pub(crate) written: Atomic<bool>,
+    /// The client asks to reopen it, and has started no write since that was first waited for.
+    pub(crate) reopening: Atomic<bool>,
+    /// Rung when a target ends.
+    bell: Arc<Bell>,
+}
+
+impl Flight {
+    pub(crate) fn new(bell: Arc<Bell>) -> Result<Arc<Self>> {
+        let this = Self {
+            targets: Atomic::new(0),
+            published: Atomic::new(false),
+            written: Atomic::new(false),
+            reopening: Atomic::new(false),
+            bell,
+        };
+        Ok(Arc::new(this, GFP_KERNEL)?)
+    }
+
+    /// Whether the I/O has ended of every target but the present one.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.targets.load(Acquire) == usize::from(self.published.load(Acquire))
+    }
+}
 
 /// What I/O to one device id may do. To change it is to replace it.
 pub(crate) struct Target {
-    pub(crate) device: Arc<BlockDevice>,
-    pub(crate) writable: bool,
+    writable: bool,
     /// The client sends no flushes.
-    pub(crate) write_through: bool,
-    /// Set before the first write.
-    pub(crate) written: Arc<Atomic<bool>>,
+    write_through: bool,
+    flight: Arc<Flight>,
+}
+
+impl Target {
+    pub(crate) fn new(writable: bool, write_through: bool, flight: Arc<Flight>) -> Self {
+        flight.targets.fetch_add(1, Full);
+        Self {
+            writable,
+            write_through,
+            flight,
+        }
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        self.flight.targets.fetch_sub(1, Full);
+        self.flight.bell.ring();
+    }
 }
 
 struct Responder(Request);
 
 impl Completion for Responder {
+    type Target = Target;
+
     #[inline]
     fn done(self, result: Result) {
         self.0.respond(result);
@@ -50,9 +97,10 @@ enum Refusal {
 }
 
 pub(crate) struct Dispatcher {
-    targets: Table<Target>,
-    /// One for each request id.
-    bios: Pool<Responder>,
+    targets: Table<Arc<Submitter<Target>>>,
+    /// For each lane, a bio for each request id. A lost link's stuck requests keep theirs.
+    bios: KVec<SetOnce<Pool<Responder>>>,
+    queue_depth: usize,
     /// The protocol version that was agreed on.
     pub(crate) version: Atomic<u32>,
 }
@@ -61,31 +109,43 @@ impl Dispatcher {
     pub(crate) fn new(queue_depth: usize) -> Result<Self> {
         Ok(Self {
             targets: Table::new()?,
-            bios: Pool::new(queue_depth)?,
+            bios: filled(MAX_LANES, SetOnce::new)?,
+            queue_depth,
             version: Atomic::new(0),
         })
     }
 
+    /// Gets ready for the requests of a link.
+    pub(crate) fn open_lane(&self, lane: usize) -> Result {
+        let bios = self.bios.get(lane).ok_or(EINVAL)?;
+        if bios.as_ref().is_none() {
+            bios.populate(Pool::new(self.queue_depth)?);
+        }
+        Ok(())
+    }
+
     /// Sends I/O for `id` to `target`. I/O that has started is not waited for.
-    pub(crate) fn set(&self, id: u32, target: Target) -> Result {
-        let target = KBox::new(target, GFP_KERNEL)?;
-        self.targets.get_or_grow(id)?.replace(Some(target));
+    pub(crate) fn set(&self, id: u32, target: Arc<Submitter<Target>>) -> Result {
+        let (place, target) = (
+            self.targets.get_or_grow(id)?,
+            KBox::new(target, GFP_KERNEL)?,
+        );
+        target.data().flight.published.store(true, Release);
+        place.replace(Some(target));
         Ok(())
     }
 
     /// Refuses I/O for `id`. I/O that has started is not waited for.
     pub(crate) fn clear(&self, id: u32) {
-        if let Some(target) = self.targets.get(id) {
-            target.replace(None);
+        if let Some(target) = self.targets.get(id).and_then(|place| place.replace(None)) {
+            target.data().flight.published.store(false, Release);
         }
     }
 
-    /// Waits for the I/O to `device` that has started.
-    ///
-    /// An I/O claims its bio while it still reads its target, so after [`Self::set`] or
-    /// [`Self::clear`] this covers all that the old target let through.
-    pub(crate) fn drain(&self, device: &BlockDevice) {
-        self.bios.wait_for(device);
+    /// The age of the oldest I/O of the submitters that have that `owner`, or zero.
+    pub(crate) fn oldest_ms(&self, owner: usize) -> u64 {
+        let pools = self.bios.iter().filter_map(SetOnce::as_ref);
+        pools.map(|bios| bios.oldest_ms(owner)).max().unwrap_or(0)
     }
 
     /// Carries out an I/O message.
@@ -119,15 +179,19 @@ impl Dispatcher {
             if request.is_barred() {
                 return Err(Refusal::Barred);
             }
-            let target = target.ok_or(Refusal::NotOpen)?;
+            let submitter = target.ok_or(Refusal::NotOpen)?;
+            let target = submitter.data();
             if is_write && !target.writable {
                 return Err(Refusal::ReadOnly);
             }
             // Reading first keeps the cache line shared between CPUs.
-            if is_write && !target.written.load(Relaxed) {
-                target.written.store(true, Relaxed);
+            let flight = &*target.flight;
+            if is_write && (!flight.written.load(Relaxed) || flight.reopening.load(Relaxed)) {
+                flight.written.store(true, Relaxed);
+                flight.reopening.store(false, Relaxed);
             }
-            let claim = self.bios.claim(request.id(), &target.device);
+            let bios = self.bios.get(request.lane()).and_then(SetOnce::as_ref);
+            let claim = bios.and_then(|bios| bios.claim(request.id(), submitter));
             Ok((claim.ok_or(Refusal::IdInUse)?, io, target.write_through))
         })
     }

@@ -5,8 +5,12 @@
 use crate::{
     backing::BackingDevice,
     claims::CloseReason,
+    endings::{Notice, Of},
     export::{self, Export, ExportInfo},
     ids::Ids,
+    io::Flight,
+    params,
+    paths::Lacking,
     proto::{
         attach::{AttachReply, Intent},
         digest::Digest,
@@ -14,12 +18,12 @@ use crate::{
         message::{Open, OpenReply},
         record::{ClaimState, OpenReason, Writer, MAX_ADDRESSES},
     },
-    quota::Charge,
     refused::Refused,
-    session::Session,
+    session::{Asker, Session},
     sysfs::EXPORT,
 };
 use base::prelude::*;
+use rtrs_server::Charge;
 
 impl Session {
     /// Opens a device, or opens it again. With an `intent`, a bar is an answer and not an error.
@@ -28,42 +32,91 @@ impl Session {
         open: &Open,
         mapping: Digest,
         intent: Option<Intent>,
+        asker: &Asker,
     ) -> Result<AttachReply, Refused> {
         let returning = self.paths.lock().returning;
         let reason = intent.map_or(OpenReason::Plain { returning }, OpenReason::Stated);
-        let mut backing = None;
+        let mut found: Option<BackingDevice> = None;
         loop {
             // The rights are read under this lock, so a change of the list cannot miss the export.
-            let mut ids = self.ids.lock();
+            let mut ids = self.ids_for(asker)?;
             self.authorize(open)?;
-            if let Some(export) = ids.named(&open.name) {
-                let id = export.info.id;
-                if !export.backing.device.is_present() {
-                    self.close(&mut ids, id, CloseReason::Away, ENODEV);
-                } else if export.info.opened_as == open.mode {
-                    return self.reopen(&mut ids, id, reason);
+            // Whatever any session has stopped on the device must be over first.
+            let device = match (ids.named(&open.name), found.take()) {
+                (Some(export), other) => {
+                    let (id, device) = (export.info.id, Of::Device(export.backing.marks.instance));
+                    if !export.backing.device.is_present() {
+                        self.close(&mut ids, id, CloseReason::Away, ENODEV);
+                    } else if export.info.opened_as == open.mode {
+                        self.begin_reopen(export)?;
+                        if !self.endings.any(device) {
+                            return self.reopen(&mut ids, id, reason);
+                        }
+                    } else if other.is_some() {
+                        self.close(&mut ids, id, CloseReason::Unmapped, ENOTCONN);
+                    } else {
+                        drop(ids);
+                        found = Some(self.find(open, reason)?);
+                        continue;
+                    }
+                    found = other;
+                    device
                 }
-            }
-            match backing {
-                Some(backing) => return self.open_anew(&mut ids, open, mapping, backing, reason),
-                None => drop(ids),
-            }
-            // This reads sysfs. Stores there take `ids`, so lockdep forbids it under that lock.
-            let writable = open.mode.writes();
-            backing = Some(self.exporter.find(&self.name, &open.name, writable)?);
+                (None, Some(backing)) => {
+                    let device = Of::Device(backing.marks.instance);
+                    if !self.endings.any(device) {
+                        let charge = self.charge(asker)?;
+                        return self.open_anew(&mut ids, open, mapping, (backing, charge), reason);
+                    }
+                    found = Some(backing);
+                    device
+                }
+                (None, None) => {
+                    drop(ids);
+                    found = Some(self.find(open, reason)?);
+                    continue;
+                }
+            };
+            drop(ids);
+            self.wait(device, asker)?;
         }
+    }
+
+    /// This reads sysfs. Stores there take `ids`, so lockdep forbids it under that lock.
+    fn find(&self, open: &Open, reason: OpenReason) -> Result<BackingDevice, Refused> {
+        let backing = (self.exporter).find(&self.name, &open.name, open.mode.writes())?;
+        // A loop device before its set-up, or an array that is being assembled, is not another one.
+        match reason.may_be_reopen() && backing.device.sectors() == 0 {
+            true => Err(Refused::new(ENODEV, "the device is empty")),
+            false => Ok(backing),
+        }
+    }
+
+    fn charge(&self, asker: &Asker) -> Result<Charge, Refused> {
+        const FULL: &str = "the server has reached max_devices, or this client its share";
+
+        let mut charge = self.exporter.devices.account(asker.path.address());
+        let added = charge.add(1, 0, params::max_devices.get().into())?;
+        added.then_some(charge).ok_or(Refused::new(ENFILE, FULL))
+    }
+
+    /// The client has given up on its I/O, none of which may land after what it sends next. And a
+    /// flush that it gave up on may have been taken for done, as by jbd2.
+    fn begin_reopen(&self, export: &mut Export) -> Result<(), Refused> {
+        if export.info.opened_as.writes() && export.backing.device.is_read_only() {
+            return Err(Refused::new(EACCES, "the device is read-only"));
+        }
+        if !export.flight.reopening.xchg(true, Full) {
+            let renewed = self.renew(export, Notice::new(export, &self.paths), None);
+            renewed.inspect_err(|_| export.flight.reopening.store(false, Relaxed))?;
+        }
+        Ok(())
     }
 
     /// The client has lost every path, or wants back the right to write.
     fn reopen(&self, ids: &mut Ids, id: u32, reason: OpenReason) -> Result<AttachReply, Refused> {
         let export = ids.export(id).ok_or(EINVAL)?;
-        if export.info.opened_as.writes() && export.backing.device.is_read_only() {
-            return Err(Refused::new(EACCES, "the device is read-only"));
-        }
-        // It has given up on its I/O, none of which may land after what it sends next. And a flush
-        // that it gave up on may have been taken for done, as by jbd2.
-        self.dispatcher.drain(&export.backing.device);
-        self.flush(export);
+        export.flight.reopening.store(false, Relaxed);
         let was_demoted = export.info.demoted.load(Relaxed);
         let (reply, _) = self.enter(export, reason)?;
         if was_demoted && reply.bar.is_none() {
@@ -79,17 +132,9 @@ impl Session {
         ids: &mut Ids,
         open: &Open,
         mapping: Digest,
-        backing: BackingDevice,
+        (backing, charge): (BackingDevice, Charge),
         reason: OpenReason,
     ) -> Result<AttachReply, Refused> {
-        // A loop device before its set-up, or an array that is being assembled, is not another one.
-        if reason.may_be_reopen() && backing.device.sectors() == 0 {
-            return Err(Refused::new(ENODEV, "the device is empty"));
-        }
-        let charge = Charge::take()?;
-        if let Some(in_another_mode) = ids.named(&open.name).map(|export| export.info.id) {
-            self.close(ids, in_another_mode, CloseReason::Unmapped, ENOTCONN);
-        }
         let id = ids.next()?;
         let info = ExportInfo {
             name: open.name.clone(),
@@ -102,7 +147,8 @@ impl Session {
             info: Arc::new(info, GFP_KERNEL)?,
             claim: None,
             write_through: !backing.device.has_write_cache(),
-            written: Arc::new(Atomic::new(false), GFP_KERNEL)?,
+            flight: Flight::new(self.endings.bell.clone())?,
+            lacking: Lacking::default(),
             announced: Ok(()),
             dir: None,
             backing,
@@ -183,7 +229,7 @@ impl Session {
 
     /// Lets the I/O in that the export's mode allows, from the paths that have the right to it.
     fn start(&self, export: &mut Export) -> Result {
-        self.bar_paths(&export.info)?;
+        export.lacking = self.bar_paths(&export.info)?;
         export.announced = Ok(());
         export.publish(&self.dispatcher)
     }

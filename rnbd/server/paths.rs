@@ -18,6 +18,18 @@ use rtrs_server::{Address, Path};
 /// Twice the paths that a session can have at once.
 const MAX_SEEN: usize = 256;
 
+/// Which of the addresses that a session has had lack some right.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Lacking([u128; MAX_SEEN / 128]);
+
+impl Lacking {
+    /// Becomes `now`, and returns whether some address has lost the right since.
+    pub(crate) fn update(&mut self, now: Self) -> bool {
+        let before = core::mem::replace(self, now);
+        (now.0.iter().zip(before.0)).any(|(now, before)| now & !before != 0)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Paths {
     /// The first path has told that the client had the session before, with this server or another.
@@ -27,6 +39,8 @@ pub(crate) struct Paths {
     last: Option<Clients>,
     /// Every address that a path has had. Its I/O can outlast the path.
     seen: KVec<Clients>,
+    /// How many there have been. The latest takes the place of the oldest.
+    sightings: usize,
     /// What each open device takes.
     needs: RBTree<Name, Right>,
 }
@@ -46,10 +60,11 @@ impl Paths {
             self.returning = path.is_reconnect();
         }
         if !self.seen.contains(&client) {
-            if self.seen.len() == MAX_SEEN {
-                self.seen.remove(0)?;
+            match self.seen.get_mut(self.sightings % MAX_SEEN) {
+                Some(oldest) => *oldest = client,
+                None => self.seen.push(client, GFP_KERNEL)?,
             }
-            self.seen.push(client, GFP_KERNEL)?;
+            self.sightings += 1;
         }
         Ok(self.all.push(path, GFP_KERNEL)?)
     }
@@ -76,23 +91,38 @@ impl Paths {
     }
 
     /// Notes that the device called `name` takes `needed`, and bars the paths without that right.
-    ///
-    /// Returns whether the session has ever had such a path, whose I/O may still be under way.
-    pub(crate) fn require(&mut self, name: &Name, needed: Right, acl: &AllowList) -> Result<bool> {
+    pub(crate) fn require(&mut self, name: &Name, needed: Right, acl: &AllowList) -> Result {
         if let Some(old) = self.needs.get_mut(name) {
             *old = needed;
         } else {
             (self.needs).try_create_and_insert(name.clone(), needed, GFP_KERNEL)?;
         }
-        let lacks = |client: &Clients| acl.right(client, name) < needed;
-        let mut any = self.seen.iter().any(lacks);
-        for path in &self.all {
-            if lacks(&client_of(path.address())) {
-                path.bar();
-                any = true;
+        let lacks = |path: &&Path| acl.right(&client_of(path.address()), name) < needed;
+        self.all.iter().filter(lacks).for_each(Path::bar);
+        Ok(())
+    }
+
+    /// The addresses without the right `needed` on `name`, whose I/O may still be under way.
+    pub(crate) fn lacking(&self, name: &Name, needed: Right, acl: &AllowList) -> Lacking {
+        let mut lacking = Lacking::default();
+        for (bits, clients) in lacking.0.iter_mut().zip(self.seen.chunks(128)) {
+            for (n, client) in clients.iter().enumerate() {
+                *bits |= u128::from(acl.right(client, name) < needed) << n;
             }
         }
-        Ok(any)
+        lacking
+    }
+
+    /// Whether one of those addresses is among `clients`.
+    pub(crate) fn lacks(
+        &self,
+        clients: &Clients,
+        name: &Name,
+        needed: Right,
+        acl: &AllowList,
+    ) -> bool {
+        (self.seen.iter())
+            .any(|client| clients.contains(client) && acl.right(client, name) < needed)
     }
 
     /// The device called `name` is no longer open.

@@ -2,9 +2,9 @@
 
 //! The RNBD server: block devices for remote clients.
 //!
-//! Locks are taken in this order: `Server::staged`, a session's `ids`, the claims or that session's
-//! `paths`, `Exporter::acl`. Nothing is taken under `Server::sessions` or the lock of `DeviceDirs`.
-//! I/O takes none of them.
+//! Locks are taken in this order: `Server::staged`, a session's `ids`, the claims or the endings, a
+//! session's `paths`, `Exporter::acl`. Nothing is taken under `Server::sessions`, a quota's lock or
+//! that of `DeviceDirs`. I/O takes none of them, and none is held while waiting for an export.
 
 #![deny(unsafe_code)]
 
@@ -18,6 +18,8 @@ mod backing;
 mod claims;
 mod claims_file;
 mod dirs;
+mod ending;
+mod endings;
 mod export;
 mod exporter;
 mod handler;
@@ -28,7 +30,6 @@ mod paths;
 #[allow(dead_code, unreachable_pub, reason = "shared with the client")]
 #[path = "../proto/mod.rs"]
 mod proto;
-mod quota;
 mod refused;
 mod server;
 mod session;
@@ -39,6 +40,7 @@ mod trace;
 mod watch;
 
 use dirs::DeviceDirs;
+use endings::Closer;
 use handler::Service;
 use server::Server;
 use watch::Watch;
@@ -94,6 +96,7 @@ base::module! {
 struct RnbdServer {
     _listener: rtrs_server::Server,
     _watch: Watch,
+    _closer: Closer,
     _ctl: Ctl,
 }
 
@@ -115,11 +118,13 @@ impl Module for RnbdServer {
         let dirs = DeviceDirs::new(ctl.dir.empty_child(b"devices")?)?;
         // The devices that are there are held again by the time that the load returns.
         server.rescan()?;
+        let closer = Closer::start(server.endings.clone())?;
         let watch = Watch::start(server.clone())?;
         let service = Arc::new(Service { server, dirs }, GFP_KERNEL)?;
         Ok(Self {
             _listener: rtrs_server::Server::listen(params::port_nr.get(), service)?,
             _watch: watch,
+            _closer: closer,
             _ctl: ctl,
         })
     }

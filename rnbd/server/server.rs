@@ -3,7 +3,8 @@
 //! The sessions, and the changes of the allow-list that all of them must obey.
 
 use crate::{
-    acl::{AllowList, Enforcement},
+    acl::{AllowList, Enforcement, Rules},
+    endings::{Endings, Of},
     exporter::Exporter,
     proto::{
         allow::{Right, Rule, Subject},
@@ -17,10 +18,11 @@ use base::prelude::*;
 #[pin_data]
 pub(crate) struct Server {
     pub(crate) exporter: Arc<Exporter>,
+    pub(crate) endings: Arc<Endings>,
     /// The list that `load_rules` has been given so far. The lock is also held from any change of
-    /// the allow-list until every session obeys it.
+    /// the allow-list until every session obeys it, but not while its old I/O is waited for.
     #[pin]
-    staged: Mutex<Option<KVVec<Rule>>>,
+    staged: Mutex<Option<Rules>>,
     /// By address, since a name can be reused while its old session closes.
     #[pin]
     sessions: Mutex<RBTree<usize, Arc<Session>>>,
@@ -37,8 +39,10 @@ pub(crate) enum Loading<'a> {
 
 impl Server {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        let this = try_pin_init!(Self {
-            exporter: Exporter::new()?,
+        let endings = Endings::new()?;
+        let this = pin_init!(Self {
+            exporter: endings.exporter.clone(),
+            endings,
             staged <- new_mutex!(None),
             sessions <- new_mutex!(RBTree::new()),
         });
@@ -67,47 +71,47 @@ impl Server {
         Ok(())
     }
 
-    pub(crate) fn set_enforcement(&self, enforcement: Enforcement) {
+    pub(crate) fn set_enforcement(&self, enforcement: Enforcement) -> Result {
         let changing = self.staged.lock();
         self.exporter.acl.lock().enforcement = enforcement;
-        self.enforce(&changing, None, true);
+        self.endings.wait(self.enforce(changing, None, true))
     }
 
     /// Adds or changes a rule, and switches the list on if it is off.
     pub(crate) fn allow(&self, rule: &Rule) -> Result {
         let changing = self.staged.lock();
         let mut acl = self.exporter.acl.lock();
-        acl.allow(rule)?;
+        acl.rules.set(rule)?;
         let was = acl.enforcement;
         if was == Enforcement::Off {
             acl.enforcement = Enforcement::On;
         }
         drop(acl);
-        match was {
-            Enforcement::Off => self.enforce(&changing, None, true),
+        let stopped = match was {
+            Enforcement::Off => self.enforce(changing, None, true),
             // A later rule may yet give an absent writer its right.
             Enforcement::Pending => {
-                self.enforce(&changing, Some(&rule.subject), rule.right == Right::None)
+                self.enforce(changing, Some(&rule.subject), rule.right == Right::None)
             }
-            Enforcement::On => self.enforce(&changing, Some(&rule.subject), true),
-        }
-        Ok(())
+            Enforcement::On => self.enforce(changing, Some(&rule.subject), true),
+        };
+        self.endings.wait(stopped)
     }
 
     /// Takes one step towards a whole new list. `EINVAL` if none has been begun.
     pub(crate) fn load(&self, step: Loading<'_>) -> Result {
         let mut staged = self.staged.lock();
         match (step, staged.take()) {
-            (Loading::Begin, _) => *staged = Some(KVVec::new()),
+            (Loading::Begin, _) => *staged = Some(Rules::default()),
             (Loading::Abandon, _) => {}
             (Loading::Add(rule), Some(mut rules)) => {
-                rules.push(rule.clone(), GFP_KERNEL)?;
+                rules.push(rule)?;
                 *staged = Some(rules);
             }
             (Loading::Commit, Some(rules)) => {
                 let enforcement = Enforcement::On;
                 *self.exporter.acl.lock() = AllowList { enforcement, rules };
-                self.enforce(&staged, None, true);
+                self.endings.wait(self.enforce(staged, None, true))?;
             }
             (Loading::Add(_) | Loading::Commit, None) => {
                 base::err_limited!("load_rules: no list has been begun\n");
@@ -120,15 +124,17 @@ impl Server {
     /// Removes a rule. Success means that its clients have stopped writing its device.
     pub(crate) fn revoke(&self, subject: &Subject) -> Result {
         let (changing, acl) = (self.staged.lock(), &self.exporter.acl);
-        acl.lock().revoke(subject)?;
-        self.enforce(&changing, Some(subject), true);
+        acl.lock().rules.remove(subject)?;
+        self.endings
+            .wait(self.enforce(changing, Some(subject), true))?;
 
         if acl.lock().enforcement == Enforcement::Off {
             pr_warn!("revoke: the rule is gone, but access_control is off\n");
             return Err(EBUSY);
         }
         // Look-ups can be slow, so opens are not kept waiting for the allow-list meanwhile.
-        for rule in (0..).map_while(|index| acl.lock().rules.get(index).cloned()) {
+        let first_from = |place| acl.lock().rules.first_from(place).cloned();
+        for (_, rule) in core::iter::successors(first_from(0), |(at, _)| first_from(at + 1)) {
             if rule.right == Right::Write
                 && rule.subject.clients.overlaps(&subject.clients)
                 && self.exporter.may_be_same(&rule.subject, subject)
@@ -140,15 +146,16 @@ impl Server {
         Ok(())
     }
 
-    /// Makes a change about `subject`, or about everything, hold for the sessions.
+    /// Makes a change about `subject`, or about everything, hold for the sessions, and returns the
+    /// I/O that must end for it to hold for the devices.
     ///
     /// With `absent_too`, it ends the claims of absent writers that have lost their right.
     fn enforce(
         &self,
-        _changing: &MutexGuard<'_, Option<KVVec<Rule>>>,
+        _changing: MutexGuard<'_, Option<Rules>>,
         subject: Option<&Subject>,
         absent_too: bool,
-    ) {
+    ) -> Of {
         let covers = |name: &Name| subject.is_none_or(|subject| subject.covers(name));
         self.each_session(|session| session.enforce(covers));
         let acl = &self.exporter.acl;
@@ -164,6 +171,7 @@ impl Server {
         if absent_too {
             self.exporter.claims.end_claims(is_revoked);
         }
+        self.endings.note_change(subject)
     }
 
     fn each_session(&self, mut f: impl FnMut(&Session)) {

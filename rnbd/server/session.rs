@@ -6,51 +6,60 @@ use crate::{
     acl::{AllowList, Enforcement},
     claims::CloseReason,
     dirs::DeviceDirs,
+    ending::Ending,
+    endings::{Endings, Notice, Of, Reservation},
     export::{Export, ExportInfo},
     exporter::Exporter,
     ids::Ids,
     io::Dispatcher,
-    paths::Paths,
+    paths::{Lacking, Paths},
     proto::{allow::Right, digest::Digest, message::Open, name::Name, record::MAX_ADDRESSES},
     refused::Refused,
 };
 use base::prelude::*;
 use rtrs_server::{Address, Path};
 
+/// Who has sent an admin message.
+pub(crate) struct Asker {
+    pub(crate) path: Path,
+    /// It has the extension, and so understands `EINPROGRESS`.
+    pub(crate) can_retry: bool,
+}
+
 #[pin_data]
 pub(crate) struct Session {
     pub(crate) name: Name,
     pub(crate) exporter: Arc<Exporter>,
+    pub(crate) endings: Arc<Endings>,
     pub(crate) dirs: Arc<DeviceDirs>,
     pub(crate) dispatcher: Dispatcher,
     /// The allow-list has denied it something since it was last told to look.
     denied: Atomic<bool>,
     /// A path has come whose address the records may lack.
     new_path: Atomic<bool>,
-    /// Never taken for I/O, but held while waiting for some.
+    /// Never taken for I/O, and never held while waiting for a device.
     #[pin]
     pub(crate) ids: Mutex<Ids>,
-    /// Never held while waiting, so that a stuck device keeps no path from connecting.
-    #[pin]
-    pub(crate) paths: Mutex<Paths>,
+    pub(crate) paths: Arc<Mutex<Paths>>,
 }
 
 impl Session {
     pub(crate) fn new(
-        exporter: Arc<Exporter>,
+        endings: Arc<Endings>,
         dirs: Arc<DeviceDirs>,
         name: Name,
         queue_depth: usize,
     ) -> Result<Arc<Self>> {
         let this = try_pin_init!(Self {
             name,
-            exporter,
+            exporter: endings.exporter.clone(),
+            endings,
             dirs,
             dispatcher: Dispatcher::new(queue_depth)?,
             denied: Atomic::new(false),
             new_path: Atomic::new(false),
             ids <- new_mutex!(Ids::default()),
-            paths <- new_mutex!(Paths::default()),
+            paths: Arc::pin_init(new_mutex!(Paths::default()), GFP_KERNEL)?,
         });
         Arc::pin_init(this, GFP_KERNEL)
     }
@@ -64,6 +73,7 @@ impl Session {
     }
 
     pub(crate) fn add_path(&self, path: Path) -> Result {
+        self.dispatcher.open_lane(path.lane())?;
         self.with_paths(|paths, acl| paths.add(path, acl))?;
         self.new_path.store(true, Relaxed);
         // It may have the right that the others lack.
@@ -89,48 +99,53 @@ impl Session {
         })
     }
 
-    /// Returns whether I/O without the right may be under way.
-    pub(crate) fn bar_paths(&self, info: &ExportInfo) -> Result<bool> {
+    /// Closes the paths without the right to the export's mode, and returns who lacks it.
+    pub(crate) fn bar_paths(&self, info: &ExportInfo) -> Result<Lacking> {
         let needed = Right::needed_for(info.mode());
-        self.with_paths(|paths, acl| paths.require(&info.name, needed, acl))
+        self.with_paths(|paths, acl| {
+            paths.require(&info.name, needed, acl)?;
+            Ok(paths.lacking(&info.name, needed, acl))
+        })
     }
 
-    pub(crate) fn flush(&self, export: &Export) {
-        if let (Err(error), Some(key)) = (export.flush(), &export.claim) {
-            let name = &export.info.name;
-            base::err_limited!("{}: cannot flush {name}: {error:?}\n", self.name);
-            self.exporter.claims.flush_failed(key);
-        }
+    /// Has the I/O path see `export` as it now is, and ends the I/O that saw it as in `before`.
+    pub(crate) fn renew(
+        &self,
+        export: &mut Export,
+        before: Notice,
+        how: Option<CloseReason>,
+    ) -> Result {
+        let place = Reservation::new(GFP_KERNEL)?;
+        export.publish(&self.dispatcher)?;
+        (self.endings).add(place, before, Ending::new(&self.name, export, how));
+        Ok(())
     }
 
-    /// Waits for the export's I/O, which can start no more writes, and then ends it as a writer.
-    fn stop_writing(&self, export: &mut Export, how: CloseReason) {
-        self.dispatcher.drain(&export.backing.device);
-        self.flush(export);
-        if let Some(key) = export.claim.take() {
-            let (mapping, device) = (&export.info.mapping, &export.backing.device);
-            self.exporter.claims.detach(&key, mapping, device, how);
-        }
+    /// Locks the ids for a client's message, unless that has been overtaken by the loss of its link.
+    pub(crate) fn ids_for(&self, asker: &Asker) -> Result<MutexGuard<'_, Ids>> {
+        let ids = self.ids.lock();
+        asker.path.is_up().then_some(ids).ok_or(ECONNABORTED)
+    }
+
+    pub(crate) fn wait(&self, of: Of, asker: &Asker) -> Result {
+        (self.endings).wait_for_client(of, &asker.path, asker.can_retry)
     }
 
     /// Closes `id`, and keeps it taken. A client that asks is told `why`.
+    ///
+    /// No more I/O starts, but the rest is left to the [`Endings`].
     pub(crate) fn close(&self, ids: &mut Ids, id: u32, how: CloseReason, why: Error) {
         // To a client, ENOMEM means that its question has failed, and it would only ask again.
         let why = if why == ENOMEM { ENOBUFS } else { why };
-        let Some(mut export) = ids.take(id, why) else {
+        let Some((mut export, place)) = ids.take(id, why) else {
             return;
         };
         self.dispatcher.clear(id);
         self.paths.lock().waive(&export.info.name);
-        let was_writer = export.claim.is_some();
-        self.stop_writing(&mut export, how);
-        if how == CloseReason::Unmapped && !was_writer {
-            // A plain client gives up a claim without its id by opening the device `ro`.
-            (self.exporter.claims).forget(&export.backing, &export.info.mapping);
-        }
-        if export.dir.is_some() {
-            base::info_limited!("{}: closed {}\n", self.name, export.info.name);
-        }
+        let notice = Notice::new(&export, &self.paths);
+        let mut ending = Ending::new(&self.name, &mut export, Some(how));
+        ending.closed = Some(export);
+        self.endings.add(place, notice, ending);
     }
 
     pub(crate) fn close_and_free(&self, ids: &mut Ids, id: u32, how: CloseReason) {
@@ -139,34 +154,58 @@ impl Session {
     }
 
     /// The client has unmapped the disk that had `id`.
-    pub(crate) fn unmapped(&self, id: u32) {
-        let mut ids = self.ids.lock();
+    pub(crate) fn unmapped(&self, id: u32, asker: &Asker) -> Result {
+        let mut ids = self.ids_for(asker)?;
         let Some(slot) = ids.slot(id) else {
-            return;
+            return Ok(());
         };
-        let (info, is_open) = (slot.info.clone(), slot.export.is_ok());
-        if !is_open && ids.named(&info.name).is_none() {
-            self.exporter.claims.forget_anywhere(&info.mapping);
+        let (info, was_open) = (slot.info.clone(), slot.export.is_ok());
+        self.close(&mut ids, id, CloseReason::Unmapped, ENOTCONN);
+        drop(ids);
+        let waited = self.wait(Of::Mapping(info.mapping), asker);
+        // A message that gets no answer is sent again, and must not find another device there.
+        let mut ids = self.ids.lock();
+        let is_same = ids
+            .slot(id)
+            .is_some_and(|slot| Arc::ptr_eq(&slot.info, &info));
+        if is_same && waited != Err(ECONNABORTED) {
+            ids.free(id);
         }
-        self.close_and_free(&mut ids, id, CloseReason::Unmapped);
+        drop(ids);
+        waited?;
+        match was_open {
+            true => Ok(()),
+            false => self.forget(&info.name, &info.mapping, asker),
+        }
     }
 
     /// The client has unmapped its disk of the device called `name`, and has no id for it.
-    pub(crate) fn left(&self, name: &Name, mapping: &Digest) {
-        let mut ids = self.ids.lock();
+    pub(crate) fn left(&self, name: &Name, mapping: &Digest, asker: &Asker) -> Result {
+        let mut ids = self.ids_for(asker)?;
         for id in ids.all() {
             if ids.slot(id).is_some_and(|slot| slot.info.name == *name) {
                 self.close_and_free(&mut ids, id, CloseReason::Unmapped);
             }
         }
-        self.exporter.claims.forget_anywhere(mapping);
+        drop(ids);
+        self.wait(Of::Mapping(*mapping), asker)?;
+        self.forget(name, mapping, asker)
+    }
+
+    /// Takes a mapping whose I/O has ended off the record, unless it has its device open again.
+    fn forget(&self, name: &Name, mapping: &Digest, asker: &Asker) -> Result {
+        let mut ids = self.ids_for(asker)?;
+        if ids.named(name).is_none() {
+            self.exporter.claims.forget_anywhere(mapping);
+        }
+        Ok(())
     }
 
     /// Says whether `id` is open as the client asked for it.
     pub(crate) fn check(&self, id: u32) -> Result {
         let mut ids = self.ids.lock();
         let export = &ids.slot(id).ok_or(ENOTCONN)?.export;
-        let result = export.as_ref().map_err(|why| *why)?.condition();
+        let result = export.as_ref().map_err(|why| *why)?.0.condition();
         if let Some(export) = ids.export(id).filter(|_| result == Err(EROFS)) {
             // It must hear when a rule or the device gives the right back, however soon.
             self.denied.store(true, Relaxed);
@@ -175,13 +214,15 @@ impl Session {
         result
     }
 
-    /// Closes the export of `info` at an admin's word.
-    pub(crate) fn force_close(&self, info: &ExportInfo) {
+    /// Closes the export of `info` at an admin's word, and waits for its I/O.
+    pub(crate) fn force_close(&self, info: &ExportInfo) -> Result {
         let mut ids = self.ids.lock();
         if (ids.slot(info.id)).is_some_and(|slot| core::ptr::eq(&*slot.info, info)) {
             self.close(&mut ids, info.id, CloseReason::Ended, ENOTCONN);
             self.paths.lock().notify();
         }
+        drop(ids);
+        self.endings.wait(Of::Mapping(info.mapping))
     }
 
     /// Holds the exports whose name is `affected` to the present allow-list.
@@ -212,7 +253,7 @@ impl Session {
         }
     }
 
-    /// Takes from `export` what the list no longer allows, and waits for the I/O that had it.
+    /// Takes from `export` what the list no longer allows, and ends the I/O that had it.
     ///
     /// Returns whether it has become read-only. After an error it must be closed.
     fn restrict(&self, export: &mut Export) -> Result<bool> {
@@ -222,17 +263,19 @@ impl Session {
             Right::Read => info.mode().writes(),
             Right::Write => false,
         };
-        if demote {
-            info.demoted.store(true, Relaxed);
-        }
-        if self.bar_paths(&info)? || demote {
-            export.publish(&self.dispatcher)?;
-            self.dispatcher.drain(&export.backing.device);
-        }
-        if demote {
-            self.stop_writing(export, CloseReason::Ended);
-        }
-        Ok(demote)
+        let before = Notice::new(export, &self.paths);
+        let renew = |export: &mut Export| {
+            let mut lacking = export.lacking;
+            if lacking.update(self.bar_paths(&info)?) || demote {
+                self.renew(export, before, demote.then_some(CloseReason::Ended))?;
+            }
+            export.lacking = lacking;
+            Ok(demote)
+        };
+        let was_demoted = info.demoted.load(Relaxed);
+        info.demoted.store(was_demoted || demote, Relaxed);
+        // The close must know what its I/O was let in with.
+        renew(export).inspect_err(|_| info.demoted.store(was_demoted, Relaxed))
     }
 
     /// Catches up with the devices and the paths, unless the session is busy with some.

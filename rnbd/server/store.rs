@@ -16,6 +16,8 @@ use block::{device::Exclusive, fs::File};
 
 /// From this many records on, a new one replaces that of a device which has no writer.
 const ROOMY: usize = 4096;
+/// It is the oldest among this many, so that the choice costs the same however many there are.
+const CANDIDATES: usize = 64;
 
 /// A device's record, and what the server has of the device now.
 pub(crate) struct Entry {
@@ -149,14 +151,22 @@ impl RecordStore {
     fn add(&mut self, key: &Digest) -> Result {
         let mut entry = Entry::new(&self.draft, None)?;
         clear(&mut entry.record, self.draft.marks);
-        let idle = |(_, old): &(&Digest, &Entry)| old.record.writers().next().is_none();
-        let oldest = match self.len >= ROOMY {
-            true => (self.entries.iter().filter(idle)).min_by_key(|(_, old)| old.turn),
-            false => None,
+        // Keys are hashes, so those after the new one are as good a sample as any.
+        let after = |key: &Digest| Digest(u128::from_be_bytes(key.0).wrapping_add(1).to_be_bytes());
+        let next = |from: Digest| {
+            let cursor =
+                (self.entries.cursor_lower_bound(&from)).or_else(|| self.entries.cursor_front())?;
+            let key = *cursor.current().0;
+            Some((key, self.entries.get(&key)?))
         };
+        let sample = core::iter::successors(next(*key), |(key, _)| next(after(key)));
+        let oldest = (sample.take(if self.len >= ROOMY { CANDIDATES } else { 0 }))
+            .filter(|(_, old)| old.record.writers().next().is_none())
+            .min_by_key(|(_, old)| old.turn);
         entry.slot = oldest.and_then(|(_, old)| old.slot);
-        let oldest = oldest.map(|(key, _)| *key);
-        (self.entries).try_create_and_insert(*key, entry, GFP_KERNEL)?;
+        let oldest = oldest.map(|(key, _)| key);
+        self.entries
+            .try_create_and_insert(*key, entry, GFP_KERNEL)?;
         match oldest {
             Some(oldest) => drop(self.entries.remove(&oldest)),
             None => self.len += 1,

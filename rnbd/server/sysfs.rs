@@ -11,6 +11,7 @@ use crate::{
     proto::{
         allow::{BadRule, Rule, Subject},
         digest::Digest,
+        status::STALLED_MS,
         text,
     },
     server::{Loading, Server},
@@ -83,7 +84,7 @@ pub(crate) fn add_listings(ctl: &mut Dir, server: &Arc<Server>) -> Result {
     ctl.add_listing(c"claims", move |lines| of_claims.claims.list(lines))
 }
 
-pub(crate) static EXPORT: [Attr<(Arc<Session>, Arc<ExportInfo>)>; 4] = [
+pub(crate) static EXPORT: [Attr<(Arc<Session>, Arc<ExportInfo>)>; 5] = [
     Attr::ro(c"read_only", |(_, info), page| {
         writeln!(page, "{}", u8::from(!info.mode().writes()))
     }),
@@ -93,6 +94,10 @@ pub(crate) static EXPORT: [Attr<(Arc<Session>, Arc<ExportInfo>)>; 4] = [
     Attr::ro(c"mapping_path", |(_, info), page| {
         page.put(info.name.as_bytes())?;
         page.put(b"\n")
+    }),
+    Attr::ro(c"stalled_ms", |(session, info), page| {
+        let age = session.dispatcher.oldest_ms(info.owner());
+        writeln!(page, "{}", if age < STALLED_MS { 0 } else { age })
     }),
     Attr::rw_detached(
         c"force_close",
@@ -123,8 +128,7 @@ fn set_enforcement(server: &Server, input: &[u8]) -> Result {
             return Err(EINVAL);
         }
     };
-    without_io(|| server.set_enforcement(enforcement));
-    Ok(())
+    without_io(|| server.set_enforcement(enforcement))
 }
 
 fn show_rules(server: &Server, page: &mut Page<'_>) -> Result {
@@ -134,7 +138,7 @@ fn show_rules(server: &Server, page: &mut Page<'_>) -> Result {
         let line = CString::try_from_fmt(fmt!("{rule}\n"))?;
         bytes += line.to_bytes().len();
         if bytes > LISTING_BYTES {
-            return writeln!(page, "# and {} more", acl.rules.len() - shown);
+            return writeln!(page, "# and {} more", acl.rules.iter().count() - shown);
         }
         page.put(line.to_bytes())?;
     }
@@ -198,6 +202,5 @@ fn force_close((session, info): &(Arc<Session>, Arc<ExportInfo>), input: &[u8]) 
         base::err_limited!("force_close takes 1\n");
         return Err(EINVAL);
     }
-    without_io(|| session.force_close(info));
-    Ok(())
+    without_io(|| session.force_close(info))
 }

@@ -34,7 +34,7 @@ impl<T: Send + Sync> Table<T> {
     }
 }
 
-fn filled<T>(len: usize, make: fn() -> T) -> Result<KVec<T>> {
+pub(crate) fn filled<T>(len: usize, make: fn() -> T) -> Result<KVec<T>> {
     let mut items = KVec::with_capacity(len, GFP_KERNEL)?;
     for _ in 0..len {
         items.push_within_capacity(make())?;

@@ -2,12 +2,13 @@
 
 //! A request that is written to the server's chunk, and whose pages the adapter uses itself.
 
-use crate::request::{Envelope, Refusal, Step};
+use crate::request::{Class, Envelope, Refusal, Step};
 use base::{payload::Payload, prelude::*};
 use rdma::{Completion, DmaBuffer, DmaPayload, Handler, ProtectionDomain, Quiet, SendQueue};
 use rtrs::proto::{
     imm::Geometry,
     io::{Descriptor, Direction, Header, MAX_HEADER, MAX_MESSAGE},
+    mailbox::MAX_DATA,
 };
 
 pub(crate) const TRAILER_LEN: usize = MAX_MESSAGE + MAX_HEADER;
@@ -24,6 +25,8 @@ pub(crate) struct Chunk {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     ToPost,
+    /// Waits for its chunk, on no list.
+    Parked,
     Posted,
     /// Answered with this errno, but the payload is still open to the server.
     ToClose(u16),
@@ -77,9 +80,10 @@ impl ByChunk {
                 self.phase = Phase::Closing(errno);
                 return Ok(Step::Taken);
             }
-            Phase::Posted | Phase::Closing(_) => return Err(EINVAL),
+            Phase::Parked | Phase::Posted | Phase::Closing(_) => return Err(EINVAL),
         }
         let Some(remote) = chunk.remote else {
+            self.phase = Phase::Parked;
             return Ok(Step::NoChunk);
         };
         let data_len = chunk.data.payload_len().unwrap_or(0);
@@ -118,6 +122,34 @@ impl ByChunk {
         Ok(Step::Taken)
     }
 
+    /// The list for its first step.
+    #[inline]
+    pub(crate) fn class(chunk: &Chunk, direction: Direction) -> Class {
+        match direction == Direction::Write && chunk.data.payload_len() > Some(MAX_DATA) {
+            true => Class::Bulk,
+            false => Class::Light,
+        }
+    }
+
+    /// Returns whether it was waiting for its chunk, and must be queued again.
+    pub(crate) fn unpark(&mut self) -> bool {
+        let parked = self.phase == Phase::Parked;
+        if parked {
+            self.phase = Phase::ToPost;
+        }
+        parked
+    }
+
+    /// Whether it has not been sent, and is on a list.
+    pub(crate) fn is_queued(&self) -> bool {
+        self.phase == Phase::ToPost
+    }
+
+    /// The payload of an unanswered request, if no adapter can touch it.
+    pub(crate) fn withdraw(&mut self, chunk: &mut Chunk, queue: &SendQueue<'_>) -> Option<Payload> {
+        (self.empty.take()).or_else(|| chunk.data.unload_sent(queue))
+    }
+
     pub(crate) fn awaits_reply(&self) -> bool {
         self.phase == Phase::Posted
     }
@@ -153,7 +185,7 @@ impl ByChunk {
         quiet: &Quiet<'_>,
     ) -> Option<(Payload, Option<u16>)> {
         let errno = match self.phase {
-            Phase::ToPost | Phase::Posted => None,
+            Phase::ToPost | Phase::Parked | Phase::Posted => None,
             Phase::ToClose(errno) | Phase::Closing(errno) => Some(errno),
         };
         Some((self.empty.or_else(|| chunk.data.reclaim(quiet))?, errno))

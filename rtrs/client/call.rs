@@ -14,7 +14,7 @@ use base::{
 };
 use rtrs::proto::io::Direction;
 
-/// Outlives a caller that a signal has taken away.
+/// Outlives a caller that a fatal signal has taken away.
 struct Call {
     reply: Option<Arc<Pages>>,
     result: Arc<Promise<()>>,
@@ -48,7 +48,7 @@ impl Transport {
             GFP_KERNEL,
         )?;
         let request = Submission {
-            id: self.permits.take()?,
+            id: self.permits.take(|| self.selector.wake_owners())?,
             cid: 0,
             direction,
             message,

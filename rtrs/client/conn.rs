@@ -3,9 +3,13 @@
 //! One connection of a link: what it sends, and what it does with each completion.
 
 use crate::{
-    by_mail::Mailer, events::Notifier, link_state::LinkState, request::Step, slot::Answered,
+    by_mail::Mailer,
+    events::Notifier,
+    link_state::LinkState,
+    outbox::Outbox,
+    request::{Class, Outcome},
 };
-use base::{prelude::*, sync::raise};
+use base::prelude::*;
 use rdma::{Completion, DmaBuffer, Failure, Handler, QueuePair, Received, SendQueue, Span, Tag};
 use rtrs::{
     proto::{
@@ -14,7 +18,7 @@ use rtrs::{
         mailbox::{Notice, ReplyRecord, HEADER_LEN, UNIT},
         Violation,
     },
-    Cause, Fifo, Health, Signals, MAIL_TAG,
+    Cause, Health, Signals, MAIL_TAG, MARK_TAG,
 };
 
 const UNEXPECTED: Violation = Violation("unexpected message");
@@ -27,6 +31,8 @@ pub(crate) struct Conn {
     established: SetOnce<Established>,
     /// Requests were queued with `more`, and nobody has sent them yet.
     held: Atomic<bool>,
+    /// The ticks of the heartbeat since it was last shown to work.
+    pub(crate) silent: Atomic<u32>,
 }
 
 struct Established {
@@ -37,7 +43,7 @@ struct Established {
 
 /// What the send queue's lock protects.
 pub(crate) struct State {
-    signals: Signals,
+    pub(crate) signals: Signals,
     pub(crate) phase: Phase,
 }
 
@@ -48,14 +54,6 @@ pub(crate) enum Phase {
     Up(Outbox),
 }
 
-pub(crate) struct Outbox {
-    /// The ids that wait for their next step, each at most once.
-    waiting: Fifo<u16>,
-    /// Extension: a fence that waits to be sent.
-    pub(crate) fence: Option<DmaBuffer>,
-    mailer: Option<Mailer>,
-}
-
 impl Conn {
     pub(crate) fn new(health: Arc<Health>, notifier: Notifier, cid: usize) -> (Self, State) {
         let conn = Self {
@@ -64,6 +62,7 @@ impl Conn {
             cid,
             established: SetOnce::new(),
             held: Atomic::new(false),
+            silent: Atomic::new(0),
         };
         let (signals, phase) = (Signals::default(), Phase::Handshake(None));
         (conn, State { signals, phase })
@@ -76,11 +75,7 @@ impl Conn {
         mail: Option<(DmaBuffer, Mailer)>,
     ) -> Result {
         let (inbox, mailer) = mail.unzip();
-        let outbox = Outbox {
-            waiting: Fifo::new(link.slots.len())?,
-            fence: None,
-            mailer,
-        };
+        let outbox = Outbox::new(link.slots.len(), mailer)?;
         queue_pair.with(|_, state| state.phase = Phase::Up(outbox));
         let established = &queue_pair.handler().established;
         established.populate(Established { link, inbox });
@@ -110,11 +105,16 @@ impl Conn {
 
     /// Queues request `id` for its next step. On a closed connection it stays in its slot.
     #[inline]
-    pub(crate) fn enqueue(queue_pair: &QueuePair<Self>, link: &LinkState, id: u16, more: bool) {
+    pub(crate) fn enqueue(
+        queue_pair: &QueuePair<Self>,
+        link: &LinkState,
+        (id, class): (u16, Class),
+        more: bool,
+    ) {
         let conn = queue_pair.handler();
         queue_pair.with(|queue, State { signals, phase }| {
             if let Phase::Up(outbox) = phase {
-                let queued = outbox.waiting.push(id).map_err(Cause::from);
+                let queued = outbox.list(class).push(id).map_err(Cause::from);
                 conn.held.store(more, Relaxed);
                 conn.health.require(queued.and_then(|()| match more {
                     true => Ok(()),
@@ -143,6 +143,7 @@ impl Conn {
         });
     }
 
+    #[inline]
     fn pump(
         &self,
         link: &LinkState,
@@ -151,28 +152,38 @@ impl Conn {
         outbox: &mut Outbox,
     ) -> Result<(), Cause> {
         signals.flush(queue)?;
-        if let Some(fence) = outbox.fence.take_if(|_| queue.room() != 0) {
-            queue.send(fence.whole(), Some(Imm::Fence.encode()))?;
+        outbox.pump(link, &self.health, queue)
+    }
+
+    #[inline]
+    fn works(&self) {
+        // Reading first keeps the cache line shared with the owner.
+        if self.silent.load(Relaxed) != 0 {
+            self.silent.store(0, Relaxed);
         }
-        while let Some(id) = outbox.waiting.front() {
-            let mut slot = link.slot(id.into())?.lock();
-            match slot.advance(id, link.terms.geometry, queue, outbox.mailer.as_mut())? {
-                Step::Taken => outbox.waiting.pop(),
-                Step::NoRoom => break,
-                Step::NoChunk => {
-                    // The link's owner asks the server for more.
-                    if raise(&link.chunks_wanted, u64::from(id) + 1) {
-                        self.health.bell.ring();
-                    }
-                    break;
+    }
+
+    /// Acts on what has happened to request `id`. No lock may be held.
+    #[inline(always)]
+    fn follow(queue_pair: &QueuePair<Self>, link: &LinkState, id: u16, outcome: Outcome) {
+        let step = || Self::enqueue(queue_pair, link, (id, Class::Light), false);
+        match outcome {
+            Outcome::Pending => (),
+            Outcome::NeedsStep => step(),
+            Outcome::Ended(payload, errno) => link.finish(id, payload, errno),
+            Outcome::Abandoned {
+                payload,
+                needs_step,
+            } => {
+                match needs_step {
+                    true => step(),
+                    false => link.free(id, Err(ECANCELED)),
                 }
-            };
+                payload
+                    .into_iter()
+                    .for_each(|it| it.complete(Err(ECANCELED)));
+            }
         }
-        if let Some(mailer) = &mut outbox.mailer {
-            let coming = mailer.unanswered;
-            (mailer.mailbox).flush(queue, coming.saturating_sub(1), Some(coming))?;
-        }
-        Ok(())
     }
 
     fn receive(completion: &Completion<'_, Self>, message: &Received<'_>) -> Result<(), Cause> {
@@ -201,10 +212,11 @@ impl Conn {
                 Self::signal(&queue_pair, Imm::HeartbeatAck);
                 conn.notifier.read(|events| events.map(|e| e.noticed()));
             }
+            Imm::HeartbeatAck if conn.cid != 0 => (),
             Imm::HeartbeatAck => up.iter().for_each(|up| up.link.heartbeat_answered()),
-            Imm::Grant(id) => conn.grant(&up?.link, id, message.data)?,
+            Imm::Grant(id) => Self::grant(&queue_pair, &up?.link, id, message.data)?,
             Imm::Fenced if up.is_ok_and(|up| up.link.fencer.confirm(&conn.health)) => (),
-            Imm::Fenced | Imm::Request(_) | Imm::Grow(_) | Imm::Fence => {
+            Imm::Fenced | Imm::Request(_) | Imm::Grow(_) | Imm::Shrink(_) | Imm::Fence => {
                 return Err(UNEXPECTED.into());
             }
         }
@@ -225,16 +237,32 @@ impl Conn {
         Ok(())
     }
 
-    fn grant(&self, link: &LinkState, id: u32, data: &[u8]) -> Result<(), Cause> {
-        let chunk = Descriptor::decode(data)?;
-        let mut slot = link.slot(id)?.lock();
-        if slot.chunk.remote.is_some() || chunk.len != link.terms.geometry.chunk_size() {
-            return Err(Violation("bad grant of a chunk").into());
-        }
-        slot.chunk.remote = Some(chunk);
-        drop(slot);
+    fn grant(
+        queue_pair: &QueuePair<Self>,
+        link: &LinkState,
+        id: u32,
+        data: &[u8],
+    ) -> Result<(), Cause> {
+        let (conn, chunk, slot) = (
+            queue_pair.handler(),
+            Descriptor::decode(data)?,
+            link.slot(id)?,
+        );
+        let taken = queue_pair.with(|_, _| {
+            let (id, next) = (id as usize, link.chunks.load(Relaxed));
+            if conn.cid != 0 || id < next || chunk.len != link.terms.geometry.chunk_size() {
+                return Err(Violation("bad grant of a chunk"));
+            }
+            // A later one has crossed our word that we give chunks back.
+            if id == next {
+                slot.lock().chunk.remote = Some(chunk);
+                link.chunks.store(next + 1, Relaxed);
+            }
+            Ok(())
+        });
+        taken.transpose()?;
         link.chunks_came.xchg(true, Full);
-        self.health.bell.ring();
+        conn.health.bell.ring();
         Ok(())
     }
 
@@ -249,13 +277,9 @@ impl Conn {
         let conn = completion.handler();
         let key = (link.terms.new_keys.then(|| NewKey::decode(data, id))).transpose()?;
         let key = key.map(|message| message.key);
-        let answered = (link.slot(id)?.lock()).answer(completion, conn.cid, errno, key)?;
+        let outcome = (link.slot(id)?.lock()).answer(completion, conn.cid, errno, key)?;
         link.stats.completed_for(conn.cid, 1);
-        match answered {
-            Answered::Ended(payload, errno) => link.finish(id as u16, payload, errno),
-            Answered::NeedsStep => Self::enqueue(&completion.queue_pair(), link, id as u16, false),
-            Answered::Pending => (),
-        }
+        Self::follow(&completion.queue_pair(), link, id as u16, outcome);
         Ok(())
     }
 
@@ -311,7 +335,10 @@ impl Conn {
     #[inline(always)]
     fn deliver(&self, link: &LinkState, reply: &ReplyRecord, data: Span<'_>) -> Result<(), Cause> {
         let slot = link.slot(reply.id.into())?;
-        let mut payload = slot.lock().answer_mail(self.cid, reply)?;
+        let Some(mut payload) = slot.lock().answer_mail(self.cid, reply)? else {
+            link.free(reply.id, Err(ECANCELED));
+            return Ok(());
+        };
         let (pages, at) = data.pages();
         let copied = match reply.data_len {
             0 => Ok(()),
@@ -329,6 +356,7 @@ impl Handler for Conn {
     fn received(completion: &Completion<'_, Self>, message: Received<'_>) {
         let health = &completion.handler().health;
         health.heard();
+        completion.handler().works();
         health.require(Self::receive(completion, &message));
     }
 
@@ -339,11 +367,15 @@ impl Handler for Conn {
             conn.health.bell.ring();
             return Self::signal(&queue_pair, None);
         };
-        if let Some(id) = tag.filter(|tag| *tag != MAIL_TAG) {
-            let slot = link.slot(id).ok();
-            if let Some((payload, errno)) = slot.and_then(|slot| slot.lock().settle(completion)) {
-                link.finish(id as u16, payload, errno);
-            }
+        // Only a server with the extension answers a heartbeat here, which proves both directions.
+        if !link.terms.features.mailbox {
+            conn.works();
+        }
+        if let Some((id, slot)) = tag.and_then(|id| Some((id as u16, link.slot(id).ok()?))) {
+            let outcome = slot.lock().settle(completion);
+            Self::follow(&queue_pair, link, id, outcome);
+        } else if tag == Some(MARK_TAG) && conn.cid == 0 {
+            conn.health.bell.ring();
         }
         Self::drive(&queue_pair, link, |outbox| {
             if let (Some(MAIL_TAG), Some(mailer)) = (tag, &mut outbox.mailer) {

@@ -220,10 +220,10 @@ fn explain(error: Error) -> Cause {
             "its allow-list has no rule for this path's address, for a device that the session \
              has open"
         }
-        EDQUOT => "it has reached max_sessions",
-        EUSERS => "it has reached max_paths",
-        EMLINK => "it has reached max_connections",
-        ENOBUFS => "it has reached max_memory_mb",
+        EDQUOT => "it has reached max_sessions, or this host its share",
+        EUSERS => "it has reached max_paths, or this host its share",
+        EMLINK => "it has reached max_connections, or this host its share",
+        ENOBUFS => "it has reached max_memory_mb, or this host its share",
         // To an admin these mean that the command was called off.
         EINTR | ECANCELED => return Cause::new(ECONNRESET, REFUSED),
         _ => return Cause::with_errno(error, REFUSED),

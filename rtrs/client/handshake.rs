@@ -52,6 +52,7 @@ impl Connections {
         for (slot, chunk) in slots.iter().zip(reply.chunks()) {
             slot.lock().chunk.remote = Some(chunk);
         }
+        let chunks = reply.chunks().count().min(slots.len());
         let state = LinkState {
             terms,
             slots,
@@ -61,7 +62,8 @@ impl Connections {
             fencer: Fencer::new(domain, terms.features)?,
             inflight: Atomic::new(0),
             probed_at: Atomic::new(0),
-            chunks_wanted: Atomic::new(0),
+            sink: DmaBuffer::new(domain, 4096, Direction::Both)?,
+            chunks: Atomic::new(chunks),
             chunks_came: Atomic::new(false),
         };
         let mut link = Link {

@@ -6,9 +6,10 @@ use crate::{
     address::PathAddress,
     conn::Conn,
     link_state::LinkState,
-    request::{Refusal, Submission},
+    request::{Class, Refusal, Submission},
 };
 use base::{payload::Payload, prelude::*};
+use core::num::NonZeroU32;
 use rdma::{ProtectionDomain, QueuePair};
 use rtrs::{
     proto::{imm::Imm, io::Fence, policy::Load, Millis},
@@ -40,13 +41,52 @@ impl Link {
         let (Ok(slot), Some(queue_pair)) = (slot, self.queue_pairs.get(request.cid)) else {
             return Err((Refusal::Invalid, payload));
         };
-        (slot.lock()).fill(&self.domain, &state.terms, request, payload)?;
+        let class = (slot.lock()).fill(&self.domain, &state.terms, request, payload)?;
 
         state.inflight.add(1, Relaxed);
         state.stats.count(request, len);
         state.label.submit(request, len);
-        Conn::enqueue(queue_pair, state, request.id, more);
+        Conn::enqueue(queue_pair, state, (request.id, class), more);
         Ok(())
+    }
+
+    /// Gives up on request `id`, if it is here and of the share with that `number`.
+    ///
+    /// Returns false if the adapter still has its payload.
+    pub(crate) fn abandon(&self, id: u16, number: NonZeroU32) -> bool {
+        let state = &*self.state;
+        let Ok(slot) = state.slot(id.into()) else {
+            return true;
+        };
+        // While a slot has a payload, its id does not change hands.
+        let chosen = || {
+            Some(slot.lock())
+                .filter(|slot| slot.has_payload() && state.permits.age(id, number).is_some())
+        };
+        let Some(cid) = chosen().map(|slot| slot.envelope.cid) else {
+            return true;
+        };
+        let payload = match (self.domain.quiesce(), self.queue_pairs.get(cid)) {
+            (Ok(quiet), _) => chosen().and_then(|mut slot| slot.abandon_closed(&quiet)),
+            (Err(_), Some(queue_pair)) => {
+                let abandoned = queue_pair.with(|queue, _| {
+                    Some(
+                        chosen()
+                            .filter(|slot| slot.envelope.cid == cid)?
+                            .abandon(queue),
+                    )
+                });
+                let (payload, needs_step) = abandoned.flatten().unwrap_or((None, false));
+                if needs_step {
+                    Conn::enqueue(queue_pair, state, (id, Class::Light), false);
+                }
+                // Nobody else may be polling any more.
+                queue_pair.poll(u16::MAX);
+                payload
+            }
+            (Err(_), None) => None,
+        };
+        payload.map(|it| it.complete(Err(ECANCELED))).is_some()
     }
 
     /// Sends what connection `cid` has held back for `more`.

@@ -4,6 +4,7 @@
 
 use crate::{fence::Fencer, permits::Permits, slot::Slot, stats::Stats, trace::Label};
 use base::{payload::Payload, prelude::*, time::now_ns};
+use rdma::DmaBuffer;
 use rtrs::proto::{connect::Accept, Violation};
 
 pub(crate) type Slots = KVVec<Pin<KBox<SpinLockIrq<Slot>>>>;
@@ -18,8 +19,11 @@ pub(crate) struct LinkState {
     pub(crate) inflight: Atomic<usize>,
     /// When the heartbeat that is still unanswered left, or zero.
     pub(crate) probed_at: Atomic<u64>,
-    /// Extension: how many chunks requests have asked for, and whether some have come.
-    pub(crate) chunks_wanted: Atomic<u64>,
+    /// Where the data of a read goes that was abandoned.
+    pub(crate) sink: DmaBuffer,
+    /// How many chunks it has. That changes under the lock of the first connection.
+    pub(crate) chunks: Atomic<usize>,
+    /// Extension: some have come.
     pub(crate) chunks_came: Atomic<bool>,
 }
 
@@ -43,12 +47,19 @@ impl LinkState {
     pub(crate) fn finish(&self, id: u16, payload: Payload, errno: u16) {
         let result = match errno {
             0 => Ok(()),
-            // To our user this errno means that the epoch is over.
-            _ if base::errno(errno.into()) == ECONNABORTED => Err(EIO),
+            // To our user these mean that the epoch is over, or that it has abandoned the request.
+            _ if matches!(base::errno(errno.into()), ECONNABORTED | ECANCELED) => Err(EIO),
             _ => Err(base::errno(errno.into())),
         };
+        self.free(id, result);
+        payload.complete(result);
+    }
+
+    /// Frees the id of a request that has left its slot.
+    #[inline]
+    pub(crate) fn free(&self, id: u16, result: Result) {
         self.inflight.fetch_sub(1, Relaxed);
         self.label.complete(id, result);
-        self.permits.finish(id, payload, result);
+        self.permits.release(id);
     }
 }

@@ -27,6 +27,18 @@ struct Inner {
     events: Option<Arc<dyn Events>>,
 }
 
+impl Inner {
+    fn count_chunks(&self) {
+        let each = self
+            .up
+            .iter()
+            .map(|link| (link.state.chunks.load(Relaxed), link));
+        if let Some((fewest, link)) = each.min_by_key(|(chunks, _)| *chunks) {
+            link.state.permits.set_chunks(fewest);
+        }
+    }
+}
+
 /// Publishes the paths that are up to the session's [`PathSelector`].
 #[pin_data]
 pub(crate) struct Multipath {
@@ -36,7 +48,7 @@ pub(crate) struct Multipath {
     #[pin]
     inner: Mutex<Inner>,
     #[pin]
-    left: CondVar,
+    left: Condition,
 }
 
 impl Multipath {
@@ -57,7 +69,7 @@ impl Multipath {
             selector,
             lost,
             inner <- new_mutex!(inner),
-            left <- new_condvar!(),
+            left <- Condition::new(),
         });
         Arc::pin_init(this, GFP_KERNEL)
     }
@@ -133,11 +145,22 @@ impl Multipath {
             if self.lost.shut(fence, &through, plan, false).is_ok() {
                 continue;
             }
-            let mut inner = self.inner.lock();
-            while inner.up.iter().any(|up| Arc::ptr_eq(up, &through)) {
-                self.left.wait(&mut inner);
-            }
+            let has_left = || {
+                !self
+                    .inner
+                    .lock()
+                    .up
+                    .iter()
+                    .any(|up| Arc::ptr_eq(up, &through))
+            };
+            // No signal reaches an owner.
+            let _ = self.left.wait_for(None, || has_left().then_some(()));
         }
+    }
+
+    /// A link has gained or lost chunks.
+    pub(crate) fn count_chunks(&self) {
+        self.inner.lock().count_chunks();
     }
 
     /// Returns once the user has heard of every change that the transport shows.
@@ -151,6 +174,7 @@ impl Multipath {
     }
 
     fn publish(&self, inner: &mut Inner, connectivity_changed: bool) {
+        inner.count_chunks();
         if let Some(mut table) = inner.spare.take() {
             table.epoch = (!inner.up.is_empty()).then_some(inner.epoch);
             for link in &inner.up {

@@ -7,19 +7,19 @@
 //! work item, can sleep through all that and still makes progress when memory is short.
 
 use crate::{
-    conn::Conn,
     connect::{Connections, Plan},
     history::Event,
     link::Link,
     params,
     path::Path,
     request::{Epoch, Refusal, Submission},
+    slot::Evicted,
+    supervise::{prove, supervise},
 };
-use base::{prelude::*, time::now_ns};
+use base::prelude::*;
 use rtrs::{
     proto::{
         connect::{Features, Request},
-        imm::Imm,
         io::Fence,
         path::State,
         Millis, Uuid,
@@ -48,6 +48,8 @@ struct Owner<'a> {
     /// Whether the path may create the session on the server. One that is added beside others may
     /// not until it has been up, or it could lead to another server.
     trusted: bool,
+    /// Its last link failed under load, so the next must show that it carries data.
+    suspect: bool,
 }
 
 /// The thread.
@@ -59,6 +61,7 @@ pub(crate) fn run(path: &Path, rank: u64, first_of_session: bool) {
         links: 0,
         closed_at: None,
         trusted: first_of_session,
+        suspect: false,
     };
     base::random::fill(&mut owner.uuid);
     loop {
@@ -120,13 +123,20 @@ impl<'a> Owner<'a> {
         }
         let link = connections.shake_hands(&plan, &path.stats, self.rank)?;
         path.control.lock().link = Some(link.state.clone());
-        if let Some(epoch) = session.multipath.join(&link, &plan)? {
+        if self.suspect {
+            prove(&link, plan.timeout.into())?;
+        }
+        let loaded = &session.multipath.selector.loaded;
+        loaded.lock().push(link.clone(), GFP_KERNEL)?;
+        let joined = session.multipath.join(&link, &plan);
+        if let Ok(Some(epoch)) = joined {
             self.trusted = true;
             self.serve(&mut connections, &link, epoch);
             // The next number is that of the probes for this link.
             self.links = self.links.wrapping_add(u16::from(!link.can_fence()));
         }
-        Ok(())
+        loaded.lock().retain(|other| !Arc::ptr_eq(other, &link));
+        joined.map(drop)
     }
 
     fn plan(&self, may_create: bool) -> Plan<'a> {
@@ -152,12 +162,12 @@ impl<'a> Owner<'a> {
     }
 
     /// Carries requests until the link fails, and then finds them another.
-    fn serve(&self, connections: &mut Connections, link: &Arc<Link>, epoch: Epoch) {
+    fn serve(&mut self, connections: &mut Connections, link: &Arc<Link>, epoch: Epoch) {
         let (path, multipath) = (self.path, &self.path.session.multipath);
         (path.session.settings.fenced).store(link.can_fence(), Relaxed);
         path.established(connections.ends);
 
-        let cause = self.supervise(link);
+        let cause = supervise(link, &path.session);
         path.failed(Event::Lost(cause));
         let fence = Fence {
             path: self.uuid,
@@ -165,7 +175,9 @@ impl<'a> Owner<'a> {
         };
         multipath.leave(link, fence);
         connections.close();
-        if link.state.inflight.load(Relaxed) != 0 {
+        let loaded = link.state.inflight.load(Relaxed) != 0;
+        self.suspect = loaded && cause.error != ECANCELED;
+        if loaded {
             multipath.fence(link, &fence, &self.plan(false), epoch);
             self.evacuate(link, epoch);
         } else {
@@ -177,29 +189,6 @@ impl<'a> Owner<'a> {
         multipath.lost.note_farewell(link, &fence);
     }
 
-    fn supervise(&self, link: &Link) -> Cause {
-        let (state, session) = (&*link.state, &self.path.session);
-        let probe = || {
-            let _ = state.probed_at.cmpxchg(0, now_ns(), Relaxed);
-            link.signal(Imm::Heartbeat);
-            session.reserve.refill();
-        };
-        let mut asked = 0;
-        let grow = || {
-            let wanted = state.chunks_wanted.load(Relaxed) as usize;
-            if wanted > asked {
-                asked = wanted.next_power_of_two().min(state.slots.len());
-                link.signal(Imm::Grow(asked as u32));
-            }
-            if state.chunks_came.xchg(false, Full) {
-                (link.queue_pairs.iter()).for_each(|pair| Conn::drive(pair, state, |_| ()));
-            }
-            Ok(())
-        };
-        let timeout = || session.settings.heartbeat_timeout(link.can_fence());
-        link.health.supervise(timeout, probe, grow)
-    }
-
     /// Sends the requests of a closed link again, under the same ids, or fails them.
     fn evacuate(&self, link: &Link, epoch: Epoch) {
         let (path, state, multipath) = (self.path, &link.state, &self.path.session.multipath);
@@ -209,15 +198,25 @@ impl<'a> Owner<'a> {
         let (mut moved, mut failed) = (0, 0);
         for (id, slot) in (0..=u16::MAX).zip(&state.slots) {
             let mut slot = slot.lock();
-            let Some((payload, answer)) = slot.evict(&quiet) else {
+            let Some(evicted) = slot.evict(&quiet) else {
                 continue;
             };
             let envelope = slot.envelope.clone();
             drop(slot);
-            if let Some(errno) = answer {
-                state.finish(id, payload, errno);
-                continue;
-            }
+            let payload = match evicted {
+                Evicted::Unanswered(payload) => payload,
+                Evicted::Answered(payload, errno) => {
+                    state.finish(id, payload, errno);
+                    continue;
+                }
+                Evicted::Abandoned(payload) => {
+                    state.free(id, Err(ECANCELED));
+                    payload
+                        .into_iter()
+                        .for_each(|it| it.complete(Err(ECANCELED)));
+                    continue;
+                }
+            };
 
             state.inflight.fetch_sub(1, Relaxed);
             let request = Submission {

@@ -36,7 +36,7 @@ pub(crate) struct Path {
     #[pin]
     pub(crate) control: Mutex<Control>,
     #[pin]
-    changed: CondVar,
+    changed: Condition,
 }
 
 impl Path {
@@ -55,7 +55,7 @@ impl Path {
             stats,
             bell,
             control <- new_mutex!(control),
-            changed <- new_condvar!(),
+            changed <- Condition::new(),
         });
         Arc::pin_init(path, GFP_KERNEL)
     }
@@ -78,35 +78,17 @@ impl Path {
 
     /// Sleeps until `attempt` is decided. Fails with its cause's errno, or `EINTR`.
     pub(crate) fn await_outcome(&self, attempt: u64) -> Result {
-        let mut control = self.control.lock();
-        loop {
-            match control.machine.outcome(attempt) {
-                Some(true) => return Ok(()),
-                Some(false) => {
-                    return Err(control.history.last_error.map_or(ECONNABORTED, |c| c.error))
-                }
-                None if self.changed.wait_interruptible(&mut control) => return Err(EINTR),
-                None => (),
-            }
-        }
+        self.changed.wait_for(None, || {
+            let control = self.control.lock();
+            let error = control.history.last_error.map_or(ECONNABORTED, |c| c.error);
+            Some(control.machine.outcome(attempt)?.then_some(()).ok_or(error))
+        })?
     }
 
-    /// Sleeps until the path has finished closing, or a signal comes.
-    pub(crate) fn await_closed(&self) {
-        let mut control = self.control.lock();
-        while matches!(control.machine.state(), State::Closing(_)) {
-            if self.changed.wait_interruptible(&mut control) {
-                return;
-            }
-        }
-    }
-
-    /// Sleeps until a path that has been told to go is gone.
-    pub(crate) fn await_dead(&self) {
-        let mut control = self.control.lock();
-        while control.machine.state() != State::Dead {
-            self.changed.wait(&mut control);
-        }
+    /// Sleeps until the path's state is one that is `wanted`. A fatal signal gives `EINTR`.
+    pub(crate) fn await_state(&self, wanted: impl Fn(State) -> bool) -> Result {
+        let holds = || wanted(self.control.lock().machine.state()).then_some(());
+        self.changed.wait_for(None, holds)
     }
 
     /// For the owner, while there is no link: moves on, and returns the new state.

@@ -8,12 +8,15 @@ use base::{
     sysfs::Dir,
     thread::{without_io, Thread},
 };
-use rtrs::proto::{connect::MAX_PATHS, path::AdminAction};
+use rtrs::proto::{
+    connect::MAX_PATHS,
+    path::{AdminAction, State},
+};
 
 /// Dropping it waits for the thread, which must have been told to go.
 struct Member {
     dirs: Option<[Dir; 2]>,
-    _thread: Thread,
+    thread: Thread,
     path: Arc<Path>,
 }
 
@@ -72,7 +75,11 @@ impl PathSet {
             member.dirs = Some(publish(dir, &path)?);
             Ok(())
         });
-        added.inspect_err(|_| self.remove(&path))
+        added.inspect_err(|_| {
+            // It has had no time for requests, so its end is near, and not even a signal skips it.
+            let _ = path.apply(AdminAction::Remove);
+            self.reap(&path);
+        })
     }
 
     fn start(&self, address: PathAddress) -> Result<Arc<Path>> {
@@ -94,7 +101,7 @@ impl PathSet {
         let run = move || without_io(|| owner::run(&owned, rank, first));
         let member = Member {
             dirs: None,
-            _thread: Thread::spawn(fmt!("rtrs_path"), run)?,
+            thread: Thread::spawn(fmt!("rtrs_path"), run)?,
             path: path.clone(),
         };
         // There is room.
@@ -104,13 +111,26 @@ impl PathSet {
     }
 
     /// Removes a path, and sleeps until its requests have left it.
-    pub(crate) fn remove(&self, path: &Path) {
+    ///
+    /// After a fatal signal the path stays, disconnected, until it is removed again.
+    pub(crate) fn remove(&self, path: &Path) -> Result {
         let _ = path.apply(AdminAction::Remove);
         // Waiting for a fence under the lock would hold up a close, which ends that wait.
-        path.await_dead();
+        path.await_state(|state| state == State::Dead)?;
+        self.reap(path);
+        Ok(())
+    }
+
+    /// Sleeps until the thread of `path` has ended.
+    fn reap(&self, path: &Path) {
         let mut members = self.members.lock();
-        members.list.retain(|m| !core::ptr::eq(&*m.path, path));
+        let place = (members.list.iter()).position(|m| core::ptr::eq(&*m.path, path));
+        let member = place.and_then(|place| members.list.remove(place).ok());
         self.count(&members);
+        // Its directories must be gone before those of the session.
+        let thread = member.map(|member| member.thread);
+        drop(members);
+        drop(thread);
     }
 
     /// Has every path look at the settings again.

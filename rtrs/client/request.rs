@@ -2,7 +2,7 @@
 
 //! A request, and the terms on which a session takes it.
 
-use base::prelude::*;
+use base::{payload::Payload, prelude::*};
 use core::num::NonZeroU32;
 use rtrs::proto::io::{Direction, Message};
 
@@ -46,11 +46,25 @@ pub enum Queue {
     Poll(usize),
 }
 
+/// One of a session's users, whose requests may be stuck while those of others are not.
+///
+/// The last eighth of the queue depth goes only to a user who has fewer requests than are free.
+#[derive(Clone, Copy, Debug)]
+pub struct Share {
+    /// Tells the user from the session's others.
+    pub number: NonZeroU32,
+    /// How many of its requests are in flight.
+    pub in_flight: usize,
+}
+
 /// Why a request was not taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     /// There is no room now; [`Events::room`](crate::Events::room) follows.
     Busy,
+    /// Its [`Share`] has all that it may. That changes when one of its own requests ends, or
+    /// without notice.
+    OverShare,
     /// No path is up, or the epoch is over.
     NoPath,
     /// It breaks the [`Limits`], or cannot be mapped for the adapter.
@@ -60,7 +74,7 @@ pub enum Refusal {
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         match refusal {
-            Refusal::Busy => ENOMEM,
+            Refusal::Busy | Refusal::OverShare => ENOMEM,
             Refusal::NoPath => ECONNABORTED,
             Refusal::Invalid => EINVAL,
         }
@@ -91,4 +105,32 @@ pub(crate) enum Step {
     NoRoom,
     /// The server has not granted the request's chunk yet.
     NoChunk,
+    /// It was abandoned, and needs no more steps. Its id is free.
+    Dropped,
+}
+
+/// The list on which a request waits for the send queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Class {
+    Mail,
+    /// It takes little of the wire.
+    Light,
+    /// It is a large write.
+    Bulk,
+}
+
+/// What a reply or a completion leads to.
+pub(crate) enum Outcome {
+    /// Nothing yet.
+    Pending,
+    /// The request must be queued for another step.
+    NeedsStep,
+    /// It has ended, with this errno.
+    Ended(Payload, u16),
+    /// It was abandoned. Its payload is free, if it still had one, and so is its id unless it
+    /// needs another step.
+    Abandoned {
+        payload: Option<Payload>,
+        needs_step: bool,
+    },
 }

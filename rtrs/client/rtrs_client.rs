@@ -8,8 +8,8 @@
 //! # Lock order
 //!
 //! 1. `PathSet::members`, which no path's thread takes.
-//! 2. One of `Path::control`, `Multipath::inner`, `Fencer::turn`, `Shared::permits` and
-//!    `Permits::sleeper`. [`Events::connectivity_changed`] runs under the second.
+//! 2. One of `Path::control`, `Multipath::inner`, `Fencer::turn`, `Shared::permits`,
+//!    `Permits::sleeper` and `PathSelector::loaded`. [`Events::connectivity_changed`] runs under the second.
 //! 3. `LostLinks::list`, or a [`Dialer`](rtrs::Dialer)'s.
 //! 4. A connection's send queue. From here on they are spinlocks, with interrupts off.
 //! 5. A `Slot`.
@@ -19,6 +19,7 @@
 
 #![deny(unsafe_code)]
 
+mod abandoned;
 mod address;
 mod by_chunk;
 mod by_mail;
@@ -33,6 +34,7 @@ mod link;
 mod link_state;
 mod lost;
 mod multipath;
+mod outbox;
 mod owner;
 mod path;
 mod path_set;
@@ -44,13 +46,14 @@ mod settings;
 mod shared;
 mod slot;
 mod stats;
+mod supervise;
 mod sysfs;
 mod trace;
 mod transport;
 
 pub use address::PathAddress;
 pub use events::Events;
-pub use request::{Epoch, Limits, Queue, Refusal};
+pub use request::{Epoch, Limits, Queue, Refusal, Share};
 pub use rtrs::proto::io::Direction;
 pub use session::{Config, Session};
 pub use transport::Transport;

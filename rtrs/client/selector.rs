@@ -14,7 +14,11 @@ pub(crate) struct Table {
     pub(crate) links: KVec<Arc<Link>>,
 }
 
+#[pin_data]
 pub(crate) struct PathSelector {
+    /// The links that may have requests: those that are up, and those that are lost but not empty.
+    #[pin]
+    pub(crate) loaded: Mutex<KVec<Arc<Link>>>,
     pub(crate) table: Rcu<Table>,
     pub(crate) policy: Atomic<u32>,
     /// How many paths the session has, up or not.
@@ -24,13 +28,14 @@ pub(crate) struct PathSelector {
 
 impl PathSelector {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        let selector = Self {
+        let selector = try_pin_init!(Self {
+            loaded <- new_mutex!(KVec::new()),
             table: Rcu::new(),
             policy: Atomic::new(Policy::default() as u32),
             paths: Atomic::new(0),
             turns: PerCpu::new(|| Atomic::new(0))?,
-        };
-        Ok(Arc::new(selector, GFP_KERNEL)?)
+        });
+        Arc::pin_init(selector, GFP_KERNEL)
     }
 
     /// Hands a request to the path that the policy picks.
@@ -70,6 +75,11 @@ impl PathSelector {
         self.table.read(|table| {
             (table.iter().flat_map(|table| &table.links)).for_each(|link| f(link));
         });
+    }
+
+    #[cold]
+    pub(crate) fn wake_owners(&self) {
+        self.each_link(|link| link.health.bell.ring());
     }
 
     #[inline]

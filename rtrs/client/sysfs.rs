@@ -221,14 +221,12 @@ fn reconnect(PathFiles { path, .. }: &PathFiles, input: &[u8]) -> Result {
 fn disconnect(PathFiles { path, .. }: &PathFiles, input: &[u8]) -> Result {
     expect_one("disconnect", input)?;
     path.apply(AdminAction::Disconnect)?;
-    path.await_closed();
-    Ok(())
+    path.await_state(|state| !matches!(state, State::Closing(_)))
 }
 
 fn remove_path(files: &PathFiles, input: &[u8]) -> Result {
     expect_one("remove_path", input)?;
-    files.paths.remove(&files.path);
-    Ok(())
+    files.paths.remove(&files.path)
 }
 
 fn show_traffic(path: &Path, page: &mut Page<'_>) -> Result {

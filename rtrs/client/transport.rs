@@ -4,11 +4,16 @@
 
 use crate::{
     permits::Permits,
-    request::{Epoch, Limits, Queue, Refusal, Submission},
+    request::{Epoch, Limits, Queue, Refusal, Share, Submission},
     selector::PathSelector,
 };
 use base::{payload::Payload, prelude::*};
-use rtrs::proto::io::{Direction, MAX_MESSAGE};
+use core::num::NonZeroU32;
+use rtrs::proto::{
+    io::{Direction, MAX_MESSAGE},
+    mailbox::MAX_DATA,
+};
+use rtrs::Cause;
 
 /// The most completions that one poll handles on each path.
 const BUDGET: u16 = 64;
@@ -46,7 +51,7 @@ impl Transport {
     #[inline]
     pub fn submit(
         &self,
-        epoch: Epoch,
+        (epoch, share): (Epoch, Share),
         queue: Queue,
         direction: Direction,
         message: &[u8],
@@ -56,8 +61,10 @@ impl Transport {
         let Some(cid) = self.cid(queue) else {
             return Err((Refusal::Invalid, payload));
         };
-        let Some(id) = self.permits.try_take() else {
-            return Err((Refusal::Busy, payload));
+        let ask = || self.selector.wake_owners();
+        let id = match self.permits.try_take(share, payload.len() > MAX_DATA, ask) {
+            Ok(id) => id,
+            Err(refusal) => return Err((refusal, payload)),
         };
         let request = Submission {
             id,
@@ -87,6 +94,29 @@ impl Transport {
         match self.selector.dispatch(epoch, request, payload, false) {
             Err((Refusal::Busy, payload)) if inflight == 0 => Err((Refusal::Invalid, payload)),
             sent => sent,
+        }
+    }
+
+    /// The age of the oldest request of the share with that `number`, if it has any.
+    ///
+    /// One that was abandoned counts until the server has answered it, or can no longer start it.
+    pub fn oldest_ms(&self, number: NonZeroU32) -> Option<u32> {
+        let ages = (self.permits.in_use()).filter_map(|id| self.permits.age(id, number));
+        ages.max()
+    }
+
+    /// Ends the requests of that share with `ECANCELED`, as far as the adapters let go of them.
+    ///
+    /// The server may still carry them out. Call it again while some are left, which is for long
+    /// only on a path that carries no data; with `by_force`, such a path is closed. Sleeps.
+    pub fn abandon(&self, number: NonZeroU32, by_force: bool) {
+        for link in self.selector.loaded.lock().iter() {
+            for id in self.permits.in_use() {
+                if !link.abandon(id, number) && by_force {
+                    let text = "it holds on to a request that was abandoned";
+                    link.health.fail(Cause::new(ETIMEDOUT, text));
+                }
+            }
         }
     }
 

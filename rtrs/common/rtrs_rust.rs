@@ -18,7 +18,6 @@ mod fifo;
 mod mailbox;
 mod signals;
 mod stats;
-mod supervise;
 
 pub use dial::{Cause, Dialer, Health};
 pub use ends::Ends;
@@ -55,6 +54,9 @@ impl Module for Common {
 
 /// The size of every send queue. What does not fit waits its turn.
 pub const SEND_DEPTH: usize = 256;
+
+/// The tag of a work request that is only there for its completion. It is above every id.
+pub const MARK_TAG: rdma::Tag = MAIL_TAG + 1;
 
 /// Where to write to reach what a peer has described.
 #[inline]

@@ -9,7 +9,7 @@ use core::{
 };
 
 /// One end of a path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Address {
     /// An IPv4 address.
     V4([u8; 4]),

@@ -28,7 +28,8 @@ const FIRST_CONN: u8 = 0x81;
 pub struct Features {
     /// The client may have a lost path shut before it resends that path's requests.
     pub fence: bool,
-    /// Small requests travel in batches through mailboxes, and chunks are granted on demand.
+    /// Small requests travel in batches through mailboxes, chunks come and go on demand,
+    /// and every connection answers heartbeats.
     pub mailbox: bool,
 }
 
@@ -60,7 +61,7 @@ impl Features {
     }
 
     fn encode(self) -> RawFeatures {
-        match u8::from(self.fence) | u8::from(self.mailbox) << 1 {
+        match u8::from(self.fence) | u8::from(self.mailbox) << 2 {
             0 => RawFeatures::new_zeroed(),
             bits => RawFeatures {
                 magic: EXTENSION_MAGIC,
@@ -82,7 +83,7 @@ impl RawFeatures {
         let has = |bit: u8| self.magic == EXTENSION_MAGIC && self.bits & bit != 0;
         Features {
             fence: has(1),
-            mailbox: has(2),
+            mailbox: has(4),
         }
     }
 }

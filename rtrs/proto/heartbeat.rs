@@ -14,6 +14,15 @@ pub const TIMEOUTS: RangeInclusive<u32> = 700..=3_600_000;
 
 const TICKS: u32 = 7;
 
+/// Whether a connection is dead that has been silent for that many `ticks` while its path was not.
+///
+/// One connection can wait for a busy CPU, so it never has less than the default time.
+pub fn is_overdue(ticks: u32, timeout: u32) -> bool {
+    let tick = u64::from(timeout / TICKS);
+    let least = u64::from((TICKS - 1) * (FENCED_TIMEOUT / TICKS));
+    ticks >= TICKS - 1 && u64::from(ticks) * tick >= least
+}
+
 /// What a path's owner must do now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pulse {

@@ -33,6 +33,8 @@ pub enum Imm {
     Mail(Notice),
     /// Extension: the client wants this many chunks in all.
     Grow(u32),
+    /// Extension: the client keeps this many chunks, and has forgotten the others.
+    Shrink(u32),
     /// Extension: the message is the descriptor of this chunk.
     Grant(u32),
     /// Extension: the message is a [`Fence`](super::io::Fence).
@@ -56,6 +58,7 @@ impl Imm {
                 let id = id & ((1 << REPLY_ID_BITS) - 1);
                 (1, u32::from(errno) << REPLY_ID_BITS | id)
             }
+            Self::Shrink(chunks) => (7, chunks),
             Self::Heartbeat => (8, 0),
             Self::News => (8, NEWS),
             Self::HeartbeatAck => (9, 0),
@@ -80,6 +83,7 @@ impl Imm {
                 id: payload & ((1 << REPLY_ID_BITS) - 1),
                 errno: (payload >> REPLY_ID_BITS) as u16,
             },
+            7 => Self::Shrink(payload),
             8 if payload & NEWS != 0 => Self::News,
             8 => Self::Heartbeat,
             9 => Self::HeartbeatAck,

@@ -19,6 +19,8 @@ use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
 pub const UNIT: usize = 64;
 /// The most data in one record.
 pub const MAX_DATA: usize = 8192;
+/// The chunks that our server gives a client at first, and that our client always keeps.
+pub const FIRST_CHUNKS: usize = 16;
 /// The smallest ring. With less than a quarter unreported, the longest record still fits after
 /// the longest gap at the ring's end.
 pub const MIN_SIZE: usize = 32 << 10;

@@ -9,7 +9,7 @@ use crate::{
     owner, params,
     setup::Setup,
 };
-use base::{prelude::*, thread::without_io};
+use base::{prelude::*, thread::without_io, work::WorkQueue};
 use core::net::Ipv6Addr;
 use rdma::{Acceptor, ConnectRequest, Listener, SocketAddress};
 use rtrs::{
@@ -22,21 +22,32 @@ use rtrs::{
 
 /// Serves RTRS sessions on one port. Dropping it closes them all, and sleeps.
 pub struct Server {
-    listeners: [Option<Listener<Directory>>; 2],
+    listeners: [Option<Listener<Reception>>; 2],
+    reception: Arc<Reception>,
+}
+
+/// What the listeners share.
+struct Reception {
     directory: Arc<Directory>,
+    /// Runs the links' owners. Dropping it waits for them.
+    owners: WorkQueue,
 }
 
 impl Server {
     /// Listens on every IP address and GID of the initial network namespace, present or future.
     pub fn listen(port: u16, service: Arc<dyn Service>) -> Result<Self> {
+        let (directory, owners) = (
+            Directory::new(service)?,
+            WorkQueue::new(c"rtrs_link", 2048)?,
+        );
         let mut server = Self {
             listeners: [None, None],
-            directory: Directory::new(service)?,
+            reception: Arc::new(Reception { directory, owners }, GFP_KERNEL)?,
         };
         let any_ip = SocketAddress::Ip((Ipv6Addr::UNSPECIFIED, port).into());
         let addresses = [any_ip, SocketAddress::Gid([0; 16], port)];
         for (listener, address) in server.listeners.iter_mut().zip(addresses) {
-            let listening = Listener::new(address, server.directory.clone())
+            let listening = Listener::new(address, server.reception.clone())
                 .inspect_err(|error| pr_err!("cannot listen on port {}: {:?}\n", port, error));
             *listener = Some(listening?);
         }
@@ -47,11 +58,11 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.listeners = [None, None];
-        self.directory.close();
+        self.reception.directory.close();
     }
 }
 
-impl Acceptor for Directory {
+impl Acceptor for Reception {
     fn request(this: &Arc<Self>, request: &mut ConnectRequest<'_>) {
         let Ok((server, client)) = request.ends() else {
             return;
@@ -66,7 +77,7 @@ impl Acceptor for Directory {
 }
 
 fn answer(
-    directory: &Arc<Directory>,
+    Reception { directory, owners }: &Reception,
     incoming: &mut ConnectRequest<'_>,
     client: SocketAddress,
     server: SocketAddress,
@@ -79,19 +90,19 @@ fn answer(
             return Err(BARRED);
         }
     }
-    let terms = Accept {
-        geometry: limits::geometry()?,
-        max_header_size: PAGE_SIZE as u32,
-        new_keys: params::always_invalidate.get(),
-        features: (request.features).shared_with(Features::all(params::extensions.get())),
-    };
     let create = || {
         let domain = incoming.new_domain()?;
+        let terms = Accept {
+            geometry: limits::geometry_for(domain.limits().region_pages)?,
+            max_header_size: PAGE_SIZE as u32,
+            new_keys: params::always_invalidate.get(),
+            features: (request.features).shared_with(Features::all(params::extensions.get())),
+        };
         let link = Link::new(request, terms, Ends::new(client, server, &domain))?;
         Setup::new(link, domain)
     };
-    let spawn = |setup| owner::spawn(directory.clone(), setup);
-    let setup = directory.link_for(&request, &terms, addresses, create, spawn)?;
+    let start = |setup, charges| owner::start(owners, directory.clone(), setup, charges);
+    let setup = directory.link_for(&request, addresses, create, start)?;
     let link = &setup.link;
     if request.connections != link.request.connections {
         return Err(Violation("the number of connections has changed").into());

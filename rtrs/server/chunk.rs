@@ -2,9 +2,9 @@
 
 //! Requests that the client writes into a chunk, and their replies.
 
-use crate::slot::{Arrival, ByChunk, Incoming, Reply, Slot, Storage, Via};
+use crate::slot::{Arrival, ByChunk, Incoming, MessageCopy, Reply, Slot, State, Storage, Via};
 use base::prelude::*;
-use rdma::{MemoryRegion, ProtectionDomain, Remote, SendQueue};
+use rdma::{ProtectionDomain, Remote, SendQueue};
 use rtrs::{
     proto::{
         connect::Accept,
@@ -20,34 +20,39 @@ pub(crate) const MAX_REPLY_COST: usize = 3;
 /// The request from connection `cid` whose header lies at `offset` in chunk `id`, that of `slot`.
 #[inline(always)]
 pub(crate) fn read<'a>(
-    slot: &'a Slot,
+    slot: &Slot,
     (id, offset): (u16, u32),
     cid: u16,
     terms: &Accept,
     domain: &ProtectionDomain,
+    copy: &'a mut MessageCopy,
 ) -> Result<Incoming<'a>, Cause> {
-    let chunk = slot.buffer(Storage::OpenChunk)?;
-    let end = chunk.size().min(offset as usize + MAX_HEADER);
+    let mut state = slot.state.lock();
+    state.expect_free()?;
+    let (chunk, at) = (state.chunk()?, offset as usize);
+    let end = chunk.memory().size().min(at + MAX_HEADER);
     let mut bytes = [0; MAX_HEADER];
-    let span = chunk.span(offset as usize..end)?;
-    let bytes = bytes.get_mut(..span.size()).ok_or(ERANGE)?;
-    span.sync_for_cpu(domain)?;
-    span.read(bytes)?;
+    let bytes = bytes.get_mut(..end.saturating_sub(at)).ok_or(ERANGE)?;
+    chunk.sync_for_cpu(at..end, domain)?;
+    chunk.memory().read(at, bytes)?;
     let (header, layout) = Header::decode(bytes, offset)?;
-    let message = chunk.span(layout.message_at as usize..offset as usize)?;
+    let (message_at, data_len) = (layout.message_at as usize, layout.data_len as usize);
 
     let storage = match terms.new_keys {
         false => Storage::OpenChunk,
         // For little data, a copy costs less than invalidating the key and registering a new one.
-        true if layout.data_len as usize <= terms.max_small_io_size() => Storage::Private,
+        true if data_len <= terms.max_small_io_size() => Storage::Private,
         true => Storage::ClosedChunk,
     };
-    let data = chunk.at(0, layout.data_len as usize)?;
     let writes = header.direction == Direction::Write && layout.data_len != 0;
     // The data lies just before the message. That of a chunk which will be closed is synced then.
-    match writes && storage != Storage::ClosedChunk {
-        true => chunk.at(0, offset as usize)?.sync_for_cpu(domain)?,
-        false => message.sync_for_cpu(domain)?,
+    let early = writes && storage != Storage::ClosedChunk;
+    chunk.sync_for_cpu(if early { 0 } else { message_at }..at, domain)?;
+    let message = copy.room(header.message_len.into())?;
+    chunk.memory().read(message_at, message)?;
+    if writes && storage == Storage::Private {
+        let (pages, start) = slot.private()?.buffer.at(0, data_len)?.pages();
+        chunk.memory().copy_to(pages, start, data_len)?;
     }
     let target = (header.buffer.as_ref()).map_or(Remote::default(), rtrs::target);
     let used = end as u32;
@@ -61,56 +66,65 @@ pub(crate) fn read<'a>(
             via: Via::Chunk(ByChunk { target, used }),
         },
         message,
-        data: (writes && storage == Storage::Private).then_some(data),
+        data: None,
     })
 }
 
-/// Closes the chunk; the completion is tagged with `id`. Returns false if there is no room.
-pub(crate) fn invalidate(queue: &mut SendQueue<'_>, slot: &Slot, id: u16) -> Result<bool, Cause> {
-    if queue.room() == 0 {
-        return Ok(false);
-    }
-    queue.invalidate(slot.state.lock().region.as_ref().ok_or(EINVAL)?, id.into())?;
-    Ok(true)
-}
-
-/// Sends `reply`, and gives the chunk back. Returns false if there is no room for all of that.
+/// Sends `reply` to the request `arrival`, and gives the chunk back. Returns false if there is no
+/// room for all of that.
 #[inline(always)]
 pub(crate) fn reply(
     queue: &mut SendQueue<'_>,
-    Reply { id, errno, data }: Reply<'_>,
-    (ByChunk { target, used }, storage): (ByChunk, Storage),
+    Reply { id, errno, len }: Reply,
+    (arrival, ByChunk { target, used }): (&Arrival, ByChunk),
     slot: &Slot,
-    region: Option<&mut MemoryRegion>,
+    State { chunk, sent, .. }: &mut State,
 ) -> Result<bool, Cause> {
-    let sends_key = storage != Storage::OpenChunk;
-    let reopens = storage == Storage::ClosedChunk;
+    let (chunk, cid) = (chunk.as_mut().ok_or(EINVAL)?, arrival.cid.into());
+    let is_private = arrival.storage == Storage::Private;
+    let sends_key = arrival.storage != Storage::OpenChunk;
+    let reopens = arrival.storage == Storage::ClosedChunk;
+    let target_at = |offset: usize| Remote {
+        address: target.address.wrapping_add(offset as u64),
+        ..target
+    };
+    // A chunk that is not contiguous may have more pieces than the send queue has entries.
+    while !is_private && chunk.contiguous(*sent..len) < len - *sent {
+        if queue.room() == 0 {
+            return Ok(false);
+        }
+        let piece = *sent..*sent + chunk.contiguous(*sent..len);
+        chunk.write(queue, cid, piece.clone(), target_at(*sent), None)?;
+        *sent = piece.end;
+    }
     // Without a key to return, the reply rides on the data.
-    let cost = 1 + usize::from(sends_key && data.is_some()) + usize::from(reopens);
+    let cost = 1 + usize::from(sends_key && len != 0) + usize::from(reopens);
     if queue.room() < cost {
         return Ok(false);
     }
-    let used = slot.buffer(Storage::OpenChunk)?.at(0, used as usize)?;
-    used.sync_for_device(queue.domain())?;
+    let rest = core::mem::take(sent)..len;
+    chunk.sync_for_device(rest.start..used as usize, queue.domain())?;
 
     let reply = Imm::Reply {
         id: id.into(),
         errno,
     };
-    if !sends_key {
-        let target = data.map_or(Remote::default(), |_| target);
-        queue.write(data, target, Some(reply.encode()), None)?;
-        return Ok(true);
+    let (target, immediate) = (target_at(rest.start), (!sends_key).then(|| reply.encode()));
+    match len {
+        0 if sends_key => (),
+        0 => queue.write(None, Remote::default(), immediate, None)?,
+        _ if is_private => {
+            queue.write(Some(slot.private()?.buffer.at(0, len)?), target, None, None)?
+        }
+        _ => chunk.write(queue, cid, rest, target, immediate)?,
     }
-    if data.is_some() {
-        queue.write(data, target, None, None)?;
-    }
-    let region = region.ok_or(EINVAL)?;
     if reopens {
-        queue.register(region)?;
+        chunk.register(queue, cid)?;
     }
-    let key = region.remote().key;
-    send_note(queue, slot, &NewKey { id, key }.encode(), reply)?;
+    if sends_key {
+        let key = chunk.remote().key;
+        send_note(queue, slot, &NewKey { id, key }.encode(), reply)?;
+    }
     Ok(true)
 }
 

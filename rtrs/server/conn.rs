@@ -8,10 +8,10 @@
 use crate::{
     link::{Link, Path},
     outbox::{Activity, Job, Outbox},
-    slot::{Arrival, RequestTable, Storage},
+    slot::{Arrival, RequestTable, Via},
     trace,
 };
-use base::{pages::Pages, prelude::*};
+use base::{prelude::*, scatter::Scatter};
 use rdma::{DmaBuffer, QueuePair};
 use rtrs::proto::{address::Address, io::Direction};
 
@@ -19,8 +19,8 @@ use rtrs::proto::{address::Address, io::Direction};
 pub trait SessionHandler: Send + Sync {
     /// A request has arrived. `message` is a private copy.
     ///
-    /// Runs in process context, on several CPUs at once. Sleeping holds up the requests behind
-    /// this one, but no heartbeat.
+    /// Runs in process context, on several CPUs at once. A request that the client made by `call`
+    /// has a task to itself, and may sleep for long. Any other holds up its connection meanwhile.
     fn request(&self, request: Request, message: &[u8]);
 
     /// Must call `deliver`, which passes a run of requests to [`SessionHandler::request`].
@@ -45,7 +45,8 @@ pub trait SessionHandler: Send + Sync {
     /// Some of them may still be unanswered, and the path's next link may be up already.
     fn path_down(&self, _path: &Path) {}
 
-    /// The last path is gone and every request has been answered. Runs in process context.
+    /// The last link is down, though some requests may still be unanswered. The session's name is
+    /// free for another once this returns. May sleep.
     fn closed(&self);
 }
 
@@ -107,28 +108,41 @@ pub struct Request {
     queue_pair: Option<Arc<QueuePair<Conn>>>,
     id: u16,
     direction: Direction,
-    storage: Storage,
+    by_mail: bool,
+    /// Where the data is, unless in the slot's private buffer.
+    chunk: Option<Arc<Scatter>>,
     data_len: u32,
 }
 
 impl Request {
     #[inline]
-    pub(crate) fn new(queue_pair: Arc<QueuePair<Conn>>, arrival: &Arrival) -> Self {
+    pub(crate) fn new(
+        queue_pair: Arc<QueuePair<Conn>>,
+        arrival: &Arrival,
+        chunk: Option<Arc<Scatter>>,
+    ) -> Self {
         Self {
             queue_pair: Some(queue_pair),
             id: arrival.id,
             direction: arrival.direction,
-            storage: arrival.storage,
+            by_mail: matches!(arrival.via, Via::Mailbox),
+            chunk,
             data_len: arrival.data_len,
         }
     }
 
-    /// A number below the queue depth that no other unanswered request of the session has.
+    /// A number below the queue depth that no other unanswered request of its lane has.
     ///
     /// It may be in use again as soon as [`Request::respond`] has begun.
     #[inline]
     pub fn id(&self) -> usize {
         self.id.into()
+    }
+
+    /// The [lane](Path::lane) of its link.
+    #[inline]
+    pub fn lane(&self) -> usize {
+        (self.queue_pair.as_ref()).map_or(0, |qp| qp.handler().link.lane.load(Relaxed))
     }
 
     /// Which way the data goes.
@@ -143,15 +157,21 @@ impl Request {
         self.data_len as usize
     }
 
-    /// The pages that hold the data and its offset there, a multiple of 4096, if there is any.
+    /// The memory that holds the data and its offset there, a multiple of 4096, if there is any.
     ///
     /// A read's buffer starts out with zeros or with earlier data of the same client.
     #[inline]
-    pub fn data(&self) -> Option<(&Arc<Pages>, usize)> {
+    pub fn data(&self) -> Option<(&Arc<Scatter>, usize)> {
+        if self.data_len == 0 || self.chunk.is_some() {
+            return self
+                .chunk
+                .as_ref()
+                .filter(|_| self.data_len != 0)
+                .map(|chunk| (chunk, 0));
+        }
         let established = self.queue_pair.as_ref()?.handler().established.as_ref()?;
-        let slot = established.table.slot(self.id).ok()?;
-        let buffer = slot.buffer(self.storage).ok()?;
-        (self.data_len != 0).then(|| buffer.whole().pages())
+        let private = established.table.slot(self.id).ok()?.private().ok()?;
+        Some((&private.memory, private.buffer.whole().pages().1))
     }
 
     /// The client's address on the path that brought the request.
@@ -182,7 +202,7 @@ impl Request {
         self.end(|queue_pair, table, id| {
             let conn = queue_pair.handler();
             conn.link.bar();
-            table.session.leave(id);
+            table.session.leave(id, &conn.link);
             conn.activity.serving.fetch_sub(1, Full);
             conn.link.health.bell.ring();
         });
@@ -196,13 +216,13 @@ impl Request {
 
     fn answer(&mut self, result: Result) {
         let errno = result.map_or_else(|error| -error.to_errno() as u16, |()| 0);
-        let (direction, reply) = (self.direction, Some(errno));
+        let (direction, by_mail, reply) = (self.direction, self.by_mail, Some(errno));
         self.end(|queue_pair, table, id| {
             let conn = queue_pair.handler();
             trace::reply(&table.session, &conn.link, id, direction, errno);
-            table.session.leave(id);
+            table.session.leave(id, &conn.link);
             let last = conn.activity.serving.fetch_sub(1, Full) == 1;
-            Conn::enqueue(queue_pair, table, Job { id, reply });
+            Conn::enqueue(queue_pair, table, Job { id, reply, by_mail });
             if last && conn.link.health.has_failed() {
                 conn.link.health.bell.ring();
             }

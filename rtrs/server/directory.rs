@@ -5,18 +5,18 @@
 use crate::{
     conn::SessionHandler,
     fence::ActiveLinks,
-    limits::{self, Usage},
+    limits::{LinkCharges, Quotas, Usage},
     link::Link,
+    quota::Charge,
     session::Session,
     setup::Setup,
     sysfs::Dirs,
 };
-use base::{prelude::*, thread::Thread};
+use base::prelude::*;
 use rtrs::{
     proto::{
         address::Address,
-        connect::{Accept, Request, MAX_PATHS},
-        gate::LinkId,
+        connect::{Request, MAX_PATHS},
         is_later, Uuid,
     },
     Cause,
@@ -38,48 +38,46 @@ pub(crate) struct Opened {
     pub(crate) handler: Arc<dyn SessionHandler>,
 }
 
-struct Member {
-    setup: Arc<Setup>,
-    owner: Thread,
-    /// What it holds, or is going to once its client has finished connecting.
-    usage: Usage,
-}
-
-/// A session, from its first connection until its handler has been told of its end.
-#[derive(Default)]
+/// A session, for as long as it has a link that is not quiet.
 struct Entry {
-    uuid: Uuid,
-    /// Empty once the session is closing. It then only holds on to its name.
-    members: KVec<Member>,
     active: ActiveLinks,
     opened: Option<Opened>,
     dirs: Option<Dirs>,
+    _charge: Charge,
+}
+
+/// A session's name, padded with zeros.
+type Name = [u8; 256];
+
+/// Who has a name, until its handler has been told of its end.
+struct Holder {
+    uuid: Uuid,
+    /// The bells of the links that wait for the name.
+    waiters: KVec<Arc<Bell>>,
+    closing: bool,
 }
 
 #[derive(Default)]
 struct Inner {
-    entries: KVec<Entry>,
-    /// A thread cannot wait for its own end, so each owner leaves that to the next.
-    last_owner: Option<Thread>,
+    entries: RBTree<Uuid, Entry>,
+    names: RBTree<Name, Holder>,
 }
 
 #[pin_data]
 pub(crate) struct Directory {
     service: Arc<dyn Service>,
+    quotas: Quotas,
     #[pin]
     inner: Mutex<Inner>,
-    #[pin]
-    emptied: CondVar,
+}
+
+fn padded(name: &[u8]) -> Name {
+    core::array::from_fn(|n| name.get(n).copied().unwrap_or(0))
 }
 
 impl Entry {
-    fn links(&self) -> impl Iterator<Item = &Arc<Link>> {
-        self.members.iter().map(|member| &member.setup.link)
-    }
-
     fn live(&self) -> impl Iterator<Item = &Arc<Setup>> {
-        let all = self.members.iter().map(|member| &member.setup);
-        all.filter(|setup| !setup.link.health.has_failed())
+        (self.active.0.iter()).filter(|setup| !setup.link.health.has_failed())
     }
 
     /// The link that `request` is one more connection of, unless it begins a new one.
@@ -100,43 +98,23 @@ impl Entry {
         }
         Ok(None)
     }
-}
 
-impl Inner {
-    fn open_entry(&mut self, uuid: &Uuid) -> Option<&mut Entry> {
-        (self.entries.iter_mut()).find(|entry| entry.uuid == *uuid && !entry.members.is_empty())
-    }
-
-    /// What all links hold, with `usage` in place of that of the link `replaced`.
-    fn usage_with(&self, usage: Usage, replaced: Option<LinkId>) -> Usage {
-        (self.entries.iter().flat_map(|entry| &entry.members))
-            .filter(|member| Some(member.setup.link.id) != replaced)
-            .fold(usage, |sum, member| sum.plus(member.usage))
-    }
-
-    /// Checks that the limits leave room for the link that `request` begins.
-    fn check_room(&self, request: &Request, terms: &Accept) -> Result<(), Cause> {
-        let open = || (self.entries.iter()).filter(|entry| !entry.members.is_empty());
-        let replaced = match open().find(|entry| entry.uuid == request.session) {
-            // A full server must still let its clients reconnect.
-            Some(entry) => (entry.links().filter(|old| old.request.path == request.path))
-                .map(|old| old.id)
-                .max(),
-            None => limits::check_sessions(open().count()).map(|()| None)?,
-        };
-        // A path that could not grow would be closed for that, come back, and be closed again.
-        let depth = terms.geometry.queue_depth().into();
-        let grown = Usage::of_link(terms, request.connections, depth);
-        self.usage_with(grown, replaced).check()
+    /// What the earlier link of the path in `request` holds. A full server must still let its
+    /// clients reconnect.
+    fn replaced_by(&self, request: &Request) -> Usage {
+        let old = (self.active.links()).find(|old| old.request.path == request.path);
+        old.map_or(Usage::default(), |old| {
+            Usage::of_link(&old.terms, old.request.connections)
+        })
     }
 }
 
 impl Directory {
     pub(crate) fn new(service: Arc<dyn Service>) -> Result<Arc<Self>> {
-        let directory = pin_init!(Self {
+        let directory = try_pin_init!(Self {
             service,
+            quotas: Quotas::new()?,
             inner <- new_mutex!(Inner::default()),
-            emptied <- new_condvar!(),
         });
         Arc::pin_init(directory, GFP_KERNEL)
     }
@@ -146,62 +124,67 @@ impl Directory {
     /// A client without the fence extension takes the answer to an attempt, even most refusals,
     /// as proof that the path's earlier links start no more requests.
     pub(crate) fn begin_attempt(&self, request: &Request) -> Option<Arc<dyn SessionHandler>> {
-        let mut inner = self.inner.lock();
-        let entry = inner.open_entry(&request.session)?;
+        let inner = self.inner.lock();
+        let entry = inner.entries.get(&request.session)?;
         entry.active.supersede(request);
         Some(entry.opened.as_ref()?.handler.clone())
     }
 
-    /// The link that a connection belongs to. If it is the first, `create` makes one, and `spawn`
+    /// The link that a connection belongs to. If it is the first, `create` makes one, and `start`
     /// starts its owner.
     pub(crate) fn link_for(
         &self,
         request: &Request,
-        terms: &Accept,
         ends: [Address; 2],
         create: impl FnOnce() -> Result<Arc<Setup>>,
-        spawn: impl FnOnce(Arc<Setup>) -> Result<Thread>,
+        start: impl FnOnce(Arc<Setup>, LinkCharges) -> Result,
     ) -> Result<Arc<Setup>, Cause> {
-        let mut inner = self.inner.lock();
-        let room = inner.check_room(request, terms);
-        let mut fresh = Entry::default();
-        if request.may_create {
-            inner.entries.reserve(1, GFP_KERNEL)?;
-        }
-        let entry = inner.open_entry(&request.session).unwrap_or(&mut fresh);
-        if let Some(setup) = entry.find(request, ends)? {
+        let (entries, [client, _]) = (&mut self.inner.lock().entries, ends);
+        let known = entries.get(&request.session);
+        if let Some(setup) = known.map_or(Ok(None), |entry| entry.find(request, ends))? {
             return Ok(setup.clone());
         }
         // Only a handshake makes a session known. The entry may stem from a stale request to a
         // server that has restarted, and the client would take it for the session that it had.
-        if !request.may_create && entry.opened.is_none() {
+        if !request.may_create && known.is_none_or(|entry| entry.opened.is_none()) {
             return Err(Cause::new(ENXIO, "unknown session"));
         }
         if request.cid != 0 {
             let text = "the path's first connection is gone";
             return Err(Cause::new(ECONNRESET, text));
         }
-        if entry.members.len() >= MAX_PATHS {
+        if known.is_some_and(|entry| entry.active.0.len() >= MAX_PATHS) {
             return Err(Cause::new(ECONNRESET, "the session has 128 paths already"));
         }
-        room?;
-
-        entry.members.reserve(1, GFP_KERNEL)?;
-        let setup = create()?;
-        entry.active.add(setup.link.clone())?;
-        let member = Member {
-            owner: spawn(setup.clone()).inspect_err(|_| entry.active.remove(&setup.link))?,
-            setup: setup.clone(),
-            usage: Usage::of_link(terms, request.connections, limits::first_chunks(terms)),
-        };
-        // Room was reserved, since nothing may fail once the owner runs.
-        let _ = entry.members.push_within_capacity(member);
-        entry.active.supersede(request);
-        if !fresh.members.is_empty() {
-            fresh.uuid = request.session;
-            let _ = inner.entries.push_within_capacity(fresh);
+        if known.is_none() {
+            let entry = Entry {
+                active: ActiveLinks::default(),
+                opened: None,
+                dirs: None,
+                _charge: self.quotas.session(client)?,
+            };
+            entries.try_create_and_insert(request.session, entry, GFP_KERNEL)?;
         }
-        Ok(setup)
+
+        let entry = entries.get_mut(&request.session).ok_or(ENOENT)?;
+        let add = || -> Result<_, Cause> {
+            entry.active.0.reserve(1, GFP_KERNEL)?;
+            let setup = create()?;
+            let usage = Usage::of_link(&setup.link.terms, request.connections);
+            let charges = self
+                .quotas
+                .link(client, usage, entry.replaced_by(request))?;
+            start(setup.clone(), charges)?;
+            // Room was reserved, since nothing may fail once the owner runs.
+            let _ = entry.active.0.push_within_capacity(setup.clone());
+            entry.active.supersede(request);
+            Ok(setup)
+        };
+        let added = add();
+        if (entries.get(&request.session)).is_some_and(|entry| entry.active.0.is_empty()) {
+            entries.remove(&request.session);
+        }
+        added
     }
 
     /// Joins `link` to its session, which this opens if need be, and makes the link's directory.
@@ -213,32 +196,47 @@ impl Directory {
         link: &Arc<Link>,
         name: &[u8],
     ) -> Result<Option<(Opened, Dirs)>, Cause> {
-        let mut inner = self.inner.lock();
-        let ours = |entry: &Entry| entry.links().any(|other| other.id == link.id);
-        let named = |entry: &&Entry| (entry.opened.iter()).any(|it| it.session.name == *name);
-        match inner.entries.iter().find(named) {
-            Some(other) if ours(other) => (),
-            Some(other) if other.live().next().is_none() => return Ok(None),
-            Some(_) => {
+        let Inner { entries, names } = &mut *self.inner.lock();
+        let (uuid, key, bell) = (link.request.session, padded(name), &link.health.bell);
+        if let Some(holder) = names
+            .get_mut(&key)
+            .filter(|it| it.closing || it.uuid != uuid)
+        {
+            let other = entries.get(&holder.uuid).filter(|_| !holder.closing);
+            if other.is_some_and(|other| other.live().next().is_some()) {
                 let text = "the session name is in use; if its client has died, it is free again \
                             after the heartbeat timeout";
                 return Err(Cause::new(EEXIST, text));
             }
-            None => (),
+            if !holder.waiters.iter().any(|other| Arc::ptr_eq(other, bell)) {
+                holder.waiters.push(bell.clone(), GFP_KERNEL)?;
+            }
+            return Ok(None);
         }
 
-        let entry = inner.open_entry(&link.request.session).ok_or(ENOENT)?;
+        let entry = entries.get_mut(&uuid).ok_or(ENOENT)?;
         if entry.active.hold_back(link) {
             return Ok(None);
         }
         let opened = match &entry.opened {
             Some(opened) if opened.session.name == *name => opened,
             Some(_) => return Err(Cause::new(EINVAL, "the session has another name")),
-            None => entry.opened.insert(Opened {
-                // First, so that nothing can fail once the service has a session to close.
-                session: Session::new(name, link.depth())?,
-                handler: self.service.open_session(name, link.depth())?,
-            }),
+            None => {
+                // These first, so that nothing can fail once the service has a session to close.
+                let place = RBTreeNodeReservation::new(GFP_KERNEL)?;
+                let session = Session::new(name, link.depth())?;
+                let handler = self.service.open_session(name, link.depth())?;
+                let (waiters, closing) = (KVec::new(), false);
+                names.insert(place.into_node(
+                    key,
+                    Holder {
+                        uuid,
+                        waiters,
+                        closing,
+                    },
+                ));
+                entry.opened.insert(Opened { session, handler })
+            }
         };
         let dirs = match &entry.dirs {
             Some(dirs) => dirs,
@@ -247,72 +245,45 @@ impl Directory {
         Ok(Some((opened.clone(), Dirs::path(dirs, link)?)))
     }
 
-    /// Counts `link` as having that many `chunks`, unless that takes too much memory.
-    pub(crate) fn grow(&self, link: &Link, chunks: usize) -> Result<(), Cause> {
-        let usage = Usage::of_link(&link.terms, link.request.connections, chunks);
-        let mut inner = self.inner.lock();
-        inner.usage_with(usage, Some(link.id)).check_memory()?;
-        let entry = inner.open_entry(&link.request.session).ok_or(ENOENT)?;
-        let member = (entry.members.iter_mut()).find(|member| member.setup.link.id == link.id);
-        member.ok_or(ENOENT)?.usage = usage;
-        Ok(())
-    }
-
     /// Runs `f` on the active links of the session that `link` belongs to.
     pub(crate) fn with_active<R>(
         &self,
         link: &Link,
-        f: impl FnOnce(&mut ActiveLinks) -> R,
+        f: impl FnOnce(&ActiveLinks) -> R,
     ) -> Option<R> {
-        let mut inner = self.inner.lock();
-        Some(f(&mut inner.open_entry(&link.request.session)?.active))
+        Some(f(&self
+            .inner
+            .lock()
+            .entries
+            .get(&link.request.session)?
+            .active))
     }
 
-    /// The last act of a link's owner. The last link takes the session with it.
+    /// `link` is quiet. The last link takes the session with it.
     pub(crate) fn remove(&self, link: &Link) {
-        let mut inner = self.inner.lock();
-        let Some(entry) = inner.open_entry(&link.request.session) else {
+        let (mut inner, uuid) = (self.inner.lock(), &link.request.session);
+        let is_last = inner.entries.get_mut(uuid).is_some_and(|entry| {
+            entry.active.remove(link);
+            entry.active.0.is_empty()
+        });
+        let ended = is_last.then(|| inner.entries.remove(uuid)).flatten();
+        let Some(Opened { session, handler }) = ended.and_then(|entry| entry.opened) else {
             return;
         };
-        let place = entry.links().position(|other| other.id == link.id);
-        let member = place.and_then(|place| entry.members.remove(place).ok());
-
-        // It outlives the lock, since the last reference to the handler may be here.
-        let mut closed = None;
-        if entry.members.is_empty() {
-            entry.dirs = None;
-            closed = entry.opened.clone();
+        let key = padded(&session.name);
+        if let Some(holder) = inner.names.get_mut(&key) {
+            holder.closing = true;
         }
-        if let Some(Opened { session, handler }) = &closed {
-            drop(inner);
-            handler.closed();
-            inner = self.inner.lock();
-            for entry in inner.entries.iter_mut() {
-                (entry.opened).take_if(|other| Arc::ptr_eq(&other.session, session));
-                if entry.opened.is_none() {
-                    // Its handshake may be waiting for the name.
-                    entry.links().for_each(|link| link.health.bell.ring());
-                }
-            }
-        }
-        (inner.entries).retain(|entry| !entry.members.is_empty() || entry.opened.is_some());
-        let previous = core::mem::replace(&mut inner.last_owner, member.map(|member| member.owner));
         drop(inner);
-        self.emptied.notify_all();
-        drop(previous);
+        handler.closed();
+        let holder = self.inner.lock().names.remove(&key);
+        (holder.iter().flat_map(|holder| &holder.waiters)).for_each(|bell| bell.ring());
     }
 
-    /// Closes every session, once no more connections can come. Sleeps.
+    /// Has every link close, once no more connections can come.
     pub(crate) fn close(&self) {
-        let mut inner = self.inner.lock();
-        for link in inner.entries.iter().flat_map(Entry::links) {
+        for link in (self.inner.lock().entries.values()).flat_map(|entry| entry.active.links()) {
             (link.health).fail(Cause::new(ECANCELED, "the server is stopping"));
         }
-        while !inner.entries.is_empty() {
-            self.emptied.wait(&mut inner);
-        }
-        let last = inner.last_owner.take();
-        drop(inner);
-        drop(last);
     }
 }

@@ -5,7 +5,7 @@
 //! A client resends a lost link's requests over another. The link must be quiet by then, or a first
 //! copy that was delayed could start after the resend has ended, and overwrite newer data.
 
-use crate::link::Link;
+use crate::{link::Link, setup::Setup};
 use base::prelude::*;
 use rtrs::{
     proto::{connect::Request, gate::LinkId, io::Fence, is_later},
@@ -17,22 +17,22 @@ pub(crate) const ABANDONED: Cause = Cause::new(ECONNRESET, "the client has moved
 /// The links of a session that are not quiet. A link that has failed stays here until its owner
 /// has drained it and removed its directory.
 #[derive(Default)]
-pub(crate) struct ActiveLinks(KVec<Arc<Link>>);
+pub(crate) struct ActiveLinks(pub(crate) KVec<Arc<Setup>>);
 
 impl ActiveLinks {
-    pub(crate) fn add(&mut self, link: Arc<Link>) -> Result {
-        Ok(self.0.push(link, GFP_KERNEL)?)
+    pub(crate) fn links(&self) -> impl Iterator<Item = &Link> {
+        self.0.iter().map(|setup| &*setup.link)
     }
 
     /// `link` starts no more requests. Wakes the owners that may be waiting for that.
     pub(crate) fn remove(&mut self, link: &Link) {
-        self.0.retain(|other| other.id != link.id);
-        self.0.iter().for_each(|other| other.health.bell.ring());
+        self.0.retain(|other| other.link.id != link.id);
+        self.links().for_each(|other| other.health.bell.ring());
     }
 
     /// Fails the links that `chosen` picks. Returns whether all of them are quiet already.
     fn fail(&self, cause: Cause, chosen: impl Fn(&Link) -> bool) -> bool {
-        let active = || self.0.iter().filter(|link| chosen(link));
+        let active = || self.links().filter(|link| chosen(link));
         active().for_each(|link| link.health.fail(cause));
         active().next().is_none()
     }
@@ -63,7 +63,7 @@ impl ActiveLinks {
     /// Whether `link` must wait with its handshake: what an earlier link of its path has received
     /// must start before anything new does.
     pub(crate) fn hold_back(&self, link: &Link) -> bool {
-        self.0.iter().any(|other| {
+        self.links().any(|other| {
             let same =
                 other.addresses() == link.addresses() || other.request.path == link.request.path;
             same && other.id < link.id

@@ -4,15 +4,15 @@
 //!
 //! A rejection carries only an errno, so each limit has one of its own.
 
-use crate::params;
+use crate::{
+    params,
+    quota::{Charge, Quota},
+};
 use base::prelude::*;
 use rtrs::{
-    proto::{connect::Accept, imm::Geometry, mailbox, Millis},
+    proto::{address::Address, connect::Accept, imm::Geometry, mailbox, Millis},
     Cause,
 };
-
-/// The chunks that a client gets at first if it can ask for more.
-const FIRST_CHUNKS: usize = 16;
 
 // Only the adapter's driver knows the size of its queues and regions, so these are estimates.
 /// A path's threads, directories and protection domain.
@@ -22,7 +22,7 @@ const CONNECTION_BYTES: u64 = 128 << 10;
 /// A request id's share of one connection's receive and completion queues.
 const RECEIVE_BYTES: u64 = 512;
 /// A request id's slot and region, and its state in the session.
-const ID_BYTES: u64 = 2 << 10;
+const ID_BYTES: u64 = 3 << 10;
 
 /// How long the client may take to get to the handshake, and each step of it.
 pub(crate) fn handshake_timeout() -> Millis {
@@ -45,32 +45,35 @@ pub(crate) fn geometry() -> Result<Geometry> {
     })
 }
 
+/// The same, with chunks no larger than an adapter can open with one region of `pages`.
+pub(crate) fn geometry_for(pages: usize) -> Result<Geometry> {
+    let wanted = geometry()?;
+    let most = pages.saturating_mul(4096).max(2 * PAGE_SIZE);
+    let size = wanted.chunk_size().min(1 << most.ilog2().min(31));
+    Geometry::new(wanted.queue_depth().into(), size).map_err(|_| EINVAL)
+}
+
 /// The chunks that a link gets in its handshake.
 pub(crate) fn first_chunks(terms: &Accept) -> usize {
     let depth = terms.geometry.queue_depth().into();
     match terms.features.mailbox {
-        true => FIRST_CHUNKS.min(depth),
+        true => mailbox::FIRST_CHUNKS.min(depth),
         false => depth,
     }
 }
 
-/// What some links hold together.
+/// What a link holds from its start: itself, its connections, and bytes of memory.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Usage {
-    paths: u64,
-    connections: u64,
-    bytes: u64,
-}
+pub(crate) struct Usage([u64; 3]);
 
 impl Usage {
-    /// One link with that many `connections` and `chunks`.
-    pub(crate) fn of_link(terms: &Accept, connections: u16, chunks: usize) -> Self {
+    pub(crate) fn of_link(terms: &Accept, connections: u16) -> Self {
         let connections = u64::from(connections);
         let depth = u64::from(terms.geometry.queue_depth());
         let mut bytes = PATH_BYTES
             + connections * (CONNECTION_BYTES + depth * RECEIVE_BYTES)
             + depth * ID_BYTES
-            + chunks as u64 * u64::from(terms.geometry.chunk_size());
+            + first_chunks(terms) as u64 * u64::from(terms.geometry.chunk_size());
         if terms.new_keys || terms.features.mailbox {
             bytes += depth * mailbox::MAX_DATA as u64;
         }
@@ -79,48 +82,96 @@ impl Usage {
             let mailboxes = connections.saturating_sub(1);
             bytes += 2 * mailboxes * mailbox::size_for(mailboxes as usize) as u64;
         }
-        Self {
-            paths: 1,
-            connections,
-            bytes,
-        }
-    }
-
-    pub(crate) fn plus(self, other: Self) -> Self {
-        Self {
-            paths: self.paths.saturating_add(other.paths),
-            connections: self.connections.saturating_add(other.connections),
-            bytes: self.bytes.saturating_add(other.bytes),
-        }
-    }
-
-    /// Fails with the first limit that this exceeds.
-    pub(crate) fn check(&self) -> Result<(), Cause> {
-        if self.paths > params::max_paths.get().into() {
-            return Err(Cause::new(EUSERS, "the server has reached max_paths"));
-        }
-        if self.connections > params::max_connections.get().into() {
-            return Err(Cause::new(EMLINK, "the server has reached max_connections"));
-        }
-        self.check_memory()
-    }
-
-    pub(crate) fn check_memory(&self) -> Result<(), Cause> {
-        let limit = match params::max_memory_mb.get() {
-            0 => base::pages::total_bytes() / 2,
-            mib => u64::from(mib) << 20,
-        };
-        match self.bytes <= limit {
-            true => Ok(()),
-            false => Err(Cause::new(ENOBUFS, "the server has reached max_memory_mb")),
-        }
+        Self([1, connections, bytes])
     }
 }
 
-/// Checks that there may be one session more than the `open` ones.
-pub(crate) fn check_sessions(open: usize) -> Result<(), Cause> {
-    match open < params::max_sessions.get() as usize {
-        true => Ok(()),
-        false => Err(Cause::new(EDQUOT, "the server has reached max_sessions")),
+fn memory_limit() -> u64 {
+    match params::max_memory_mb.get() {
+        0 => base::pages::total_bytes() / 2,
+        mib => u64::from(mib) << 20,
+    }
+}
+
+/// The limits of one server.
+pub(crate) struct Quotas {
+    sessions: Arc<Quota>,
+    /// In the order of [`Usage`].
+    links: [Arc<Quota>; 3],
+}
+
+impl Quotas {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            sessions: Quota::new()?,
+            links: [Quota::new()?, Quota::new()?, Quota::new()?],
+        })
+    }
+
+    pub(crate) fn session(&self, client: Address) -> Result<Charge, Cause> {
+        const FULL: &str = "the server has reached max_sessions, or this client its share";
+
+        let mut charge = self.sessions.account(client);
+        let added = charge.add(1, 0, params::max_sessions.get().into())?;
+        added.then_some(charge).ok_or(Cause::new(EDQUOT, FULL))
+    }
+
+    /// Charges a link that takes the place of one with the usage `replaced`.
+    pub(crate) fn link(
+        &self,
+        client: Address,
+        usage: Usage,
+        replaced: Usage,
+    ) -> Result<LinkCharges, Cause> {
+        const FULL: [(Error, &str); 3] = [
+            (
+                EUSERS,
+                "the server has reached max_paths, or this client its share",
+            ),
+            (
+                EMLINK,
+                "the server has reached max_connections, or this client its share",
+            ),
+            (
+                ENOBUFS,
+                "the server has reached max_memory_mb, or this client its share",
+            ),
+        ];
+
+        let (paths, connections) = (params::max_paths.get(), params::max_connections.get());
+        let limits = [paths.into(), connections.into(), memory_limit()];
+        let mut charges = self.links.each_ref().map(|quota| quota.account(client));
+        for (n, charge) in charges.iter_mut().enumerate() {
+            if !charge.add(usage.0[n], replaced.0[n], limits[n])? {
+                return Err(Cause::new(FULL[n].0, FULL[n].1));
+            }
+        }
+        Ok(LinkCharges(charges))
+    }
+}
+
+/// Counts a link against the limits until it is dropped.
+pub(crate) struct LinkCharges([Charge; 3]);
+
+impl LinkCharges {
+    /// Adds a chunk of that many `bytes`, unless that takes too much memory.
+    ///
+    /// The last quarter is kept for paths that are new or come back, which cannot do with less.
+    pub(crate) fn grow(&mut self, bytes: u64) -> Result<bool> {
+        let [.., memory] = &mut self.0;
+        memory.add(bytes, 0, memory_limit() / 4 * 3)
+    }
+
+    /// What is left to a link that has closed, while so many `requests` are still on a device.
+    pub(crate) fn linger(self, terms: &Accept, requests: u64) -> Charge {
+        let (Self([.., mut memory]), geometry) = (self, terms.geometry);
+        let slots = u64::from(geometry.queue_depth()) * (ID_BYTES + mailbox::MAX_DATA as u64);
+        memory.keep(requests.min(1) * slots + requests * u64::from(geometry.chunk_size()));
+        memory
+    }
+
+    pub(crate) fn shrink(&mut self, bytes: u64) {
+        let [.., memory] = &mut self.0;
+        memory.subtract(bytes);
     }
 }

@@ -28,6 +28,8 @@ pub(crate) struct ControlMessages {
     pub(crate) greeted: bool,
     /// How many chunks the client wants in all.
     pub(crate) chunks: usize,
+    /// It has forgotten all chunks but so many.
+    pub(crate) keep: Option<usize>,
     /// The latest fence, until it stands.
     pub(crate) fence: Option<Fence>,
 }
@@ -44,6 +46,8 @@ pub(crate) struct Link {
     pub(crate) health: Health,
     #[pin]
     pub(crate) control: Mutex<ControlMessages>,
+    /// See [`Path::lane`].
+    pub(crate) lane: Atomic<usize>,
     pub(crate) barred: Atomic<bool>,
     /// The client is to be told to look at its session again.
     pub(crate) news: Atomic<bool>,
@@ -63,6 +67,7 @@ impl Link {
             ends,
             health <- Health::new(bell),
             control <- new_mutex!(ControlMessages::default()),
+            lane: Atomic::new(0),
             barred: Atomic::new(false),
             news: Atomic::new(false),
             traffic,
@@ -120,6 +125,12 @@ impl Path {
     pub fn is_reconnect(&self) -> bool {
         // Both the C client and ours count from 1.
         self.0.request.attempt != 1
+    }
+
+    /// A number below [`MAX_LANES`](crate::MAX_LANES) that no other link of the session gets until
+    /// this one is down and all its requests are answered. Low ones are used first.
+    pub fn lane(&self) -> usize {
+        self.0.lane.load(Relaxed)
     }
 
     /// Whether the link has not failed.

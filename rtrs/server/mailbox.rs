@@ -2,10 +2,10 @@
 
 //! Extension: requests that come in batches through a connection's mailbox, and their replies.
 
-use crate::slot::{Arrival, Incoming, Reply, Storage, Via};
+use crate::slot::{Arrival, Incoming, MessageCopy, Reply, Storage, Via};
 use base::prelude::*;
 use core::ops::Range;
-use rdma::{DmaBuffer, SendQueue};
+use rdma::{DmaBuffer, SendQueue, Span};
 use rtrs::{
     proto::{
         io::Direction,
@@ -24,12 +24,15 @@ pub(crate) fn header(inbox: &DmaBuffer, rest: &Range<usize>) -> Result<RequestRe
 
 /// The request from connection `cid` whose header, `record`, lies at `offset` in the `inbox`.
 #[inline(always)]
-pub(crate) fn read(
-    inbox: &DmaBuffer,
+pub(crate) fn read<'a>(
+    inbox: &'a DmaBuffer,
     offset: usize,
     record: RequestRecord,
     cid: u16,
-) -> Result<Incoming<'_>> {
+    copy: &'a mut MessageCopy,
+) -> Result<Incoming<'a>, Cause> {
+    let message = copy.room(record.message_len.into())?;
+    (inbox.at(offset + HEADER_LEN, message.len())?).read(message)?;
     Ok(Incoming {
         arrival: Arrival {
             id: record.id,
@@ -39,7 +42,7 @@ pub(crate) fn read(
             storage: Storage::Private,
             via: Via::Mailbox,
         },
-        message: inbox.at(offset + HEADER_LEN, record.message_len.into())?,
+        message,
         data: match record.direction {
             Direction::Write => Some(inbox.at(offset + record.data_at(), record.data_len.into())?),
             Direction::Read => None,
@@ -47,12 +50,13 @@ pub(crate) fn read(
     })
 }
 
-/// Adds `reply` to the next batch, beside that many `others` in progress, or sends it at once if
+/// Adds a reply and its `data` to the next batch, beside that many `others` in progress, or sends it at once if
 /// it is `alone`. Returns false if there is no room.
 #[inline]
 pub(crate) fn reply(
     queue: &mut SendQueue<'_>,
-    Reply { id, errno, data }: Reply<'_>,
+    Reply { id, errno, .. }: Reply,
+    data: Option<Span<'_>>,
     mailbox: &mut Mailbox,
     others: usize,
     alone: bool,

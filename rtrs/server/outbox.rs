@@ -16,6 +16,7 @@ pub(crate) struct Job {
     pub(crate) id: u16,
     /// The errno to reply with, or `None` to invalidate the chunk's key.
     pub(crate) reply: Option<u16>,
+    pub(crate) by_mail: bool,
 }
 
 /// How busy a connection is, which decides whether a reply waits for others.
@@ -28,8 +29,9 @@ pub(crate) struct Activity {
 
 /// What the send queue's lock protects.
 pub(crate) struct Outbox {
-    /// The wait list. It has at most one job per id.
-    waiting: Fifo<Job>,
+    /// The wait lists, which together have at most one job per id. Mail has its own, so that it
+    /// never waits behind large replies.
+    waiting: [Fifo<Job>; 2],
     pub(crate) signals: Signals,
     pub(crate) mailbox: Option<Mailbox>,
 }
@@ -40,7 +42,7 @@ type Context<'a> = (&'a RequestTable, &'a Activity);
 impl Outbox {
     pub(crate) fn new(depth: usize) -> Result<Self> {
         Ok(Self {
-            waiting: Fifo::new(depth)?,
+            waiting: [Fifo::new(depth)?, Fifo::new(depth)?],
             signals: Signals::default(),
             mailbox: None,
         })
@@ -55,9 +57,9 @@ impl Outbox {
         job: Job,
         waits: &Atomic<u64>,
     ) -> Result<(), Cause> {
-        if self.waiting.front().is_some() || !self.attempt(queue, cx, job, true)? {
+        if self.list(job.by_mail).front().is_some() || !self.attempt(queue, cx, job, true)? {
             // Whatever brings room back pumps.
-            self.waiting.push(job)?;
+            self.list(job.by_mail).push(job)?;
             if queue.room() < chunk::MAX_REPLY_COST {
                 waits.add(1, Relaxed);
             }
@@ -68,13 +70,31 @@ impl Outbox {
     /// Sends all that can be sent.
     pub(crate) fn pump(&mut self, queue: &mut SendQueue<'_>, cx: Context<'_>) -> Result<(), Cause> {
         self.signals.flush(queue)?;
-        while let Some(job) = self.waiting.front() {
+        // A batch takes one entry of the queue, and goes first or it might never get that.
+        self.work_off(queue, cx, true)?;
+        self.flush_mail(queue, cx)?;
+        self.work_off(queue, cx, false)
+    }
+
+    #[inline(always)]
+    fn list(&mut self, by_mail: bool) -> &mut Fifo<Job> {
+        &mut self.waiting[usize::from(by_mail)]
+    }
+
+    #[inline]
+    fn work_off(
+        &mut self,
+        queue: &mut SendQueue<'_>,
+        cx: Context<'_>,
+        by_mail: bool,
+    ) -> Result<(), Cause> {
+        while let Some(job) = self.list(by_mail).front() {
             if !self.attempt(queue, cx, job, false)? {
                 break;
             }
-            self.waiting.pop();
+            self.list(by_mail).pop();
         }
-        self.flush_mail(queue, cx)
+        Ok(())
     }
 
     /// Does a job that is `fresh` or has waited. Returns false if there is no room.
@@ -83,31 +103,40 @@ impl Outbox {
         &mut self,
         queue: &mut SendQueue<'_>,
         (table, activity): Context<'_>,
-        Job { id, reply }: Job,
+        Job { id, reply, .. }: Job,
         fresh: bool,
     ) -> Result<bool, Cause> {
         let slot = table.slot(id)?;
-        let Some(errno) = reply else {
-            return chunk::invalidate(queue, slot, id);
-        };
         let mut state = slot.state.lock();
         let (_, arrival) = state.request.ok_or(EINVAL)?;
-        let data = match (arrival.direction, errno, arrival.data_len as usize) {
-            (Direction::Read, 0, len @ 1..) => Some(slot.buffer(arrival.storage)?.at(0, len)?),
-            _ => None,
+        let Some(errno) = reply else {
+            let fits = queue.room() != 0;
+            if fits {
+                (state.chunk()?).invalidate(queue, arrival.cid.into(), id.into())?;
+            }
+            return Ok(fits);
         };
-        let reply = Reply { id, errno, data };
+        let len = match (arrival.direction, errno) {
+            (Direction::Read, 0) => arrival.data_len as usize,
+            _ => 0,
+        };
+        let reply = Reply { id, errno, len };
         let sent = match arrival.via {
             Via::Mailbox => {
                 let others = activity.serving.load(Relaxed);
                 let alone = fresh && others == 0 && !activity.delivering.load(Relaxed);
                 let ring = self.mailbox.as_mut().ok_or(EINVAL)?;
-                mailbox::reply(queue, reply, ring, others, alone)?
+                let data = slot.private()?.buffer.at(0, len)?;
+                mailbox::reply(
+                    queue,
+                    reply,
+                    (len != 0).then_some(data),
+                    ring,
+                    others,
+                    alone,
+                )?
             }
-            Via::Chunk(by) => {
-                let region = state.region.as_mut();
-                chunk::reply(queue, reply, (by, arrival.storage), slot, region)?
-            }
+            Via::Chunk(by) => chunk::reply(queue, reply, (&arrival, by), slot, &mut state)?,
         };
         if sent {
             state.request = None;

@@ -1,68 +1,160 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The thread that owns a link's connections, from the first accept to the teardown.
+//! What owns a link's connections, from the first accept to the teardown.
+//!
+//! It is a service on a workqueue, so a link that is idle, or waits for a device, has no thread.
 
 use crate::{
+    admit,
     conn::{Conn, Established, SessionHandler},
     directory::{Directory, Opened},
     grant::Granter,
-    limits,
+    limits::{self, LinkCharges},
     link::{Link, Path, BARRED},
     params,
+    quota::Charge,
+    session::Lane,
     setup::{Connections, Setup},
     slot::RequestTable,
     sysfs::Dirs,
-    worker::Worker,
 };
 use base::{
     prelude::*,
-    thread::{without_io, Thread},
+    thread::without_io,
+    work::{Next, WorkQueue},
 };
-use rdma::Connection;
+use rdma::{Connection, QueuePair};
 use rtrs::{
-    proto::{connect::Features, imm::Imm, info},
+    proto::{
+        connect::Features,
+        heartbeat::{Heartbeat, Pulse},
+        imm::Imm,
+        info, Millis,
+    },
     Cause,
 };
 
-/// Holds what the teardown must undo. A link may fail at any step, so each field is `None` until
+enum Stage {
+    /// Until then, the client may take to ask for the handshake.
+    Greeting(Millis, Arc<Setup>, LinkCharges),
+    Serving(Serving),
+    /// The link is closed, but these connections may have unanswered requests.
+    Lingering(KVec<Arc<QueuePair<Conn>>>, Charge),
+}
+
+/// The fields are in the order of their removal.
+struct Serving {
+    heartbeat: Heartbeat,
+    granter: Granter,
+    connections: Connections,
+    charges: LinkCharges,
+}
+
+/// Holds what the teardown must undo. A link may fail at any step, so each option is `None` until
 /// its step has succeeded.
 struct Owner {
     directory: Arc<Directory>,
     link: Arc<Link>,
     dirs: Option<Dirs>,
+    lane: Option<Lane>,
     /// The session's handler, once it knows of the link.
     handler: Option<Arc<dyn SessionHandler>>,
     established: Option<Arc<Established>>,
-    worker: Option<Thread>,
 }
 
-pub(crate) fn spawn(directory: Arc<Directory>, setup: Arc<Setup>) -> Result<Thread> {
-    let owner = Owner {
+pub(crate) fn start(
+    queue: &WorkQueue,
+    directory: Arc<Directory>,
+    setup: Arc<Setup>,
+    charges: LinkCharges,
+) -> Result {
+    let bell = setup.link.health.bell.clone();
+    let mut owner = Owner {
         directory,
         link: setup.link.clone(),
         dirs: None,
+        lane: None,
         handler: None,
         established: None,
-        worker: None,
     };
-    Thread::spawn(fmt!("rtrs_link"), move || owner.run(&setup))
+    let deadline = now_ms().saturating_add(limits::handshake_timeout());
+    let mut stage = Some(Stage::Greeting(deadline, setup, charges));
+    queue.serve(bell, move || {
+        // A client on this very host may need the link to write its dirty pages out.
+        let next = stage.take().and_then(|now| without_io(|| owner.step(now)));
+        next.map_or(Next::Done, |(next, timeout)| {
+            stage = Some(next);
+            Next::Wait(timeout)
+        })
+    })
+}
+
+fn unanswered(queue_pairs: &[Arc<QueuePair<Conn>>]) -> u64 {
+    let serving = |qp: &Arc<QueuePair<Conn>>| qp.handler().activity.serving.load(Acquire) as u64;
+    queue_pairs.iter().map(serving).sum()
 }
 
 impl Owner {
-    fn run(mut self, setup: &Setup) {
-        let (link, timeout) = (&setup.link, limits::handshake_timeout());
-        let info_request = link.health.wait_for(timeout, "the handshake", || {
-            Ok(link.control.lock().info_request.take())
-        });
-        let connections = setup.connections.lock().take();
-        if let Some(connections) = connections {
-            // A client on this very host may need the link to write its dirty pages out.
-            let (Ok(cause) | Err(cause)) = without_io(|| self.serve(&connections, &info_request?));
-            link.health.fail(cause);
-            self.log(cause);
-            self.tear_down(connections);
-        }
-        self.directory.remove(link);
+    /// Returns the next stage and how soon to look at it, unless the link has ended.
+    fn step(&mut self, stage: Stage) -> Option<(Stage, Option<Millis>)> {
+        let next = match stage {
+            Stage::Greeting(deadline, setup, charges) => {
+                let request = self.link.control.lock().info_request.take();
+                let left = deadline.saturating_sub(now_ms());
+                if request.is_none() && left != 0 && !self.link.health.has_failed() {
+                    return Some((Stage::Greeting(deadline, setup, charges), Some(left)));
+                }
+                let connections = setup.connections.lock().take()?;
+                match self.shake_hands(&connections, request) {
+                    Ok(granter) => Stage::Serving(Serving {
+                        heartbeat: Heartbeat::new(now_ms()),
+                        granter,
+                        connections,
+                        charges,
+                    }),
+                    Err(cause) => self.tear_down(cause, connections, charges),
+                }
+            }
+            Stage::Serving(mut serving) => match self.tend(&mut serving) {
+                Ok(rest) => return Some((Stage::Serving(serving), Some(rest))),
+                Err(cause) => {
+                    let Serving {
+                        granter,
+                        connections,
+                        charges,
+                        ..
+                    } = serving;
+                    drop(granter);
+                    self.tear_down(cause, connections, charges)
+                }
+            },
+            Stage::Lingering(queue_pairs, charge) => {
+                if unanswered(&queue_pairs) != 0 {
+                    return Some((Stage::Lingering(queue_pairs, charge), None));
+                }
+                let tasks = (self.established.as_ref()).map(|it| it.table.tasks.lock().take());
+                drop(tasks);
+                // The last answers may still be on their way out of `Request::respond`.
+                rcu::synchronize_rcu();
+                return None;
+            }
+        };
+        Some((next, Some(0)))
+    }
+
+    fn shake_hands(
+        &mut self,
+        connections: &Connections,
+        request: Option<KVec<u8>>,
+    ) -> Result<Granter, Cause> {
+        self.link.health.check()?;
+        let late = Cause::with_text(ETIMEDOUT, "timed out waiting for", "the handshake");
+        let (request, queue_pairs) = (request.ok_or(late)?, connections.queue_pairs()?);
+        let request = info::Request::decode(&request, self.link.mailboxes())?;
+        let established = self.establish(request.name, connections)?;
+        let mut granter = Granter::new(self.link.clone(), established, queue_pairs);
+        granter.reply(&request, &connections.domain)?;
+        Ok(granter)
     }
 
     /// Joins the session called `name`, and lets the link take requests.
@@ -76,6 +168,7 @@ impl Owner {
         let (Opened { session, handler }, dirs) =
             (link.health).wait_for(timeout, "an earlier path to close", enrol)?;
         self.dirs = Some(dirs);
+        self.lane = Some(Lane::take(&session, link)?);
         (handler.path_up(Path(link.clone()))).map_err(|error| match error == EACCES {
             true => BARRED,
             false => error.into(),
@@ -91,44 +184,39 @@ impl Owner {
         Ok(self.established.insert(established).clone())
     }
 
-    /// Returns why the link ended, either way.
-    fn serve(&mut self, connections: &Connections, info_request: &[u8]) -> Result<Cause, Cause> {
-        let queue_pairs = connections.queue_pairs()?;
-        let admin = queue_pairs.first().ok_or(EINVAL)?.clone();
-        let request = info::Request::decode(info_request, self.link.mailboxes())?;
-        let established = self.establish(request.name, connections)?;
-        let (directory, link, table) = (&self.directory, &self.link, &established.table);
-        let mut granter = Granter::new(&admin, table, &connections.domain);
-        granter.reply(&request, &queue_pairs)?;
+    /// Does what is due, and returns how soon more is. An error ends the link.
+    fn tend(&self, serving: &mut Serving) -> Result<Millis, Cause> {
+        let (directory, link, granter) = (&self.directory, &*self.link, &mut serving.granter);
+        link.health.check()?;
+        let due = granter.follow(&serving.connections.domain, &mut serving.charges)?;
 
-        let worker = Worker {
-            directory: directory.clone(),
-            link: link.clone(),
-            established: established.clone(),
-            queue_pairs,
-        };
-        let work = move || without_io(|| worker.run());
-        self.worker = Some(Thread::spawn(fmt!("rtrs_worker"), work)?);
-
-        let signal = |signal| Conn::drive(&admin, table, |outbox| outbox.signals.raise(signal));
-        let tend = || {
-            if link.news.xchg(false, Full) && link.terms.features != Features::default() {
-                signal(Imm::News);
+        let (admin, established) = (granter.admin()?, &*granter.established);
+        let signal =
+            |signal| Conn::drive(admin, &established.table, |out| out.signals.raise(signal));
+        if link.news.xchg(false, Full) && link.terms.features != Features::default() {
+            signal(Imm::News);
+        }
+        let fence_asked = link.control.lock().fence.is_some();
+        if fence_asked && directory.with_active(link, |links| links.fence(link)) == Some(true) {
+            signal(Imm::Fenced);
+        }
+        if established.table.holding.xchg(false, Full) {
+            for id in 0..link.terms.geometry.queue_depth() {
+                if let Some(holder) =
+                    admit::retry_gate(link, &granter.queue_pairs, established, id)?
+                {
+                    directory.with_active(link, |links| links.abandon(holder));
+                }
             }
-            let fence_asked = link.control.lock().fence.is_some();
-            if fence_asked && directory.with_active(link, |links| links.fence(link)) == Some(true) {
-                signal(Imm::Fenced);
+        }
+        let timeout = params::heartbeat_timeout_ms.get();
+        loop {
+            match (serving.heartbeat).poll(now_ms(), timeout, || link.health.take_heard()) {
+                Pulse::Rest(time) => return Ok(due.unwrap_or(time).min(time)),
+                Pulse::Probe => signal(Imm::Heartbeat),
+                Pulse::Dead => return Err(Cause::new(ETIMEDOUT, "heartbeat timeout")),
             }
-            if granter.granted < link.control.lock().chunks.min(link.depth()) {
-                directory.grow(link, granter.granted + 1)?;
-                granter.grow()?;
-                // One at a time, with the heartbeat in between.
-                link.health.bell.ring();
-            }
-            Ok(())
-        };
-        let timeout = || params::heartbeat_timeout_ms.get();
-        Ok((link.health).supervise(timeout, || signal(Imm::Heartbeat), tend))
+        }
     }
 
     fn log(&self, cause: Cause) {
@@ -136,7 +224,7 @@ impl Owner {
         match (self.established.as_ref()).map(|it| Escaped(&it.table.session.name)) {
             _ if cause.error == ECANCELED => (),
             // Ordinary closes must not drown this one.
-            Some(name) if [ENOBUFS, ENOMEM, EACCES].contains(&cause.error) => {
+            Some(name) if [ENOMEM, EACCES].contains(&cause.error) => {
                 base::warn_limited!("{}: path {} closed: {}\n", name, ends, cause)
             }
             Some(name) => base::info_limited!("{}: path {} closed: {}\n", name, ends, cause),
@@ -144,27 +232,25 @@ impl Owner {
         }
     }
 
-    fn tear_down(&mut self, mut connections: Connections) {
+    /// Gives up all but what unanswered requests need, so that they hold up nobody else.
+    fn tear_down(
+        &mut self,
+        cause: Cause,
+        mut connections: Connections,
+        charges: LinkCharges,
+    ) -> Stage {
         let link = &self.link;
+        link.health.fail(cause);
+        self.log(link.health.check().err().unwrap_or(cause));
         self.dirs = None;
         (connections.all.iter_mut().flatten()).for_each(Connection::close);
-        if let Some(established) = self.established.take() {
-            established.table.work.ring();
-            self.worker = None;
-            established.table.drop_unserved();
-        }
-        (self.directory).with_active(link, |links| links.remove(link));
+        (self.established.iter()).for_each(|established| established.table.clear(link));
         if let Some(handler) = self.handler.take() {
             handler.path_down(&Path(link.clone()));
         }
-
-        for connection in connections.all.iter().flatten() {
-            let serving = &connection.queue_pair().handler().activity.serving;
-            while serving.load(Acquire) != 0 {
-                link.health.bell.wait(None);
-            }
-        }
-        // The last answers may still be on their way out of `Request::respond`.
-        rcu::synchronize_rcu();
+        let queue_pairs = connections.into_queue_pairs();
+        let charge = charges.linger(&link.terms, unanswered(&queue_pairs));
+        self.directory.remove(link);
+        Stage::Lingering(queue_pairs, charge)
     }
 }

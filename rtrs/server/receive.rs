@@ -8,13 +8,14 @@ use crate::{
     conn::{Conn, Established},
     mailbox,
     outbox::Outbox,
+    slot::MessageCopy,
 };
 use base::prelude::*;
 use core::ops::Range;
 use rdma::{Completion, DmaBuffer, Failure, Handler, Received, SendQueue, Tag};
 use rtrs::{
     proto::{imm::Imm, io::Fence, mailbox::Notice, Violation},
-    Cause, Mailbox, MAIL_TAG,
+    Cause, Mailbox, MAIL_TAG, MARK_TAG,
 };
 
 const UNEXPECTED: Violation = Violation("unexpected message");
@@ -40,8 +41,8 @@ impl Handler for Conn {
                 outbox.mailbox.iter_mut().for_each(Mailbox::completed);
             }
         });
-        if conn.cid == 0 {
-            // The owner may be waiting for room.
+        if conn.cid == 0 || tag == Some(MARK_TAG) {
+            // The owner may be waiting for room, or to free chunks.
             conn.link.health.bell.ring();
         }
         if let Some(id) = tag.and_then(|tag| u16::try_from(tag).ok()) {
@@ -67,7 +68,8 @@ fn receive(completion: &Completion<'_, Conn>, message: &Received<'_>) -> Result<
         Imm::Request(place) => {
             let place = link.terms.geometry.locate(place)?;
             let slot = table.slot(place.0)?;
-            let incoming = chunk::read(slot, place, conn.cid, &link.terms, completion.domain())?;
+            let (domain, copy) = (completion.domain(), &mut MessageCopy::default());
+            let incoming = chunk::read(slot, place, conn.cid, &link.terms, domain, copy)?;
             return admit(qp, established, incoming);
         }
         Imm::Heartbeat | Imm::News => {
@@ -79,10 +81,16 @@ fn receive(completion: &Completion<'_, Conn>, message: &Received<'_>) -> Result<
             let mut control = link.control.lock();
             control.chunks = control.chunks.max(chunks as usize);
         }
+        Imm::Shrink(chunks) if link.terms.features.mailbox => {
+            let (mut control, chunks) = (link.control.lock(), chunks as usize);
+            control.keep = Some(control.keep.unwrap_or(chunks).min(chunks));
+            control.chunks = chunks;
+        }
         Imm::Fence if link.terms.features.fence => {
             link.control.lock().fence = Some(Fence::decode(message.data)?);
         }
         Imm::Grow(_)
+        | Imm::Shrink(_)
         | Imm::Fence
         | Imm::Reply { .. }
         | Imm::Grant(_)
@@ -144,7 +152,8 @@ fn admit_batch(
     let mut record = mailbox::header(inbox, &rest)?;
     let several = record.size() < rest.len();
     let mut deliver = || loop {
-        let incoming = mailbox::read(inbox, rest.start, record, conn.cid)?;
+        let copy = &mut MessageCopy::default();
+        let incoming = mailbox::read(inbox, rest.start, record, conn.cid, copy)?;
         admit(completion.queue_pair(), established, incoming)?;
         rest.start += record.size();
         if rest.is_empty() {

@@ -5,9 +5,9 @@
 //! Locks are taken in this order:
 //!
 //! 1. the directory's mutex, or a link's `connections`
-//! 2. a link's `control`, or a connection's send queue
+//! 2. a link's `control` or `tasks`, a [`Quota`], or a connection's send queue
 //! 3. a slot's `state`
-//! 4. a gate, or the worker's `queued`
+//! 4. a gate
 //! 5. those inside `Health` and `Bell`
 //!
 //! [`Service::open_session`] runs under the directory's mutex, a [`SessionHandler`] under no lock.
@@ -26,19 +26,21 @@ mod link;
 mod mailbox;
 mod outbox;
 mod owner;
+mod quota;
 mod receive;
 mod session;
 mod setup;
 mod slot;
 mod sysfs;
 mod trace;
-mod worker;
 
 pub use accept::Server;
 pub use conn::{Request, SessionHandler};
 pub use directory::Service;
 pub use link::Path;
+pub use quota::{Charge, Quota};
 pub use rtrs::proto::{address::Address, io::Direction};
+pub use session::MAX_LANES;
 
 use base::{prelude::*, sysfs::Class};
 use rtrs::proto::heartbeat;

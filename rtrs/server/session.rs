@@ -4,12 +4,15 @@
 
 use crate::link::Link;
 use base::prelude::*;
-use rtrs::proto::gate::{Admission, Gate};
+use rtrs::proto::gate::{Admission, Fingerprint, Gate};
+
+/// The most links of one session that are up, or still have requests.
+pub const MAX_LANES: usize = 256;
 
 #[derive(Default)]
 struct Guarded {
     gate: Gate,
-    /// Wakes whoever must look at the waiting request again.
+    /// Wakes the owner of the waiting request's link.
     waiter: Option<Arc<Bell>>,
 }
 
@@ -17,6 +20,8 @@ struct Guarded {
 pub(crate) struct Session {
     pub(crate) name: KVec<u8>,
     gates: KVVec<Pin<KBox<SpinLockIrq<Guarded>>>>,
+    /// Whether each is taken.
+    lanes: [Atomic<bool>; MAX_LANES],
 }
 
 impl Session {
@@ -28,7 +33,8 @@ impl Session {
         }
         let mut name = KVec::new();
         name.extend_from_slice(text, GFP_KERNEL)?;
-        Ok(Arc::new(Self { name, gates }, GFP_KERNEL)?)
+        let lanes = [false; MAX_LANES].map(Atomic::new);
+        Ok(Arc::new(Self { name, gates, lanes }, GFP_KERNEL)?)
     }
 
     /// Locks gate `id`, unless `link` has failed.
@@ -39,12 +45,14 @@ impl Session {
         (!link.health.has_failed()).then_some(guarded)
     }
 
-    /// Takes request `id` to its gate. If it must wait, `bell` is rung when that may have changed.
+    /// Takes request `id` to its gate. If it must wait, its link's bell is rung when that may end.
     #[inline]
-    pub(crate) fn enter(&self, id: u16, link: &Link, bell: &Arc<Bell>) -> Option<Admission> {
+    pub(crate) fn enter(&self, id: u16, link: &Link, message: &[u8]) -> Option<Admission> {
+        let message = Fingerprint::of(message);
         let mut guarded = self.gate(id, link)?;
-        let admission = guarded.gate.enter(link.id);
-        let waiter = matches!(admission, Admission::Wait { .. }).then(|| bell.clone());
+        let admission = guarded.gate.enter(link.id, message);
+        let waits = matches!(admission, Admission::Wait { .. });
+        let waiter = waits.then(|| link.health.bell.clone());
         if let Some(superseded) = core::mem::replace(&mut guarded.waiter, waiter) {
             superseded.ring();
         }
@@ -56,14 +64,37 @@ impl Session {
         Some(self.gate(id, link)?.gate.resume(link.id))
     }
 
-    /// The request that holds gate `id` has ended. Any context.
+    /// The request that passed gate `id` from `link` has ended. Any context.
     #[inline]
-    pub(crate) fn leave(&self, id: u16) {
+    pub(crate) fn leave(&self, id: u16, link: &Link) {
         if let Some(guarded) = self.gates.get(usize::from(id)) {
             let mut guarded = guarded.lock();
-            if guarded.gate.leave() {
+            if guarded.gate.leave(link.id) {
                 guarded.waiter.iter().for_each(|bell| bell.ring());
             }
         }
+    }
+}
+
+/// A link's lane, which is free again when this is dropped.
+pub(crate) struct Lane(Arc<Session>, usize);
+
+impl Lane {
+    pub(crate) fn take(session: &Arc<Session>, link: &Link) -> Result<Self> {
+        let lane = session
+            .lanes
+            .iter()
+            .position(|taken| !taken.xchg(true, Full));
+        link.lane.store(lane.ok_or(EUSERS)?, Relaxed);
+        Ok(Self(session.clone(), link.lane.load(Relaxed)))
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.0
+            .lanes
+            .get(self.1)
+            .inspect(|taken| taken.store(false, Release));
     }
 }

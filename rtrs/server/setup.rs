@@ -18,9 +18,19 @@ pub(crate) struct Connections {
     /// By connection number.
     pub(crate) all: KVec<Option<Connection<Conn>>>,
     pub(crate) domain: Arc<ProtectionDomain>,
+    /// Has room for them all.
+    remains: KVec<Arc<QueuePair<Conn>>>,
 }
 
 impl Connections {
+    /// Destroys the connections and their domain. Needs no memory.
+    pub(crate) fn into_queue_pairs(mut self) -> KVec<Arc<QueuePair<Conn>>> {
+        for connection in self.all.iter().flatten() {
+            let _ = (self.remains).push_within_capacity(connection.queue_pair().clone());
+        }
+        self.remains
+    }
+
     pub(crate) fn queue_pairs(&self) -> Result<KVec<Arc<QueuePair<Conn>>>, Cause> {
         let mut all = KVec::with_capacity(self.all.len(), GFP_KERNEL)?;
         for place in &self.all {
@@ -47,9 +57,10 @@ impl Setup {
         for _ in 0..link.request.connections {
             all.push(None, GFP_KERNEL)?;
         }
+        let remains = KVec::with_capacity(all.len(), GFP_KERNEL)?;
         let setup = pin_init!(Self {
             link,
-            connections <- new_mutex!(Some(Connections { all, domain })),
+            connections <- new_mutex!(Some(Connections { all, domain, remains })),
         });
         Arc::pin_init(setup, GFP_KERNEL)
     }
@@ -57,7 +68,7 @@ impl Setup {
     /// Accepts `incoming` as connection `cid`.
     pub(crate) fn accept(&self, incoming: &mut ConnectRequest<'_>, cid: u16) -> Result<(), Cause> {
         let (link, mut connections) = (&self.link, self.connections.lock());
-        let Some(Connections { all, domain }) = &mut *connections else {
+        let Some(Connections { all, domain, .. }) = &mut *connections else {
             return Err(Cause::new(ECONNRESET, "the path is past connecting"));
         };
         let Some(place @ None) = all.get_mut(usize::from(cid)) else {

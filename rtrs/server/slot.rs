@@ -3,15 +3,15 @@
 //! A link's slots. Each has the buffers of one request id, and the request that is using them.
 
 use crate::{link::Link, session::Session};
-use base::prelude::*;
-use rdma::{Direction::Outgoing, DmaBuffer, MemoryRegion, ProtectionDomain, Remote, Span};
-use rtrs::{
-    proto::{
-        io::{Descriptor, Direction, Message},
-        mailbox, Violation,
-    },
-    Fifo,
+use base::{prelude::*, scatter::Scatter, work::WorkQueue};
+use rdma::{Direction::Outgoing, DmaBuffer, OpenBuffer, ProtectionDomain, Remote, Span};
+use rtrs::proto::{
+    io::{Descriptor, Direction, Message, MAX_MESSAGE},
+    mailbox, Violation,
 };
+
+/// How many admin requests of a link may sleep at once. Our client sends one at a time.
+const ADMIN_TASKS: u16 = 8;
 
 /// Where a request's data is while it is served.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,21 +52,40 @@ pub(crate) struct Arrival {
     pub(crate) via: Via,
 }
 
-/// A request whose message is still in memory that the client can write.
+/// Room for the private copy of a message.
+#[derive(Default)]
+pub(crate) struct MessageCopy {
+    short: [u8; 32],
+    /// Most messages are short, and clearing room for the longest would show.
+    long: Option<[u8; MAX_MESSAGE]>,
+}
+
+impl MessageCopy {
+    #[inline(always)]
+    pub(crate) fn room(&mut self, len: usize) -> Result<&mut [u8], Violation> {
+        match self.short.get_mut(..len) {
+            Some(room) => Ok(room),
+            None => (self.long.insert([0; MAX_MESSAGE]).get_mut(..len))
+                .ok_or(Violation("user message is too long")),
+        }
+    }
+}
+
+/// A request whose header and message have been copied.
 pub(crate) struct Incoming<'a> {
     pub(crate) arrival: Arrival,
-    pub(crate) message: Span<'a>,
-    /// What must be copied to the private buffer.
+    pub(crate) message: &'a [u8],
+    /// What must still be copied to the private buffer.
     pub(crate) data: Option<Span<'a>>,
 }
 
 /// The result of a request, on its way to the client.
-pub(crate) struct Reply<'a> {
+pub(crate) struct Reply {
     pub(crate) id: u16,
     /// Positive, or zero.
     pub(crate) errno: u16,
-    /// What a successful read returns, unless that is nothing.
-    pub(crate) data: Option<Span<'a>>,
+    /// How much data a successful read returns.
+    pub(crate) len: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,8 +94,6 @@ pub(crate) enum Phase {
     Held,
     /// Holds the gate, and waits for the chunk's key to be invalidated.
     Invalidating,
-    /// Holds the gate, and waits for the link's worker.
-    Queued,
     /// Belongs to the session's handler, or waits for its reply to be sent.
     Served,
 }
@@ -87,36 +104,45 @@ impl Arrival {
     pub(crate) fn past_the_gate(&self) -> Phase {
         match self.storage {
             Storage::ClosedChunk => Phase::Invalidating,
-            Storage::OpenChunk | Storage::Private => self.servable(),
-        }
-    }
-
-    /// Its phase once it is ready to be served.
-    #[inline]
-    pub(crate) fn servable(&self) -> Phase {
-        // Admin requests may sleep for long, and their connection must keep answering heartbeats.
-        match self.cid {
-            0 => Phase::Queued,
-            _ => Phase::Served,
+            Storage::OpenChunk | Storage::Private => Phase::Served,
         }
     }
 }
 
+#[derive(Default)]
 pub(crate) struct State {
     pub(crate) request: Option<(Phase, Arrival)>,
     /// The message of a request that could not be served at once.
     pub(crate) message: Message,
-    /// What opens the chunk to the client.
-    pub(crate) region: Option<MemoryRegion>,
+    /// Memory that the client writes to. Each link has its own, so that no late packet of a lost
+    /// path can land in a request that came over another.
+    pub(crate) chunk: Option<OpenBuffer>,
+    /// How much of the chunk has gone out, of a reply that the send queue takes bit by bit.
+    pub(crate) sent: usize,
+}
+
+impl State {
+    #[inline]
+    pub(crate) fn chunk(&mut self) -> Result<&mut OpenBuffer, Violation> {
+        (self.chunk.as_mut()).ok_or(Violation("request in a chunk that was not granted"))
+    }
+
+    #[inline]
+    pub(crate) fn expect_free(&self) -> Result<(), Violation> {
+        (self.request.is_none().then_some(())).ok_or(Violation("request with an id that is in use"))
+    }
+}
+
+/// Small requests are served from here, out of the client's reach.
+pub(crate) struct Private {
+    pub(crate) buffer: DmaBuffer,
+    /// The pages that the buffer lies in.
+    pub(crate) memory: Arc<Scatter>,
 }
 
 #[pin_data]
 pub(crate) struct Slot {
-    /// Memory that the client writes to. Each link has its own, so that no late packet of a lost
-    /// path can land in a request that came over another.
-    pub(crate) chunk: SetOnce<DmaBuffer>,
-    /// Small requests are served from here, out of the client's reach.
-    private: Option<DmaBuffer>,
+    private: Option<Private>,
     /// Where a new key or a grant is sent from.
     pub(crate) note: DmaBuffer,
     #[pin]
@@ -125,13 +151,12 @@ pub(crate) struct Slot {
 
 impl Slot {
     fn new(private: Option<DmaBuffer>, note: DmaBuffer) -> Result<Pin<KBox<Self>>> {
-        let state = State {
-            request: None,
-            message: Message::default(),
-            region: None,
-        };
+        let private = private.map(|buffer| -> Result<_> {
+            let memory = Scatter::new([buffer.whole().pages().0].into_iter())?;
+            Ok(Private { buffer, memory })
+        });
+        let (private, state) = (private.transpose()?, State::default());
         let slot = pin_init!(Self {
-            chunk: SetOnce::new(),
             private,
             note,
             state <- new_spinlock_irq!(state),
@@ -140,25 +165,20 @@ impl Slot {
     }
 
     #[inline]
-    pub(crate) fn buffer(&self, storage: Storage) -> Result<&DmaBuffer, Violation> {
-        let buffer = match storage {
-            Storage::OpenChunk | Storage::ClosedChunk => self.chunk.as_ref(),
-            Storage::Private => self.private.as_ref(),
-        };
-        buffer.ok_or(Violation("request in a chunk that was not granted"))
+    pub(crate) fn private(&self) -> Result<&Private> {
+        self.private.as_ref().ok_or(EINVAL)
     }
 }
 
-/// A link's slots, by id, and what its worker must look at.
+/// A link's slots, by id.
 pub(crate) struct RequestTable {
     pub(crate) session: Arc<Session>,
     slots: KVVec<Pin<KBox<Slot>>>,
-    /// The ids that the worker must serve.
-    pub(crate) queued: Pin<KBox<SpinLockIrq<Fifo<u16>>>>,
     /// Some request may be waiting at its gate.
     pub(crate) holding: Atomic<bool>,
-    /// Wakes the worker.
-    pub(crate) work: Arc<Bell>,
+    /// Gives each request of connection 0 a task, since it may sleep for long. Only the link's
+    /// owner empties this, so that no task ever drops its own queue.
+    pub(crate) tasks: Pin<KBox<Mutex<Option<WorkQueue>>>>,
 }
 
 impl RequestTable {
@@ -173,12 +193,12 @@ impl RequestTable {
         for note in DmaBuffer::many(pd, depth, Descriptor::LEN, Outgoing)? {
             slots.push(Slot::new(private.next(), note)?, GFP_KERNEL)?;
         }
+        let tasks = Some(WorkQueue::new(c"rtrs_admin", ADMIN_TASKS)?);
         Ok(Self {
             session,
             slots,
-            queued: KBox::pin_init(new_spinlock_irq!(Fifo::new(depth)?), GFP_KERNEL)?,
             holding: Atomic::new(false),
-            work: Arc::pin_init(Bell::new(), GFP_KERNEL)?,
+            tasks: KBox::pin_init(new_mutex!(tasks), GFP_KERNEL)?,
         })
     }
 
@@ -188,12 +208,15 @@ impl RequestTable {
         slot.map(|slot| &**slot).ok_or(Violation("id out of range"))
     }
 
-    /// Frees the gates of the requests that were never served, once nothing can serve them.
-    pub(crate) fn drop_unserved(&self) {
+    /// Once `link` is closed, frees the gates of the requests that were never served, and lets go
+    /// of the chunks. A request that is being served has its own hold on its data.
+    pub(crate) fn clear(&self, link: &Link) {
         for slot in &self.slots {
-            let unserved = (slot.state.lock().request)
-                .take_if(|(phase, _)| matches!(phase, Phase::Invalidating | Phase::Queued));
-            unserved.inspect(|(_, arrival)| self.session.leave(arrival.id));
+            let mut state = slot.state.lock();
+            let unserved = (state.request).take_if(|(phase, _)| *phase == Phase::Invalidating);
+            let _chunk = state.chunk.take();
+            drop(state);
+            unserved.inspect(|(_, arrival)| self.session.leave(arrival.id, link));
         }
     }
 }

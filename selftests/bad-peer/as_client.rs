@@ -222,7 +222,10 @@ pub fn signals(runner: &mut Runner) {
         &[
             ("second handshake", |c| c.path.send(0, &[0; 2], None)),
             ("immediate of type 3", |c| c.path.signal(0, 3 << 28)),
-            ("immediate of type 7", |c| c.path.signal(1, 7 << 28)),
+            ("immediate of type 6", |c| c.path.signal(1, 6 << 28)),
+            ("shrink below the first chunks", |c| {
+                c.path.signal(0, imm::SHRINK | 15)
+            }),
             ("unasked reply", |c| c.path.signal(1, imm::REPLY)),
             ("unasked lone reply", |c| c.path.signal(1, imm::LONE_REPLY)),
             ("unasked grant", |c| {
@@ -268,15 +271,25 @@ pub fn signals(runner: &mut Runner) {
         }
         client.greet().and(other.greet())
     });
-    case(runner, "grow beyond the queue depth", || {
-        let mut client = Client::ready(Extended)?;
-        client.path.signal(0, imm::GROW | !imm::TYPE)?;
-        for id in client.chunks.len()..client.depth {
-            let grant = client.path.message()?.immediate;
-            expect("grant", grant, Some(imm::GRANT | id as u32))?;
-        }
-        client.greet()
-    });
+    case(
+        runner,
+        "grow beyond the queue depth, shrink, and grow again",
+        || {
+            let mut client = Client::ready(Extended)?;
+            client.path.signal(0, imm::GROW | !imm::TYPE)?;
+            let grants = |client: &mut Client| {
+                (client.chunks.len()..client.depth).try_for_each(|id| {
+                    let grant = client.path.message()?.immediate;
+                    expect("grant", grant, Some(imm::GRANT | id as u32))
+                })
+            };
+            grants(&mut client)?;
+            client.path.signal(0, imm::SHRINK | 16)?;
+            client.path.signal(0, imm::GROW | !imm::TYPE)?;
+            grants(&mut client)?;
+            client.greet()
+        },
+    );
 }
 
 /// Requests in chunks.

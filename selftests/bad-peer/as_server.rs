@@ -294,7 +294,7 @@ pub fn replies(runner: &mut Runner) {
             }),
             ("unasked lone reply", "no request", |s, r| {
                 s.path
-                    .signal(r.cid, imm::LONE_REPLY | ((r.id as u32 + 1) << 11))
+                    .signal(r.cid, imm::LONE_REPLY | ((r.id as u32 ^ 1) << 11))
             }),
             ("batch past the ring's end", "past the mailbox", |s, r| {
                 s.path.signal(r.cid, wire::mail(8191 * UNIT))

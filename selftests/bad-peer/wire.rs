@@ -8,6 +8,7 @@ use user_verbs::Remote;
 pub mod imm {
     pub const REQUEST: u32 = 0;
     pub const REPLY: u32 = 1 << 28;
+    pub const SHRINK: u32 = 7 << 28;
     pub const HEARTBEAT: u32 = 8 << 28;
     pub const HEARTBEAT_ACK: u32 = 9 << 28;
     pub const MAIL: u32 = 10 << 28;
@@ -93,7 +94,7 @@ fn greeting() -> Vec<u8> {
 
 fn features(extended: bool) -> &'static [u8] {
     match extended {
-        true => b"RsX1\x03",
+        true => b"RsX1\x05",
         false => b"",
     }
 }

@@ -14,7 +14,7 @@ use kernel::{
     sched::{self, one_in, pick, MS},
     trace::count,
 };
-use rdma::fabric::Address;
+use rdma::fabric::{self, Address};
 use std::rc::Rc;
 
 const CLIENT_CTL: &str = "/sys/class/rnbd-client/ctl";
@@ -79,6 +79,7 @@ impl World {
         let link = format!("{CLIENT_CTL}/devices/{}@{session}", device.name);
         let mapped = sched::on(host, "shell", move || {
             if one_in(10) {
+                fabric::allow_late_writes();
                 sched::signal_after(sched::spread(100 * MS));
             }
             sysfs::write(&format!("{CLIENT_CTL}/map_device"), &line)?;
@@ -114,7 +115,10 @@ impl World {
         mapping.on(move |mapping| {
             let _mount = mapping.withdraw().filter(|_| force);
             match force {
-                true => mapping.device.may_fail.set(true),
+                true => {
+                    mapping.device.may_fail.set(true);
+                    fabric::allow_late_writes();
+                }
                 false => mapping.await_users(),
             }
             let how = if force { "force" } else { "normal" };

@@ -128,10 +128,12 @@ impl Device {
                 "stale write: {stamp:?} lands after write {latest}"
             );
         };
+        let storage = Storage::install(SERVER, model, Box::new(watch));
+        storage.takes_nowait.set(!one_in(3));
         Self {
             number,
             name,
-            storage: Storage::install(SERVER, model, Box::new(watch)),
+            storage,
             rights,
             turn: Turn::default(),
             restricted: RefCell::default(),

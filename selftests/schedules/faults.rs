@@ -30,6 +30,9 @@ pub(crate) fn choose() -> Vec<Strike> {
         (1, grow_device),
         (3, stall_tasks),
         (3, stall_device),
+        (2, stick_device),
+        (1, set_io_timeout),
+        (1, lower_memory_limit),
         (1, fail_flush),
         (1, run_short_of_memory),
         (1, fill_root_filesystem),
@@ -104,7 +107,7 @@ fn cut_client_off(world: &'static World) {
     }
 }
 
-fn break_connection(world: &'static World) {
+pub(crate) fn break_connection(world: &'static World) {
     count("faults: a connection breaks at one end");
     let route = route_from(world.any_address(world.any_client().number));
     pick(&[route, route.back()]).break_connection();
@@ -203,6 +206,33 @@ fn stall_device(world: &'static World) {
     count("faults: a device stalls");
     world.any_device().storage.stall(below(STALL) >> below(4));
     use_disk(world);
+}
+
+fn stick_device(world: &'static World) {
+    let storage = world.any_device().storage;
+    count("faults: a device is stuck");
+    storage.suspend(true);
+    world.mappings().iter().for_each(Mapping::start_flood);
+    use_disk(world);
+    sched::sleep(spread(20 * SECOND));
+    storage.suspend(false);
+}
+
+fn set_io_timeout(world: &'static World) {
+    world.with_any_disk(|mapping| {
+        mapping.device.may_fail.set(true);
+        fabric::allow_late_writes();
+        (mapping.store("io_timeout", pick(&["1", "3"]))).expect("a timeout");
+    });
+}
+
+/// Greedy clients find that their paths cannot grow, or come back.
+fn lower_memory_limit(world: &'static World) {
+    count("faults: max_memory_mb is lowered");
+    rtrs_server::params::max_memory_mb.set(pick(&[4, 10, 20]));
+    world.mappings().iter().for_each(Mapping::start_flood);
+    sched::sleep(spread(10 * SECOND));
+    rtrs_server::params::max_memory_mb.set(0);
 }
 
 fn fail_flush(world: &'static World) {

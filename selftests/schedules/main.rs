@@ -9,6 +9,7 @@ mod device;
 mod faults;
 mod machines;
 mod mapping;
+mod neighbour;
 mod power;
 mod script;
 mod turn;

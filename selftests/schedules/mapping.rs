@@ -180,15 +180,16 @@ impl Mapping {
         }
     }
 
-    /// Starts a program that moves enough in small requests to go round a mailbox.
+    /// Starts a program that goes round a mailbox with small requests, or fills the queue.
     pub(crate) fn start_flood(self: &Rc<Self>) {
         let writes = self.writer.is_some() && one_in(2);
-        self.start(10, 0, move |this, _| {
-            let job = |start| match writes && this.is_free(start..start + 16) {
-                true => this.write(start..start + 16, false),
-                false => Job::read(start as u64, 16),
+        let (rounds, len, count) = pick(&[(10, 16, 8), (10, 16, 8), (2, 17, 44)]);
+        self.start(rounds, 0, move |this, _| {
+            let job = |start| match writes && this.is_free(start..start + len) {
+                true => this.write(start..start + len, false),
+                false => Job::read(start as u64, len),
             };
-            (128..256).step_by(16).map(job).collect()
+            (0..count).map(|n| job(128 + n % 8 * len)).collect()
         });
     }
 

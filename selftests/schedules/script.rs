@@ -7,6 +7,7 @@ use crate::{
     faults,
     machines::{SERVER, SERVER_CTL},
     mapping::Mapping,
+    neighbour,
     turn::await_that,
     world::World,
 };
@@ -53,6 +54,10 @@ pub(crate) fn play() {
     // One time in four, everything is closed in the thick of it.
     if !one_in(4) {
         act("the recovery", || recover(world));
+        if neighbour::is_possible(world) {
+            act("the bad neighbour", || neighbour::play(world));
+            act("the second recovery", || recover(world));
+        }
         act("the parting", || part(world));
     }
     act("the end", || take_down(world));
@@ -145,6 +150,7 @@ fn recover(world: &'static World) {
     await_aftermath(world);
     for mapping in world.mappings() {
         revive_paths(world, &mapping);
+        mapping.on(|mapping| mapping.store("io_timeout", "0"));
         while mapping.on(|mapping| !is_settled(world, mapping)) == Some(true) {
             sched::sleep(SECOND);
             revive_paths(world, &mapping);
@@ -175,6 +181,12 @@ fn is_settled(world: &World, mapping: &Mapping) -> bool {
             mapping.accept_loss();
         }
         "closed-by-server" => faults::remap(mapping),
+        "timed-out" => {
+            assert!(device.may_fail.get(), "needless stop: {cause}");
+            assert!(!mapping.probe(), "a disk that has timed out does I/O");
+            count("a disk has timed out");
+            faults::remap(mapping);
+        }
         // Without the extension a disk is not told why it may not write again, and reads on.
         "read-only"
             if !settings.rnbd_extension && mapping.store("remap_device", "1") == Err(ESTALE) =>

@@ -73,9 +73,15 @@ impl World {
                 settings.rtrs_extensions || !rtrs_client::params::extensions.get();
             rtrs_server.always_invalidate = !one_in(3);
             rtrs_server.max_chunk_size = pick(&[16 << 10, 32 << 10, 128 << 10]);
-            rtrs_server.sess_queue_depth = pick(&[2, 4, 8, 24]);
+            rtrs_server.sess_queue_depth = pick(&[2, 4, 8, 24, 40]);
             rtrs_server.heartbeat_timeout_ms = pick(&[1500, 5000, 35_000]);
             rnbd_server.extensions = settings.rnbd_extension;
+        }
+        // The marks of a bounced mailbox have the length of the middle size.
+        let chunk = rtrs_server::params::max_chunk_size.get() as usize;
+        if chunk != 32 << 10 && one_in(3) {
+            note!("no chunk is contiguous");
+            kernel::alloc::fail_pages(chunk..chunk + 1);
         }
         rnbd_server::params::dev_search_path.set(b"/dev");
         count_silently(match (settings.rtrs_extensions, settings.rnbd_extension) {

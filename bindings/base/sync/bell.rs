@@ -54,20 +54,29 @@ impl Bell {
         unsafe { sys::take_flag_idle(self.queue.get(), self.rung.as_ptr(), timeout) > 0 }
     }
 
-    /// Like [`Self::wait`], but a signal gives `EINTR`.
-    pub fn wait_interruptible(&self, timeout_ms: Option<u64>) -> Result<bool> {
+    /// Like [`Self::wait`], but a fatal signal gives `EINTR`.
+    pub fn wait_killable(&self, timeout_ms: Option<u64>) -> Result<bool> {
         let timeout = jiffies(timeout_ms);
         // SAFETY: `new` initialised the queue, and the helper accesses `rung` atomically.
-        match unsafe { sys::take_flag_interruptible(self.queue.get(), self.rung.as_ptr(), timeout) }
-        {
+        match unsafe { sys::take_flag_killable(self.queue.get(), self.rung.as_ptr(), timeout) } {
             ..0 => Err(EINTR),
             left => Ok(left > 0),
         }
     }
+
+    /// Takes a ring, if there has been one.
+    pub(crate) fn take(&self) {
+        self.rung.xchg(0, Full);
+    }
+
+    /// What a ring wakes.
+    pub(crate) fn queue(&self) -> *mut sys::wait_queue_head {
+        self.queue.get()
+    }
 }
 
 /// `msecs_to_jiffies` would take 25 days or more, which an admin may set, to mean for ever.
-fn jiffies(timeout_ms: Option<u64>) -> c_long {
+pub(crate) fn jiffies(timeout_ms: Option<u64>) -> c_long {
     const FOR_EVER: c_long = c_long::MAX;
     match timeout_ms {
         None => FOR_EVER,

@@ -33,9 +33,9 @@ impl<T: Copy> Promise<T> {
         self.given.ring();
     }
 
-    /// Waits for the result, once. A signal gives `EINTR`, and the timeout `ETIMEDOUT`.
+    /// Waits for the result, once. A fatal signal gives `EINTR`, and the timeout `ETIMEDOUT`.
     pub fn wait(&self, timeout_ms: Option<u64>) -> Result<T> {
-        self.given.wait_interruptible(timeout_ms)?;
+        self.given.wait_killable(timeout_ms)?;
         self.result.copy().unwrap_or(Err(ETIMEDOUT))
     }
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A wake-up that is remembered.
+//! A wake-up that is remembered, and a condition for many to wait on.
 
 use kernel::{
     prelude::*,
@@ -32,8 +32,8 @@ impl Bell {
         self.take(timeout_ms, sleep) == Ok(true)
     }
 
-    pub fn wait_interruptible(&self, timeout_ms: Option<u64>) -> Result<bool> {
-        self.take(timeout_ms, sched::wait_interruptible)
+    pub fn wait_killable(&self, timeout_ms: Option<u64>) -> Result<bool> {
+        self.take(timeout_ms, sched::wait_killable)
     }
 
     fn take(&self, timeout_ms: Option<u64>, sleep: fn(Key, Option<u64>) -> bool) -> Result<bool> {
@@ -50,5 +50,43 @@ impl Bell {
             signalled = sleep(Key::of("a bell", self), deadline);
         }
         Ok(true)
+    }
+}
+
+pub struct Condition {
+    changes: Atomic<u32>,
+}
+
+impl Condition {
+    pub fn new() -> impl PinInit<Self> {
+        let changes = Atomic::new(0);
+        Self { changes }
+    }
+
+    pub fn notify_all(&self) {
+        self.changes.add(1, Full);
+        sched::wake(Key::of("a condition", self));
+    }
+
+    pub fn wait_for<R>(
+        &self,
+        timeout_ms: Option<u64>,
+        mut ready: impl FnMut() -> Option<R>,
+    ) -> Result<R> {
+        sched::might_sleep();
+        let deadline = timeout_ms.map(|ms| sched::now().saturating_add(ms.saturating_mul(MS)));
+        loop {
+            let seen = self.changes.load(Full);
+            if let Some(result) = ready() {
+                return Ok(result);
+            }
+            if deadline.is_some_and(|deadline| deadline <= sched::now()) {
+                return Err(ETIMEDOUT);
+            }
+            let key = Key::of("a condition", self);
+            if self.changes.load(Full) == seen && sched::wait_killable(key, deadline) {
+                return Err(EINTR);
+            }
+        }
     }
 }

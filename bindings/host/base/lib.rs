@@ -16,6 +16,8 @@ pub mod payload;
 pub mod prelude;
 #[path = "../../base/random.rs"]
 pub mod random;
+#[path = "../../base/scatter.rs"]
+pub mod scatter;
 pub mod sync;
 mod sys;
 pub mod sysfs;
@@ -25,6 +27,7 @@ pub mod thread;
 #[path = "../../base/time.rs"]
 pub mod time;
 pub mod trace;
+pub mod work;
 
 // A trace is of more use with every line in it.
 pub use kernel::{pr_err as err_limited, pr_info as info_limited, pr_warn as warn_limited};

@@ -11,7 +11,7 @@ mod raise;
 #[path = "../../base/sync/rcu.rs"]
 mod rcu;
 
-pub use bell::Bell;
+pub use bell::{Bell, Condition};
 #[doc(hidden)]
 pub use kernel::sync::SpinLockIrq;
 pub use promise::Promise;

@@ -74,6 +74,10 @@ pub(crate) unsafe fn ktime_get() -> i64 {
     sched::now() as i64
 }
 
+pub(crate) unsafe fn coarse_ms() -> u64 {
+    1 + sched::now() / (4 * sched::MS) * 4
+}
+
 pub(crate) unsafe fn synchronize_rcu_expedited() {
     sched::grace_period();
 }

@@ -26,6 +26,18 @@ impl Drop for Thread {
     }
 }
 
+pub struct Caller(Option<u64>);
+
+impl Caller {
+    pub fn current() -> Self {
+        Self(sched::signal_at())
+    }
+
+    pub fn is_killed(&self) -> bool {
+        self.0.is_some_and(|at| at <= sched::now())
+    }
+}
+
 /// No allocation starts I/O here.
 pub fn without_io<R>(f: impl FnOnce() -> R) -> R {
     f()

@@ -110,9 +110,8 @@ impl BlockDevice {
         Ok(())
     }
 
-    pub fn flush(&self) -> Result {
-        sched::might_sleep();
-        self.storage().flush()
+    pub(crate) fn takes_nowait(&self) -> bool {
+        self.storage().takes_nowait.get()
     }
 
     pub fn disk_attribute<'a>(&self, file: &str, buffer: &'a mut [u8]) -> Result<&'a [u8]> {

@@ -3,7 +3,10 @@
 //! Each machine's files. Every directory exists, but for `/nowhere`.
 
 use crate::storage::{Storage, SECTOR};
-use core::cell::{Cell, RefCell};
+use core::{
+    cell::{Cell, RefCell},
+    ops::Range,
+};
 use kernel::{
     prelude::*,
     sched::{self, MS},
@@ -16,6 +19,7 @@ struct Content {
     visible: Vec<u8>,
     /// `None` until the file is first synced.
     durable: Option<Vec<u8>>,
+    unsynced: Vec<Range<usize>>,
 }
 
 type Place = (u8, Vec<u8>);
@@ -23,6 +27,12 @@ type Place = (u8, Vec<u8>);
 thread_local! {
     static FILES: RefCell<BTreeMap<Place, Content>> = const { RefCell::new(BTreeMap::new()) };
     static FULL_UNTIL: Cell<u64> = const { Cell::new(0) };
+    static SYNC_TIME: Cell<u64> = const { Cell::new(50 * MS) };
+}
+
+/// Sets the longest that a sync takes.
+pub fn set_sync_time(span: u64) {
+    SYNC_TIME.set(span);
 }
 
 /// Has every write to a file fail for `span`.
@@ -36,8 +46,17 @@ pub fn edit(path: &str, f: impl FnOnce(&mut Option<Vec<u8>>)) {
     FILES.with_borrow_mut(|files| {
         let mut content = files.remove(&place).map(|file| file.visible);
         f(&mut content);
-        let durable = content.clone();
-        files.extend(content.map(|visible| (place, Content { visible, durable })));
+        let (durable, unsynced) = (content.clone(), Vec::new());
+        files.extend(content.map(|visible| {
+            (
+                place,
+                Content {
+                    visible,
+                    durable,
+                    unsynced,
+                },
+            )
+        }));
     });
 }
 
@@ -59,6 +78,7 @@ pub fn cut_power(machine: u8) -> bool {
             }
             torn |= left != old && left != file.visible;
             (file.visible, file.durable) = (left.clone(), Some(left));
+            file.unsynced.clear();
         }
     });
     torn
@@ -127,14 +147,21 @@ impl File {
         let range = offset as usize..offset as usize + bytes.len();
         self.with(|file| {
             file.visible.resize(range.end.max(file.visible.len()), 0);
-            file.visible[range].copy_from_slice(bytes);
+            file.visible[range.clone()].copy_from_slice(bytes);
+            file.unsynced.push(range);
         });
         Ok(())
     }
 
     pub fn sync(&self) -> Result {
-        sched::sleep(sched::spread(50 * MS));
-        self.with(|file| file.durable = Some(file.visible.clone()));
+        sched::sleep(sched::spread(SYNC_TIME.get()));
+        self.with(|file| {
+            let durable = file.durable.get_or_insert_default();
+            durable.resize(file.visible.len(), 0);
+            for range in file.unsynced.drain(..) {
+                durable[range.clone()].copy_from_slice(&file.visible[range]);
+            }
+        });
         Ok(())
     }
 }

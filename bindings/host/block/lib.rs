@@ -3,10 +3,6 @@
 //! `bindings/block` for the host: [disks](mq) that a test can use, and [`storage`] and [files](fs)
 //! that lose in a power cut what was not made durable.
 
-#[allow(
-    dead_code,
-    reason = "no module is loaded that would make its workqueue"
-)]
 #[path = "../../block/bio.rs"]
 pub mod bio;
 pub mod device;
@@ -15,6 +11,12 @@ pub mod fs;
 mod io;
 pub mod mq;
 pub mod storage;
+#[allow(
+    dead_code,
+    reason = "no module is loaded that would make its workqueue"
+)]
+#[path = "../../block/submitter.rs"]
+mod submitter;
 mod sys;
 
 pub use io::{Io, Limits, Operation};

@@ -9,7 +9,7 @@ use kernel::{
     sched::{self, Key, MS, US},
     trace::{count, count_silently},
 };
-use std::rc::Rc;
+use std::{collections::BTreeMap, rc::Rc};
 
 /// The bytes in a sector.
 pub const SECTOR: usize = 512;
@@ -55,6 +55,8 @@ pub struct Storage {
     pub links: RefCell<Vec<String>>,
     pub read_only: Cell<bool>,
     pub write_cache: Cell<bool>,
+    /// Whether it can refuse a request for which it has no tag. If not, a suspension blocks too.
+    pub takes_nowait: Cell<bool>,
     /// Every request that covers it fails.
     pub bad_sector: Cell<Option<usize>>,
     /// Every request takes this much longer.
@@ -77,7 +79,8 @@ pub struct Storage {
 pub(crate) struct Transfer {
     pub(crate) operation: Operation,
     pub(crate) sector: usize,
-    pub(crate) data: *mut [u8],
+    pub(crate) bytes: usize,
+    pub(crate) data: Vec<*mut [u8]>,
     pub(crate) fua: bool,
     pub(crate) preflush: bool,
 }
@@ -86,17 +89,19 @@ pub(crate) struct Transfer {
 pub(crate) struct Tag(());
 
 thread_local! {
-    static ALL: RefCell<Vec<&'static Storage>> = const { RefCell::new(Vec::new()) };
+    /// By name and number.
+    static ALL: RefCell<BTreeMap<(&'static str, usize), &'static Storage>> = const { RefCell::new(BTreeMap::new()) };
 }
 
 impl Storage {
     /// Gives `machine` a device that is full of zeros.
     pub fn install(machine: u8, model: Model, watcher: Watcher) -> &'static Self {
         let blank = vec![Version(0, [0; SECTOR].into()); model.sectors];
-        let this = Box::leak(Box::new(Self {
+        let this: &Self = Box::leak(Box::new(Self {
             links: RefCell::default(),
             read_only: Cell::new(false),
             write_cache: Cell::new(model.write_cache),
+            takes_nowait: Cell::new(true),
             bad_sector: Cell::new(None),
             delay: Cell::new(0),
             model,
@@ -104,7 +109,7 @@ impl Storage {
             pulled: Cell::new(false),
             suspended: Cell::new(false),
             requests: Cell::new(0),
-            number: ALL.with_borrow(Vec::len),
+            number: ALL.with_borrow(BTreeMap::len),
             visible: RefCell::new(blank.clone()),
             durable: RefCell::new(blank),
             writes: Cell::new(0),
@@ -113,7 +118,7 @@ impl Storage {
             flushes_to_fail: Cell::new(0),
             watcher,
         }));
-        ALL.with_borrow_mut(|all| all.push(this));
+        ALL.with_borrow_mut(|all| all.insert((&this.model.name, this.number), this));
         this
     }
 
@@ -129,7 +134,13 @@ impl Storage {
                 || (this.links.borrow().iter()).any(|link| words(&path).eq(words(link)))
         };
         let is_it = |this: &&Self| this.machine == machine && !this.pulled.get() && is_named(this);
-        ALL.with_borrow(|all| all.iter().copied().find(is_it).ok_or(ENOENT))
+        let name = words(&path).last().unwrap_or_default();
+        ALL.with_borrow(|all| {
+            let all: &BTreeMap<(&str, usize), _> = all;
+            let likely = all.range((name, 0)..=(name, usize::MAX));
+            let found = likely.chain(all).map(|(_, this)| *this).find(is_it);
+            found.ok_or(ENOENT)
+        })
     }
 
     pub fn sectors(&self) -> usize {
@@ -242,7 +253,7 @@ impl Storage {
     }
 
     /// Makes durable what was written before this call, and nothing that is written during it.
-    pub(crate) fn flush(&self) -> Result {
+    fn flush(&self) -> Result {
         if !self.write_cache.get() {
             return Ok(());
         }
@@ -267,10 +278,18 @@ impl Storage {
         sched::sleep(self.delay.get() + stall + US + sched::spread(2 * MS));
     }
 
+    /// Whether [`Self::take_tag`] would sleep.
+    pub(crate) fn is_full(&self) -> bool {
+        self.boot.borrow().busy_tags.get() == self.model.tags
+    }
+
     pub(crate) fn take_tag(&self) -> Tag {
         sched::might_sleep();
+        while self.suspended.get() && !self.takes_nowait.get() {
+            sched::wait(Key::of("a suspended device", self), None);
+        }
         self.requests.set(self.requests.get() + 1);
-        while self.boot.borrow().busy_tags.get() == self.model.tags {
+        while self.is_full() {
             count_silently("a device has no tag left");
             sched::wait(Key::of("a device's tag", self), None);
         }
@@ -285,7 +304,7 @@ impl Storage {
     ///
     /// The data of a read or write must stay valid until then.
     pub(crate) unsafe fn execute(&self, _: Tag, transfer: &Transfer) -> Result {
-        let sectors = transfer.sector..transfer.sector + transfer.data.len() / SECTOR;
+        let sectors = transfer.sector..transfer.sector + transfer.bytes / SECTOR;
         while self.suspended.get() {
             sched::wait(Key::of("a suspended device", self), None);
         }
@@ -299,8 +318,8 @@ impl Storage {
             self.take_time();
             if transfer.operation.has_data() {
                 // SAFETY: The caller says so, and no task runs while this is used.
-                let data = unsafe { &mut *transfer.data };
-                for (sector, bytes) in sectors.zip(data.chunks_mut(SECTOR)) {
+                let data = transfer.data.iter().map(|part| unsafe { &mut **part });
+                for (sector, bytes) in sectors.zip(data.flat_map(|part| part.chunks_mut(SECTOR))) {
                     match transfer.operation {
                         Operation::Read => bytes.copy_from_slice(&self.visible.borrow()[sector].1),
                         _ => self.write(sector, bytes, transfer.fua),

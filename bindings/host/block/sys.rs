@@ -12,7 +12,7 @@ use core::{ffi::c_void, ptr};
 use kernel::sched::{self, Atomically};
 
 pub(crate) type block_device = Storage;
-pub(crate) type bio_vec = ();
+pub(crate) type bio_vec = (*mut u8, usize);
 pub(crate) type blk_plug = ();
 pub(crate) type workqueue_struct = ();
 pub(crate) type work_struct = Option<Work>;
@@ -31,9 +31,13 @@ pub(crate) const RUST_REQ_SYNC: u32 = 1 << 8;
 pub(crate) const RUST_REQ_FUA: u32 = 1 << 9;
 pub(crate) const RUST_REQ_PREFLUSH: u32 = 1 << 10;
 pub(crate) const RUST_REQ_NOUNMAP: u32 = 1 << 11;
+pub(crate) const RUST_REQ_IDLE: u32 = 1 << 12;
+pub(crate) const RUST_REQ_NOWAIT: u32 = 1 << 13;
 pub(crate) const RUST_IOPRIO_CLASS_SHIFT: u16 = 13;
 pub(crate) const RUST_IOPRIO_CLASS_IDLE: u16 = 3;
 pub(crate) const RUST_BLK_STS_OK: i32 = 0;
+pub(crate) const RUST_BLK_STS_AGAIN: i32 = -11;
+pub(crate) const RUST_BLK_STS_NOTSUPP: i32 = -95;
 
 pub(crate) struct bvec_iter {
     pub(crate) bi_sector: u64,
@@ -43,7 +47,9 @@ pub(crate) struct bvec_iter {
 pub(crate) struct bio {
     storage: &'static Storage,
     flags: u32,
-    data: *mut u8,
+    vecs: *mut bio_vec,
+    count: usize,
+    pub(crate) bi_next: *mut bio,
     pub(crate) bi_iter: bvec_iter,
     pub(crate) bi_ioprio: u16,
     pub(crate) bi_status: i32,
@@ -54,7 +60,7 @@ pub(crate) struct bio {
 pub(crate) unsafe fn bio_init(
     bio: *mut bio,
     to: *mut block_device,
-    _: *mut (),
+    vecs: *mut bio_vec,
     _: u16,
     flags: u32,
 ) {
@@ -62,7 +68,9 @@ pub(crate) unsafe fn bio_init(
         // SAFETY: Storage is never freed.
         storage: unsafe { &*to },
         flags,
-        data: ptr::null_mut(),
+        vecs,
+        count: 0,
+        bi_next: ptr::null_mut(),
         bi_iter: bvec_iter {
             bi_sector: 0,
             bi_size: 0,
@@ -78,7 +86,11 @@ pub(crate) unsafe fn bio_init(
 
 pub(crate) unsafe fn bio_add_virt_nofail(bio: *mut bio, data: *mut c_void, len: u32) {
     // SAFETY: The caller has the bio to itself.
-    unsafe { ((*bio).data, (*bio).bi_iter.bi_size) = (data.cast(), len) };
+    let bio = unsafe { &mut *bio };
+    // SAFETY: And it has room for another segment.
+    unsafe { bio.vecs.add(bio.count).write((data.cast(), len as usize)) };
+    bio.count += 1;
+    bio.bi_iter.bi_size += len;
 }
 
 pub(crate) unsafe fn bio_uninit(_: *mut bio) {}
@@ -87,6 +99,11 @@ pub(crate) unsafe fn submit_bio(raw: *mut bio) {
     // SAFETY: The bio is the block layer's until its end.
     let bio = unsafe { &*raw };
     let (storage, end) = (bio.storage, bio.bi_end_io.expect("a way to end"));
+    let segment = |n| {
+        // SAFETY: `bio_add_virt_nofail` has filled that many.
+        let (start, len) = unsafe { *bio.vecs.add(n) };
+        ptr::slice_from_raw_parts_mut(start, len)
+    };
     let transfer = Transfer {
         operation: match bio.flags & RUST_REQ_OP_MASK {
             req_op_REQ_OP_READ => Operation::Read,
@@ -97,10 +114,18 @@ pub(crate) unsafe fn submit_bio(raw: *mut bio) {
             other => panic!("no bio may have operation {other}"),
         },
         sector: bio.bi_iter.bi_sector as usize,
-        data: ptr::slice_from_raw_parts_mut(bio.data, bio.bi_iter.bi_size as usize),
+        bytes: bio.bi_iter.bi_size as usize,
+        data: (0..bio.count).map(segment).collect(),
         fua: bio.flags & RUST_REQ_FUA != 0,
         preflush: bio.flags & RUST_REQ_PREFLUSH != 0,
     };
+    if bio.flags & RUST_REQ_NOWAIT != 0 && storage.is_full() {
+        // SAFETY: The bio is the block layer's until this call.
+        return unsafe {
+            (*raw).bi_status = RUST_BLK_STS_AGAIN;
+            end(raw);
+        };
+    }
     let tag = storage.take_tag();
     sched::spawn(sched::host(), "bio", move || {
         // SAFETY: A bio's memory stays until its end.
@@ -128,12 +153,10 @@ pub(crate) unsafe fn bio_work_init(
 }
 
 pub(crate) unsafe fn bio_work_queue(_: *mut workqueue_struct, work: *mut work_struct) {
-    // SAFETY: The item stays until its bio has ended, after which its function does not use it.
+    // SAFETY: The item stays until its function runs.
     let run = move || unsafe { (*work).expect("a function").0(work) };
-    sched::spawn(sched::host(), "flush", run);
+    sched::spawn(sched::host(), "submit", run);
 }
-
-pub(crate) unsafe fn flush_work(_: *mut work_struct) {}
 
 pub(crate) unsafe fn alloc_reclaim_queue(_: *const u8) -> *mut workqueue_struct {
     ptr::dangling_mut()

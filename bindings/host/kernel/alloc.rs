@@ -11,7 +11,7 @@ use crate::{
 };
 use core::{
     cell::Cell,
-    ops::{Deref, DerefMut},
+    ops::{Deref, DerefMut, Range},
     pin::Pin,
 };
 use pinned_init::PinInit;
@@ -33,7 +33,7 @@ pub const GFP_KERNEL: Flags = Flags(());
 thread_local! {
     static SHORTAGE: Cell<Option<(u8, u64)>> = const { Cell::new(None) };
     static COUNTDOWN: Cell<Option<(u8, u64)>> = const { Cell::new(None) };
-    static TOO_LONG: Cell<usize> = const { Cell::new(usize::MAX) };
+    static MISSING: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
 }
 
 /// Makes one allocation on a machine fail, after so many others. Returns what was left of the last
@@ -42,14 +42,19 @@ pub fn fail_after(machine_and_count: Option<(u8, u64)>) -> Option<(u8, u64)> {
     COUNTDOWN.replace(machine_and_count)
 }
 
-/// Makes allocations of pages fail from `len` bytes on, as when memory is fragmented.
-pub fn fail_pages_from(len: usize) {
-    TOO_LONG.set(len);
+/// Makes allocations of pages fail that have one of these lengths, as when memory is fragmented.
+pub fn fail_pages(lengths: Range<usize>) {
+    MISSING.set((lengths.start, lengths.end));
 }
 
 /// Decides the fate of an allocation of pages.
 pub fn attempt_pages(len: usize) -> Result<(), AllocError> {
-    attempt().and((len < TOO_LONG.get()).then_some(()).ok_or(AllocError))
+    let (start, end) = MISSING.get();
+    attempt().and(
+        (!(start..end).contains(&len))
+            .then_some(())
+            .ok_or(AllocError),
+    )
 }
 
 /// Makes one in `odds` of the allocations on a machine fail, or with `None` ends that.

@@ -76,11 +76,22 @@ pub mod page {
 }
 
 pub mod time {
-    pub use core::time::Duration as Delta;
+    #[derive(Clone, Copy)]
+    pub struct Delta(i64);
+
+    impl Delta {
+        pub const fn from_millis(millis: i64) -> Self {
+            Self(1000 * millis)
+        }
+
+        pub const fn from_micros(micros: i64) -> Self {
+            Self(micros)
+        }
+    }
 
     pub mod delay {
         pub fn fsleep(delta: super::Delta) {
-            crate::sched::sleep(delta.as_nanos() as u64);
+            crate::sched::sleep(delta.0 as u64 * crate::sched::US);
         }
     }
 }

@@ -57,6 +57,10 @@ impl<K: Ord, V> RBTree<K, V> {
         self.0.get_mut(key)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
         self.0.iter()
     }
@@ -86,6 +90,10 @@ impl<K: Ord, V> RBTree<K, V> {
         Some(Cursor(self, self.0.last_key_value()?))
     }
 
+    pub fn cursor_front(&self) -> Option<Cursor<'_, K, V>> {
+        self.cursor(Bound::Unbounded)
+    }
+
     pub fn cursor_front_mut(&mut self) -> Option<Cursor<'_, K, V>> {
         self.cursor(Bound::Unbounded)
     }
@@ -104,6 +112,10 @@ pub struct Cursor<'a, K, V>(&'a RBTree<K, V>, (&'a K, &'a V));
 impl<K: Ord, V> Cursor<'_, K, V> {
     pub fn current(&self) -> (&K, &V) {
         self.1
+    }
+
+    pub fn peek_next(&self) -> Option<(&K, &V)> {
+        Some(self.0.cursor(Bound::Excluded(self.1 .0))?.1)
     }
 
     pub fn move_next(self) -> Option<Self> {

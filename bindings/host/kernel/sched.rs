@@ -18,7 +18,7 @@ use core::{
     sync::atomic::{AtomicBool, Ordering::SeqCst},
 };
 use corosensei::{stack::DefaultStack, Coroutine, CoroutineResult, Yielder};
-use std::rc::Rc;
+use std::{collections::BTreeSet, rc::Rc};
 
 /// A microsecond. Times and spans are in nanoseconds.
 pub const US: u64 = 1000;
@@ -76,8 +76,6 @@ struct Task {
     body: Option<Coroutine<(), (), ()>>,
     yielder: *const Yielder<(), ()>,
     asleep: Option<(Option<Key>, Option<u64>)>,
-    /// Where it is in `waiting`, while it waits for a key.
-    place: usize,
     /// [`DEPTH`] while the task is not running.
     depth: u32,
     /// Counts the switches at which the task was outside an atomic section.
@@ -89,12 +87,14 @@ struct Task {
 
 struct Scheduler {
     tasks: Vec<Task>,
-    live: Vec<usize>,
+    live: BTreeSet<usize>,
+    /// Those that have been switched out in an atomic section.
+    atomic: BTreeSet<usize>,
     ready: Vec<usize>,
-    /// A key's number and a task. Not sorted, since a key may be an address, which no seed fixes.
-    waiting: Vec<(usize, usize)>,
-    /// A deadline and a task, with the earliest last.
-    timers: Vec<(u64, usize)>,
+    /// A key's number and a task. The order of keys must not matter: some are addresses.
+    waiting: BTreeSet<(usize, usize)>,
+    /// A deadline and a task.
+    timers: BTreeSet<(u64, usize)>,
     stacks: Vec<DefaultStack>,
     up: Vec<Host>,
     boots: u32,
@@ -109,10 +109,11 @@ struct Scheduler {
 #[thread_local]
 static SCHEDULER: RefCell<Scheduler> = RefCell::new(Scheduler {
     tasks: Vec::new(),
-    live: Vec::new(),
+    live: BTreeSet::new(),
+    atomic: BTreeSet::new(),
     ready: Vec::new(),
-    waiting: Vec::new(),
-    timers: Vec::new(),
+    waiting: BTreeSet::new(),
+    timers: BTreeSet::new(),
     stacks: Vec::new(),
     up: Vec::new(),
     boots: 0,
@@ -147,38 +148,33 @@ impl Scheduler {
         let Some((key, deadline)) = self.tasks[id].asleep.take() else {
             return;
         };
-        if key.is_some() {
-            let place = self.tasks[id].place;
-            self.waiting.swap_remove(place);
-            if let Some(&(_, moved)) = self.waiting.get(place) {
-                self.tasks[moved].place = place;
-            }
+        if let Some(Key(_, number)) = key {
+            self.waiting.remove(&(number, id));
         }
         if let Some(deadline) = deadline {
-            self.timers.remove(self.timer_place((deadline, id)));
+            self.timers.remove(&(deadline, id));
         }
         self.ready.push(id);
     }
 
-    fn timer_place(&self, timer: (u64, usize)) -> usize {
-        self.timers.partition_point(|other| *other > timer)
-    }
-
     fn wake(&mut self, key: Key) {
         let mut from = 0;
-        while let Some(skipped) = self.waiting[from..].iter().position(|(n, _)| *n == key.1) {
-            from += skipped;
-            let (_, id) = self.waiting[from];
-            match self.tasks[id].asleep {
-                Some((Some(own), _)) if own == key => self.rouse(id),
-                _ => from += 1,
+        while let Some(&(_, id)) = self
+            .waiting
+            .range((key.1, from)..=(key.1, usize::MAX))
+            .next()
+        {
+            from = id + 1;
+            if matches!(self.tasks[id].asleep, Some((Some(own), _)) if own == key) {
+                self.rouse(id);
             }
         }
     }
 
     fn end(&mut self, id: usize) {
         self.tasks[id].ended = true;
-        self.live.retain(|other| *other != id);
+        self.live.remove(&id);
+        self.atomic.remove(&id);
         self.wake(Key::new("a task", id));
     }
 
@@ -186,7 +182,7 @@ impl Scheduler {
         self.switches += 1;
         assert!(self.switches < MAX_SWITCHES, "tasks run without end");
         NOW.set(now() + SWITCH);
-        while let Some(&(deadline, id)) = self.timers.last() {
+        while let Some(&(deadline, id)) = self.timers.first() {
             if deadline > now() && !self.ready.is_empty() {
                 break;
             }
@@ -233,6 +229,11 @@ pub fn run(seed: u64, main: impl FnOnce() + 'static) {
     }
 }
 
+/// The run has got somewhere, so its tasks do not count as running without end.
+pub fn progress() {
+    scheduler(|s| s.switches = 0);
+}
+
 /// Starts a task on `host`. If that is down, the task has ended already.
 pub fn spawn(host: Host, name: &str, f: impl FnOnce() + 'static) -> TaskId {
     scheduler(|s| {
@@ -250,7 +251,6 @@ pub fn spawn(host: Host, name: &str, f: impl FnOnce() + 'static) -> TaskId {
             body: Some(body),
             yielder: ptr::null(),
             asleep: None,
-            place: 0,
             depth: 0,
             rests: 0,
             stalled_until: 0,
@@ -258,7 +258,7 @@ pub fn spawn(host: Host, name: &str, f: impl FnOnce() + 'static) -> TaskId {
             ended,
         });
         if !ended {
-            s.live.push(id);
+            s.live.insert(id);
             s.ready.push(id);
         }
         TaskId(id)
@@ -287,14 +287,16 @@ fn suspend(asleep: Option<(Option<Key>, Option<u64>)>) {
         match asleep {
             None => s.ready.push(id),
             Some((key, deadline)) => {
-                s.tasks[id].place = s.waiting.len();
                 s.waiting.extend(key.map(|key| (key.1, id)));
-                if let Some(deadline) = deadline {
-                    (s.timers).insert(s.timer_place((deadline, id)), (deadline, id));
-                }
+                s.timers.extend(deadline.map(|deadline| (deadline, id)));
             }
         }
         let task = &mut s.tasks[id];
+        match (task.depth, DEPTH.get()) {
+            (0, 1..) => drop(s.atomic.insert(id)),
+            (1.., 0) => drop(s.atomic.remove(&id)),
+            _ => (),
+        }
         (task.asleep, task.depth) = (asleep, DEPTH.get());
         task.rests += u64::from(task.depth == 0);
         task.yielder
@@ -358,14 +360,19 @@ pub fn sleep(span: u64) {
     suspend(Some((None, Some(now() + span))));
 }
 
-/// Has a signal come for the present task after `span`.
+/// Has a fatal signal come for the present task after `span`.
 pub fn signal_after(span: u64) {
     with_task(|task| task.signal_at = Some(now() + span));
 }
 
+/// When that signal comes.
+pub fn signal_at() -> Option<u64> {
+    with_task(|task| task.signal_at)
+}
+
 /// Like [`wait`], but a signal ends it too. Returns whether one is pending.
-pub fn wait_interruptible(key: Key, deadline: Option<u64>) -> bool {
-    let signal = with_task(|task| task.signal_at);
+pub fn wait_killable(key: Key, deadline: Option<u64>) -> bool {
+    let signal = signal_at();
     wait(key, deadline.into_iter().chain(signal).min());
     signal.is_some_and(|at| at <= now())
 }
@@ -394,8 +401,7 @@ pub fn grace_period() {
     might_sleep();
     point();
     let mut readers: Vec<_> = scheduler(|s| {
-        let others = s.live.iter().filter(|id| **id != current());
-        let inside = others.filter(|id| s.tasks[**id].depth != 0);
+        let inside = s.atomic.iter().filter(|id| **id != current());
         inside.map(|id| (*id, s.tasks[*id].rests)).collect()
     });
     while !readers.is_empty() {

@@ -6,10 +6,10 @@ mod arc;
 pub mod atomic;
 mod lock;
 
-pub use crate::{new_condvar, new_mutex, new_spinlock_irq};
+pub use crate::{new_mutex, new_spinlock_irq};
 pub use arc::{live_objects, Arc, ArcBorrow, UniqueArc};
 pub use atomic::SetOnce;
-pub use lock::{CondVar, Mutex, MutexGuard, SpinLockIrq, SpinLockIrqGuard};
+pub use lock::{Mutex, MutexGuard, SpinLockIrq, SpinLockIrqGuard};
 
 pub mod rcu {
     use crate::sched::{self, Atomically};

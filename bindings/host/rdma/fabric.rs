@@ -5,7 +5,8 @@
 use crate::sys::{manager::manager, network, wire::queues};
 use kernel::sched::{self, MS};
 
-pub use network::{mended_at, set_patience, Address, Route};
+pub use crate::sys::memory::mapped_bytes;
+pub use network::{allow_late_writes, mended_at, set_patience, Address, Route};
 
 impl Route {
     /// Makes some connection fail at the end where this route starts. The other is not told.

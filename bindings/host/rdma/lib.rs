@@ -30,6 +30,8 @@ mod domain;
 mod limits;
 #[path = "../../rdma/listener.rs"]
 mod listener;
+#[path = "../../rdma/open_buffer.rs"]
+mod open_buffer;
 #[path = "../../rdma/queue_pair.rs"]
 mod queue_pair;
 #[path = "../../rdma/receive.rs"]
@@ -52,6 +54,7 @@ pub use dma_payload::DmaPayload;
 pub use domain::{ProtectionDomain, Quiet};
 pub use limits::Limits;
 pub use listener::{Acceptor, ConnectRequest, Listener};
+pub use open_buffer::OpenBuffer;
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};
 pub use receive::Received;
 pub use region::{MemoryRegion, Remote};

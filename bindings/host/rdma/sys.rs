@@ -9,7 +9,7 @@
 
 mod cm;
 pub(crate) mod manager;
-mod memory;
+pub(crate) mod memory;
 pub(crate) mod network;
 mod pair;
 mod queues;

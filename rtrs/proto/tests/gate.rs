@@ -3,7 +3,7 @@
 //! Resent requests against the gate of their id.
 
 use proptest::{collection::vec, prelude::*, sample::Index};
-use rtrs_proto::gate::{Admission, Gate};
+use rtrs_proto::gate::{Admission, Fingerprint, Gate};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -31,7 +31,7 @@ proptest! {
             let (link, entry) = match step {
                 Step::Arrive => {
                     latest += 1;
-                    (latest, gate.enter(latest))
+                    (latest, gate.enter(latest, Fingerprint::of(b"write")))
                 }
                 Step::Resume(_) if waiting.is_empty() => continue,
                 Step::Resume(which) => {
@@ -39,8 +39,8 @@ proptest! {
                     (link, gate.resume(link))
                 }
                 Step::Finish => {
-                    if running.take().is_some() {
-                        prop_assert_eq!(gate.leave(), waiting.contains(&latest));
+                    if let Some(link) = running.take() {
+                        prop_assert_eq!(gate.leave(link), waiting.contains(&latest));
                     }
                     continue;
                 }
@@ -58,4 +58,17 @@ proptest! {
             }
         }
     }
+}
+
+#[test]
+fn a_new_request_does_not_wait_for_one_that_the_client_has_ended() {
+    let (mut gate, [stuck, new]) = (Gate::default(), [b"disk 1, sector 0", b"disk 2, sector 0"]);
+    assert_eq!(gate.enter(1, Fingerprint::of(stuck)), Admission::Go);
+    assert_eq!(gate.enter(2, Fingerprint::of(new)), Admission::Go);
+    let resent = gate.enter(3, Fingerprint::of(new));
+    assert_eq!(resent, Admission::Wait { abandoned: 2 });
+    assert!(!gate.leave(1));
+    assert_eq!(gate.resume(3), resent);
+    assert!(gate.leave(2));
+    assert_eq!(gate.resume(3), Admission::Go);
 }

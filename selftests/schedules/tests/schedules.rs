@@ -30,6 +30,8 @@ fn schedules_pass_and_reach_the_hard_cases() {
         "a receiver is not ready",
         "a poll finds completions",
         "a device has no tag left",
+        "a healthy disk works beside a stuck one",
+        "a disk has timed out",
         "an allocation fails",
         "a range is discarded or zeroed",
         "admin: a disk grows",

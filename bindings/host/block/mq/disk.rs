@@ -14,7 +14,7 @@ use kernel::{
     sched::{self, Key},
     sync::Arc,
 };
-use std::rc::Rc;
+use std::{collections::BTreeMap, rc::Rc};
 
 pub struct Major {
     name: &'static CStr,
@@ -67,6 +67,11 @@ pub struct Disk<D: Driver> {
     driver: PhantomData<D>,
 }
 
+thread_local! {
+    /// Where the search for a disk's number begins.
+    static FIRST_FREE: RefCell<BTreeMap<sched::Host, u32>> = const { RefCell::new(BTreeMap::new()) };
+}
+
 // SAFETY: Disks pass only between the drivers' tasks, which are all on the one thread of the run.
 unsafe impl<D: Driver> Send for Disk<D> {}
 
@@ -77,7 +82,9 @@ impl<D: Driver> Disk<D> {
             let path = format!("/sys/block/{}{index}", major.name.to_string_lossy());
             Some((index, Dir::at(path.clone(), major.owner).ok()?, path))
         };
-        let (index, dir, path) = (0..).find_map(add_dir).ok_or(ENOSPC)?;
+        let first = FIRST_FREE.with_borrow(|all| all.get(&sched::host()).copied());
+        let (index, dir, path) = (first.unwrap_or(0)..).find_map(add_dir).ok_or(ENOSPC)?;
+        FIRST_FREE.with_borrow_mut(|all| all.insert(sched::host(), index));
         let queue = Rc::new(Queue {
             limits: config.limits,
             read_only: config.read_only,
@@ -171,5 +178,6 @@ impl<D: Driver> Drop for Disk<D> {
         }
         drop(driver);
         Queue::register(&self.path, None);
+        FIRST_FREE.with_borrow_mut(|all| all.remove(&sched::host()));
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Mutexes, spinlocks and condition variables.
+//! Mutexes and spinlocks.
 
 use crate::sched::{self, Atomically, Key};
 use core::{
@@ -105,37 +105,6 @@ impl<T, const SPINS: bool> Drop for Guard<'_, T, SPINS> {
     }
 }
 
-#[derive(Default)]
-pub struct CondVar {
-    /// Gives it an address of its own.
-    _place: u8,
-}
-
-impl CondVar {
-    fn key(&self) -> Key {
-        Key::of("a condition", self)
-    }
-
-    pub fn wait<T>(&self, guard: &mut MutexGuard<'_, T>) {
-        guard.lock.release();
-        sched::wait(self.key(), None);
-        guard.lock.acquire();
-    }
-
-    #[must_use]
-    pub fn wait_interruptible<T>(&self, guard: &mut MutexGuard<'_, T>) -> bool {
-        guard.lock.release();
-        let signalled = sched::wait_interruptible(self.key(), None);
-        guard.lock.acquire();
-        signalled
-    }
-
-    pub fn notify_all(&self) {
-        sched::point();
-        sched::wake(self.key());
-    }
-}
-
 #[macro_export]
 macro_rules! new_mutex {
     ($value:expr) => {
@@ -147,12 +116,5 @@ macro_rules! new_mutex {
 macro_rules! new_spinlock_irq {
     ($value:expr) => {
         $crate::sync::SpinLockIrq::new($value)
-    };
-}
-
-#[macro_export]
-macro_rules! new_condvar {
-    () => {
-        $crate::sync::CondVar::default()
     };
 }

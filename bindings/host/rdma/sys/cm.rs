@@ -65,10 +65,11 @@ pub(crate) unsafe fn __rdma_create_kernel_id<N>(
 
 pub(crate) unsafe fn rdma_destroy_id(id: *mut rdma_cm_id) {
     let number = id_number(id);
+    let listens = manager(|m| matches!(m.ids[number].state, State::Listening(_)));
     manager(|m| m.destroy(number));
     let is_child = |id: &Id| id.parent == Some(number);
     let mut pause = 10 * US;
-    while manager(|m| m.ids[number].handling || m.ids.iter().any(is_child)) {
+    while manager(|m| m.ids[number].handling || listens && m.ids.iter().any(is_child)) {
         sched::sleep(pause);
         pause += pause / 2;
     }

@@ -15,6 +15,8 @@ struct Region {
     /// What the next registration opens.
     pieces: Vec<(u64, u32)>,
     open: Option<Opening>,
+    /// The key that it was last open under.
+    last_key: Option<u32>,
 }
 
 struct Opening {
@@ -73,7 +75,18 @@ pub(super) fn close_region(pd: *mut ib_pd, key: u32) {
         let region = m.region(key);
         let was_valid = region.open.take().is_some_and(|open| open.key == key);
         assert!(region.pd == pd && was_valid, "invalidates a bad key");
+        region.last_key = Some(key);
     });
+}
+
+/// Whether `key` is the last one of a region that is closed.
+pub(super) fn has_just_closed(key: u32) -> bool {
+    memory(|m| m.region(key).open.is_none() && m.region(key).last_key == Some(key))
+}
+
+/// How many bytes are mapped for adapters, on all machines.
+pub fn mapped_bytes() -> u64 {
+    memory(|m| m.mapped.iter().map(|(start, (end, _))| end - start).sum())
 }
 
 /// Finds where a peer's write of `len` bytes goes.
@@ -123,6 +136,7 @@ pub(crate) unsafe fn ib_alloc_mr(pd: *mut ib_pd, _: u32, pages: u32) -> *mut ib_
             most_pages: pages as usize,
             pieces: Vec::new(),
             open: None,
+            last_key: None,
         }));
         leak(ib_mr { rkey, iova: 0 })
     })
@@ -228,8 +242,6 @@ pub(crate) unsafe fn ib_dma_sync_single_for_cpu(
 ) {
     check_mapped((start, len as u32), way);
 }
-
-pub(crate) use sg_set_buf as sg_init_one;
 
 pub(crate) unsafe fn sg_set_buf(entry: *mut scatterlist, start: *const c_void, len: u32) {
     // SAFETY: The caller has the entry to itself.

@@ -69,6 +69,15 @@ impl Route {
         fabric(|fabric| fabric.delays.insert(self, span));
     }
 
+    /// Drops every packet of more than `bytes` from now on, as a wrong MTU does.
+    pub fn limit_packets(self, bytes: usize) {
+        fabric(|fabric| fabric.largest.insert(self, bytes));
+    }
+
+    pub(crate) fn drops(self, bytes: usize) -> bool {
+        fabric(|fabric| fabric.largest.get(&self).is_some_and(|most| bytes > *most))
+    }
+
     pub(crate) fn latency(self) -> u64 {
         fabric(|fabric| fabric.delays.get(&self).copied().unwrap_or(0))
     }
@@ -87,7 +96,9 @@ impl Route {
 struct Fabric {
     cuts: BTreeMap<Route, u64>,
     delays: BTreeMap<Route, u64>,
+    largest: BTreeMap<Route, usize>,
     removed: BTreeSet<Address>,
+    late_writes: bool,
     retry_time: u64,
     flush_time: u64,
 }
@@ -97,7 +108,9 @@ impl Default for Fabric {
         Self {
             cuts: BTreeMap::new(),
             delays: BTreeMap::new(),
+            largest: BTreeMap::new(),
             removed: BTreeSet::new(),
+            late_writes: false,
             retry_time: sched::pick(&[500 * MS, 4 * SECOND, 30 * SECOND]),
             flush_time: sched::pick(&[0, 10 * MS, SECOND]),
         }
@@ -110,6 +123,16 @@ state!(fn fabric() -> Fabric);
 /// otherwise.
 pub fn set_patience(retry_time: u64, flush_time: u64) {
     fabric(|fabric| (fabric.retry_time, fabric.flush_time) = (retry_time, flush_time));
+}
+
+/// From now on, a write under a key that has just been invalidated only fails its connection.
+/// Otherwise it fails the run, like any other bad key.
+pub fn allow_late_writes() {
+    fabric(|fabric| fabric.late_writes = true);
+}
+
+pub(crate) fn allows_late_writes() -> bool {
+    fabric(|fabric| fabric.late_writes)
 }
 
 /// When the last cut ends.

@@ -4,7 +4,7 @@
 
 use super::{
     dma_data_direction::*,
-    memory::{check_mapped, translate},
+    memory::{check_mapped, has_just_closed, translate},
     network::{self, Route},
     pair::{Action, Pair, Posted, State},
     state,
@@ -109,6 +109,18 @@ impl Queues {
                 return Some(due);
             }
             let peer = peer.filter(|peer| self.pairs[*peer].works());
+            if peer.is_some() && pair.works() && route.drops(packet.bytes.len()) {
+                return Some(now + 100 * MS);
+            }
+            let is_late = |key| !packet.bytes.is_empty() && has_just_closed(key);
+            if let (Some(peer), Action::Write(key, _)) = (peer, packet.action) {
+                if network::allows_late_writes() && is_late(key) {
+                    count("a late write fails its connection");
+                    self.fail(peer);
+                    continue;
+                }
+            }
+            let peer = peer.filter(|_| !route.drops(packet.bytes.len()));
             let takes_receive = matches!(packet.action, Action::Send) || packet.immediate.is_some();
             let ready = |peer: &usize| !takes_receive || !self.pairs[*peer].receives.is_empty();
             let Some(peer) = peer.filter(ready) else {

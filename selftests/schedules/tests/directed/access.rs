@@ -167,9 +167,12 @@ fn a_revoke_waits_for_writes_and_outlasts_a_reconnect() {
         let writer = old.waiting_write();
         let revoker = background(|| server::write("revoke", "ip:10.2.0.1 /dev/disk"));
         wait_for(20, || !server::read("allow").contains(ADDRESS[0]));
-        assert_eq!(opens(1, DEVICE, "rw"), Err(EPERM));
+        let successor = background(|| opens(1, DEVICE, "rw"));
+        successor.expect_waiting();
+        server::expect_claim("a", "attached");
         revoker.expect_waiting();
         device.suspend(false);
+        successor.wait().unwrap();
         revoker.wait().unwrap();
         writer.wait().unwrap();
         assert!(old.stamp("revoked").is_err());

@@ -12,7 +12,7 @@ mod time;
 pub(crate) use base::sysfs::{find, write};
 pub(crate) use block::{
     mq::Job,
-    storage::{Storage, SECTOR},
+    storage::{Model, Storage, SECTOR},
     Operation,
 };
 pub(crate) use case::{case, cases, load_client, unload_client};
@@ -21,7 +21,7 @@ pub(crate) use kernel::{
     error::{code::*, Error, Result},
     sched::{self, now, sleep, MS, SECOND},
 };
-pub(crate) use load::Load;
+pub(crate) use load::{flood, Load};
 pub(crate) use log::{expect_logged, forget_log, logged};
 pub(crate) use server::{device, device_with, stamp_on, DEVICE};
-pub(crate) use time::{background, wait_for};
+pub(crate) use time::{background, wait_for, within, Background};

@@ -4,7 +4,6 @@
 //! is connected, and lets a client in once there is room.
 
 use crate::lab::*;
-use kernel::alloc::fail_pages_from;
 use rtrs_server::params;
 
 fn start() {
@@ -38,14 +37,6 @@ fn reconnects(disk: Disk) {
 fn end_session(disk: Disk) {
     disk.unmap();
     server::await_end(disk.session);
-}
-
-fn fill_queue(disk: Disk) -> Result {
-    let (mut jobs, mut outcome) = (Vec::from_iter((0..64).map(|_| Job::read(0, 32))), Ok(()));
-    (disk.open(false)?).run(&mut jobs, false, |_, _, result| {
-        outcome = outcome.and(result)
-    });
-    outcome
 }
 
 #[test]
@@ -84,55 +75,16 @@ fn max_paths_and_max_connections() {
     );
 }
 
-/// A path of this depth starts with 3.5 to 5 MiB, by the number of CPUs, and can grow by 6.
+/// A path of this depth starts with 3.5 to 5 MiB, by the number of CPUs.
 #[test]
 fn max_memory_mb_refuses_a_path() {
     case(|| {
         start();
-        params::max_memory_mb.set(15 + sched::cpus());
+        params::max_memory_mb.set(8 + sched::cpus());
         let [_, second] = ["a1", "a2"].map(|name| map_one(name, DEVICE).unwrap());
         refused("max_memory_mb", ENOBUFS, || map_one("a3", DEVICE));
         end_session(second);
         map_one("a3", DEVICE).unwrap();
-    });
-}
-
-#[test]
-fn max_memory_mb_closes_a_path_that_outgrows_it() {
-    case(|| {
-        start();
-        let small = map_one("a1", DEVICE).unwrap();
-        let disk = map_one("a2", "/dev/slow").unwrap();
-        params::max_memory_mb.set(10);
-        assert!(fill_queue(disk).is_err(), "the path grew past the limit");
-        expect_logged("a2: path * closed: the server has reached max_memory_mb");
-        small.read_stamp().unwrap();
-        assert_eq!(small.path(0, "stats/reconnects"), "0 0");
-        params::max_memory_mb.set(17);
-        reconnects(disk);
-        fill_queue(disk).unwrap();
-    });
-}
-
-#[test]
-fn a_path_that_grows_waits_for_memory_and_is_closed_if_none_comes() {
-    cases(&[true, false], |comes| {
-        start();
-        let disk = map_one("a", "/dev/slow").unwrap();
-        fail_pages_from(128 << 10);
-        let reader = background(move || fill_queue(disk));
-        wait_for(10, || logged("a: path * waits for memory"));
-        if comes {
-            fail_pages_from(usize::MAX);
-            reader.wait().unwrap();
-            assert_eq!(disk.path(0, "stats/reconnects"), "0 0");
-        } else {
-            params::handshake_timeout_ms.set(1000);
-            assert!(reader.wait().is_err(), "the path grew without memory");
-            wait_for(10, || {
-                logged("a: path * closed: no memory for another chunk")
-            });
-        }
     });
 }
 

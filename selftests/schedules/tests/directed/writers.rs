@@ -115,7 +115,10 @@ fn no_takeover_takes_only_the_hosts_own_claim() {
         b.goes_on(device);
         b.unmap();
         map("a", DEVICE, "takeover=no");
-        assert_eq!(read("/sys/class/rnbd-client/ctl/features"), "takeover");
+        assert_eq!(
+            read("/sys/class/rnbd-client/ctl/features"),
+            "takeover io_timeout"
+        );
     });
 }
 

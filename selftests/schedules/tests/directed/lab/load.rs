@@ -9,12 +9,29 @@ use super::{
 use block::{
     mq::Job,
     storage::{Storage, SECTOR},
+    Operation,
 };
 use kernel::{error::Result, sched::MS};
 use std::{cell::Cell, rc::Rc};
 
 /// Starts and lengths, which take each way of the protocol.
 const PLACES: [(u64, usize); 4] = [(64, 8), (72, 8), (96, 32), (128, 64)];
+
+/// Starts a program that submits `count` of these at once. Its result is how many have failed.
+pub(crate) fn flood(
+    disk: Disk,
+    count: usize,
+    job: impl Fn() -> Job + 'static,
+) -> Background<usize> {
+    let user = disk.open(job().operation != Operation::Read).unwrap();
+    background(move || {
+        let (mut jobs, mut failed) = (Vec::from_iter((0..count).map(|_| job())), 0);
+        user.run(&mut jobs, false, |_, _, result| {
+            failed += usize::from(result.is_err())
+        });
+        failed
+    })
+}
 
 pub(crate) struct Load {
     /// `None` stops it.

@@ -15,6 +15,21 @@ pub(crate) fn wait_for(seconds: u64, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Runs `f` beside the caller, and waits for it. It must end within `span`.
+#[track_caller]
+pub(crate) fn within<R: 'static>(span: u64, f: impl FnOnce() -> R + 'static) -> R {
+    let (deadline, job) = (sched::now() + span, background(f));
+    while job.1.borrow().is_none() {
+        assert!(
+            sched::now() < deadline,
+            "it takes more than {} ms",
+            span / MS
+        );
+        sched::sleep(MS.max(span / 100));
+    }
+    job.wait()
+}
+
 pub(crate) struct Background<R>(sched::TaskId, Rc<RefCell<Option<R>>>);
 
 /// Runs `f` beside the caller.
