@@ -15,7 +15,7 @@ use crate::{
     config::Editor,
     error::{bail, Error, Result, Status},
     output::Format,
-    rules,
+    rules::{self, Lookup},
     state::Host,
     steps::{Outcome, Steps},
 };
@@ -48,9 +48,15 @@ impl Kernel {
         self.list.enforcement == enforcement
     }
 
+    /// Its rules, unless it is off.
+    fn lookup(&self) -> Option<Lookup<'_>> {
+        (!self.is(Enforcement::Off)).then(|| Lookup::new(&self.list.rules))
+    }
+
     fn cuts(&self, rules: &[Rule], chosen: impl Fn(&Holder) -> bool) -> Vec<String> {
+        let (old, new) = (self.lookup(), Lookup::new(rules));
         let holders = self.holders.iter().filter(|holder| chosen(holder));
-        let cuts = holders.filter_map(|holder| holder.cut(&self.list, rules));
+        let cuts = holders.filter_map(|holder| holder.cut(old.as_ref(), &new));
         cuts.collect()
     }
 
@@ -66,9 +72,15 @@ impl Kernel {
     /// holders within its subject is no reason.
     fn objection(&self, file: Option<&[Rule]>, asked: Option<&Amendment<'_>>) -> Option<Error> {
         let rules = file.unwrap_or_default();
-        let cuts = self.cuts(rules, |holder| {
-            let asked = asked.filter(|asked| holder.is_within(asked.subject));
-            asked.is_none_or(|a| holder.cut(&self.list, &a.rules) != holder.cut(&self.list, rules))
+        let asked = asked.map(|asked| {
+            let lists = (self.lookup(), Lookup::new(&asked.rules), Lookup::new(rules));
+            (asked.subject, lists)
+        });
+        let cuts = self.cuts(rules, |holder| match &asked {
+            Some((subject, (old, amended, whole))) if holder.is_within(subject) => {
+                holder.cut(old.as_ref(), amended) != holder.cut(old.as_ref(), whole)
+            }
+            _ => true,
         });
         let cuts = (!cuts.is_empty()).then(|| format!("it would {}", cuts.join(", ")));
         let count = self.list.rules.len();

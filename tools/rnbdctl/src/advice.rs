@@ -5,6 +5,8 @@
 //! Whoever follows these to the letter must not lose data. So none suggests `--force`, and none
 //! lets a disk go on beneath something that has cached its content.
 
+use crate::name::Name;
+
 const LET_GO: &str = "unmount it and stop whatever else uses it";
 
 pub fn next_step(node: &str, cause: Option<&str>, is_open: bool) -> Option<String> {
@@ -27,6 +29,14 @@ pub fn next_step(node: &str, cause: Option<&str>, is_open: bool) -> Option<Strin
             "find what uses the device on the server; if that only reads, stop it; \
              otherwise first {unmap}"
         ),
+        Some("stalled") => "run `rnbdctl doctor` on the server, and mend the device that it names; \
+             the I/O then goes on by itself"
+            .into(),
+        Some("timed-out") => format!(
+            "{LET_GO}, or remove it from its mirror; when `rnbdctl doctor` on the server finds \
+             its device no longer stalled, run `rnbdctl remap {node}`; then check its filesystem, \
+             or add it to its mirror again"
+        ),
         Some("record-unwritable") => "run `rnbdctl doctor` on the server".into(),
         Some("not-allowed" | "read-only") => format!(
             "if the disk is still this host's, see on the server that `rnbdctl allow` has a rule \
@@ -48,10 +58,19 @@ pub fn next_step(node: &str, cause: Option<&str>, is_open: bool) -> Option<Strin
     })
 }
 
+/// What to do on the server about a device whose requests are overdue.
+pub fn stalled_export(backing: &Name) -> String {
+    format!(
+        "find what holds up {backing} or a device beneath it, with `dmesg` and `dmsetup info`; \
+         its overdue writes may still land, so let nothing else write to it until they have ended"
+    )
+}
+
 /// What may go wrong if the disk is reopened by force.
 pub fn at_stake(node: &str, cause: Option<&str>) -> String {
     let own = match cause {
         Some("lost-writes") => "writes that were acknowledged may be missing from it",
+        Some("timed-out") => "a write that failed may or may not have reached it",
         Some("another-device" | "unknown-device") => {
             "its name may now lead to other data, which writes would destroy"
         }

@@ -16,7 +16,7 @@ use crate::{
     config::{self, Config},
     disk,
     error::{Error, Result, Status},
-    map::{self, Request},
+    map::{self, Mapped, Request},
     name::Name,
     options::Setting,
     output::{self, Format},
@@ -46,7 +46,7 @@ struct Attempt<'a> {
     host: &'a Host,
     wanted: &'a config::Session,
     /// The session's disks: those that it had before the attempt, and those mapped since.
-    disks: Vec<Disk>,
+    disks: Mapped,
     settled: Settled,
     steps: Steps,
     /// The paths that resolve, and have not failed in this attempt.
@@ -55,23 +55,21 @@ struct Attempt<'a> {
     dead: Vec<(String, Error)>,
 }
 
-/// Reads one of `disks` again, since it may have gone and another have taken its number.
-fn current(host: &Host, disks: &[Disk], session: &Name, device: &Name) -> Option<Disk> {
-    host.disk_of(session, &map::mapped(disks, session, device)?.device)
-}
-
 impl Attempt<'_> {
     fn live(&self) -> Option<state::Session> {
-        self.host
-            .session_among(&self.wanted.name, &self.disks)
-            .filter(|session| !session.disks.is_empty())
+        let session = self.host.session_without_disks(&self.wanted.name);
+        session.filter(|_| !self.disks.is_empty())
     }
 
     fn tune(&mut self, dir: &Dir, owner: &str, settings: Vec<Setting>) {
         for setting in settings {
             let action = format!("set {} of {owner} to {}", setting.file, setting.value);
             if let Err(error) = setting.check_support(self.host) {
-                self.steps.cannot(Outcome::Ignored, action, error);
+                let outcome = match setting.is_essential() {
+                    true => Outcome::Failed,
+                    false => Outcome::Ignored,
+                };
+                self.steps.cannot(outcome, action, error);
             } else if state::setting(dir, setting.file).as_ref() != Some(&setting.value) {
                 self.steps.run(action, || setting.write(dir));
             }
@@ -127,7 +125,7 @@ impl Attempt<'_> {
     fn map(&mut self, disk: &config::Disk) -> bool {
         let label = format!("{}@{}", disk.device, self.wanted.name);
         let (mode, action) = (disk.options.mode, format!("map {label}"));
-        let mapped = match current(self.host, &self.disks, &self.wanted.name, &disk.device) {
+        let mapped = match self.disks.disk(self.host, &self.wanted.name, &disk.device) {
             Some(mapped) => mapped,
             None if self.steps.dry_run && !self.routes.is_empty() => {
                 self.steps.record(action);
@@ -136,7 +134,7 @@ impl Attempt<'_> {
             None => match self.map_new(disk) {
                 Ok(mapped) => {
                     self.steps.record(action.clone());
-                    self.disks.push(mapped.clone());
+                    self.disks.add(mapped.device.clone());
                     mapped
                 }
                 Err(error) => return self.fail(action, error),
@@ -153,7 +151,11 @@ impl Attempt<'_> {
                 Error::new(format!("it is {trouble}")),
             );
         }
-        self.tune(&mapped.dir.join("rnbd"), &label, disk.options.settings());
+        self.tune(
+            &mapped.dir.join("rnbd"),
+            &label,
+            disk.options.settings(self.host),
+        );
         true
     }
 
@@ -210,15 +212,14 @@ fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, s
     if let (Err(error), [_, ..]) = (host.client_ctl(), sessions) {
         return steps.cannot(Outcome::Failed, "map the disks".into(), error);
     }
-    let disks = host.disks();
+    let mut disks = Mapped::all(host);
     thread::scope(|scope| {
         let mut threads = Vec::new();
         for wanted in sessions {
-            let own = disks.iter().filter(|disk| disk.session == wanted.name);
             let attempt = Attempt {
                 host,
                 wanted,
-                disks: own.cloned().collect(),
+                disks: disks.remove(&wanted.name).unwrap_or_default(),
                 settled: progress.remove(&wanted.name).unwrap_or_default(),
                 steps: Steps::new(steps.dry_run),
                 routes: Vec::new(),
@@ -235,10 +236,11 @@ fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, s
 }
 
 fn undo(host: &Host, config: &Config, steps: &mut Steps) {
-    let disks = host.disks();
+    let mut disks = Mapped::all(host);
     for wanted in &config.sessions {
+        let own = disks.remove(&wanted.name).unwrap_or_default();
         for config::Disk { device, .. } in &wanted.disks {
-            if let Some(disk) = current(host, &disks, &wanted.name, device) {
+            if let Some(disk) = own.disk(host, &wanted.name, device) {
                 steps.run(format!("unmap {}", disk.label()), || {
                     disk::unmap(&disk, false)
                 });

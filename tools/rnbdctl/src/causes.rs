@@ -16,10 +16,10 @@ pub const CONNECT: Causes<'_> = &[
     (EADDRNOTAVAIL, "the source is not an address of an RDMA device of this host; see `ip address` and `rdma link`"),
     (ECONNRESET, "the server refuses the connection: rnbd_server does not listen on this port, or another client has this session name, or a dead one still has it"),
     (ECONNABORTED, "the session has no path up; try `rnbdctl recover`"),
-    (EUSERS, "the server has reached its max_paths"),
-    (EDQUOT, "the server has reached its max_sessions"),
-    (EMLINK, "the server has reached its max_connections"),
-    (ENOBUFS, "the server has reached its max_memory_mb"),
+    (EUSERS, "the server has reached its max_paths, or this host its share of that"),
+    (EDQUOT, "the server has reached its max_sessions, or this host its share of that"),
+    (EMLINK, "the server has reached its max_connections, or this host its share of that"),
+    (ENOBUFS, "the server has reached its max_memory_mb, or this host its share of that"),
     (ENOMEM, "this host or the server is out of memory"),
     (EINTR, "interrupted"),
 ];
@@ -35,7 +35,7 @@ pub const OPEN: Causes<'_> = &[
     (EACCES, "the server's allow-list forbids this access, or the device is read-only; see `rnbdctl allow` on the server"),
     (EAGAIN, "the server has not loaded its allow-list yet, and has no rule for this; run `rnbdctl apply` or `rnbdctl allow` there"),
     (EEXIST, "the session already has this device, perhaps by another name, or a path is given twice"),
-    (ENFILE, "the server has reached its max_devices"),
+    (ENFILE, "the server has reached its max_devices, or this host its share of that"),
     (EINVAL, "the kernel or the server rejects a name or a value; `dmesg` says which"),
 ];
 
@@ -63,6 +63,11 @@ pub const REMAP: Causes<'_> = &[
         "it is not safe for the disk to go on; `rnbdctl list` says why",
     ),
     (ENODEV, "the disk is being unmapped"),
+];
+
+/// `remap_device` of a disk that has timed out, before [`REMAP`].
+pub const TIMED_OUT: Causes<'_> = &[
+    (EBUSY, "its overdue requests are still unanswered, or something on the server uses the device; run `rnbdctl doctor` there, and try again when the device is well"),
 ];
 
 pub const UNMAP: Causes<'_> = &[

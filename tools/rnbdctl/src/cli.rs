@@ -64,7 +64,7 @@ pub enum Command {
         #[arg(short, long)]
         force: bool,
     },
-    /// Ask the server to open a closed disk again
+    /// Ask the server to open a closed or timed-out disk again
     Remap {
         /// The disk
         disk: String,

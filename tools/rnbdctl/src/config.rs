@@ -5,7 +5,7 @@
 mod editor;
 mod rewrite;
 
-use std::{collections::BTreeSet, fmt::Display, fs, ops::Range, path::Path};
+use std::{collections::HashSet, fmt::Display, fs, hash::Hash, ops::Range, path::Path};
 
 use rnbd_proto::allow::Rule;
 use serde::Deserialize;
@@ -18,8 +18,8 @@ use crate::{
     options::{DiskOptions, SessionOptions},
     rules,
     values::{
-        components, Access, Attempts, DeviceName, HeartbeatTimeout, Mode, Policy, PollQueues,
-        RetryDelay, SessionName, Timeout, Tos, Within,
+        normal, Access, Attempts, DeviceName, HeartbeatTimeout, Mode, Policy, PollQueues,
+        RetryDelay, Seconds, SessionName, Timeout, Tos, Within,
     },
 };
 pub use editor::Editor;
@@ -72,6 +72,7 @@ struct DiskTable {
     #[serde(default)]
     mode: Mode,
     no_path_timeout: Option<Timeout>,
+    io_timeout: Option<Seconds>,
     poll_queues: Option<PollQueues>,
 }
 
@@ -99,11 +100,10 @@ fn mistake<T>(span: Range<usize>, message: impl Display) -> Checked<T> {
     Err(Mistake(span.start, message.to_string()))
 }
 
-/// The first item that is the same as an earlier one.
-fn repeated<T>(items: &[T], same: impl Fn(&T, &T) -> bool) -> Option<&T> {
-    let mut indexed = items.iter().enumerate();
-    let found = indexed.find(|(index, item)| items[..*index].iter().any(|old| same(old, item)));
-    found.map(|(_, item)| item)
+/// The first item that has the same key as an earlier one.
+fn repeated<T, K: Eq + Hash>(items: &[T], key: impl Fn(&T) -> K) -> Option<&T> {
+    let mut seen = HashSet::new();
+    items.iter().find(|item| !seen.insert(key(item)))
 }
 
 impl SessionTable {
@@ -112,7 +112,8 @@ impl SessionTable {
         if paths.is_empty() {
             return mistake(self.paths.span(), "a session needs a path");
         }
-        if let Some(path) = repeated(paths, |a, b| a.get_ref() == b.get_ref()) {
+        let mut indexed = paths.iter().enumerate();
+        if let Some((_, path)) = indexed.find(|(index, path)| paths[..*index].contains(path)) {
             return mistake(
                 path.span(),
                 format!("the path {} is repeated", path.get_ref()),
@@ -121,10 +122,8 @@ impl SessionTable {
         if self.disk.is_empty() {
             return mistake(self.name.span(), "a session needs a [[session.disk]]");
         }
-        let same = |a: &DiskTable, b: &DiskTable| {
-            components(&a.device.get_ref().0) == components(&b.device.get_ref().0)
-        };
-        if let Some(DiskTable { device, .. }) = repeated(&self.disk, same) {
+        let key = |disk: &DiskTable| normal(&disk.device.get_ref().0);
+        if let Some(DiskTable { device, .. }) = repeated(&self.disk, key) {
             return mistake(
                 device.span(),
                 format!("the device {} is repeated", device.get_ref().0),
@@ -145,6 +144,7 @@ impl SessionTable {
             options: DiskOptions {
                 mode: disk.mode,
                 no_path_timeout: disk.no_path_timeout,
+                io_timeout: disk.io_timeout,
                 poll_queues: disk.poll_queues,
             },
         });
@@ -171,7 +171,7 @@ impl SessionTable {
 
 impl ServerTable {
     fn check(self) -> Checked<Vec<Rule>> {
-        let (mut rules, mut subjects) = (Vec::new(), BTreeSet::new());
+        let (mut rules, mut subjects) = (Vec::new(), HashSet::new());
         for RuleTable {
             client,
             device,
@@ -202,8 +202,8 @@ fn parse(bytes: &[u8]) -> Checked<Config> {
     })?;
     let file: File = toml::from_str(text)
         .or_else(|error| mistake(error.span().unwrap_or_default(), error.message()))?;
-    let same = |a: &SessionTable, b: &SessionTable| a.name.get_ref() == b.name.get_ref();
-    if let Some(SessionTable { name, .. }) = repeated(&file.session, same) {
+    let key = |session: &SessionTable| session.name.get_ref().0.clone();
+    if let Some(SessionTable { name, .. }) = repeated(&file.session, key) {
         return mistake(
             name.span(),
             format!("the session {} is repeated", name.get_ref().0),

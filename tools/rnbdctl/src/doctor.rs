@@ -14,6 +14,7 @@ use crate::{
     address::PathSpec,
     config,
     error::{Result, Status},
+    map::Mapped,
     output::{self, Format},
     state::Host,
 };
@@ -95,9 +96,9 @@ impl Doctor<'_> {
         self.module("server", server.is_some(), no_role || rules.is_some());
         self.links();
         client.iter().for_each(|client| self.client(client));
-        let disks = self.host.disks();
+        let mut disks = Mapped::all(self.host);
         for session in &sessions {
-            self.configured(session, &disks);
+            self.configured(session, &disks.remove(&session.name).unwrap_or_default());
         }
         if let Some(server) = &server {
             self.server(server, rules.as_deref());

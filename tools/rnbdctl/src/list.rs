@@ -127,8 +127,14 @@ fn server_tree(server: &Server) -> Vec<String> {
                 export.mode.clone(),
             ]
         });
+        let mut exports = leaves(exports);
+        for (lines, export) in exports.iter_mut().zip(&session.exports) {
+            if let Some((condition, next_step)) = export.trouble() {
+                lines.extend([format!("  {condition}"), format!("  next: {next_step}")]);
+            }
+        }
         let title = format!("session {}", session.name);
-        session_tree(title, leaves(exports), &session.paths)
+        session_tree(title, exports, &session.paths)
     });
     let mut title = vec![format!("server ({})", server.implementation.as_str())];
     title.extend(server.port.map(|port| format!("port {port}")));

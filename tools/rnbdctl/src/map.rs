@@ -3,6 +3,7 @@
 //! Mapping a device.
 
 use std::{
+    collections::HashMap,
     fs,
     hash::{BuildHasher, RandomState},
     path::Path,
@@ -21,7 +22,7 @@ use crate::{
     output::{self, Format},
     path,
     state::{Disk, Host, Session},
-    values::{components, Mode, SessionName, Timeout, DEFAULT_PORT, PROBE_PREFIX},
+    values::{normal, Mode, SessionName, Timeout, DEFAULT_PORT, PROBE_PREFIX},
 };
 
 /// The server frees a session's name only a moment after its last unmap.
@@ -41,9 +42,9 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
-    fn settings(&self) -> impl Iterator<Item = Setting> {
+    fn settings(&self, host: &Host) -> impl Iterator<Item = Setting> {
         let settings = self.session_options.settings().into_iter();
-        settings.chain(self.disk_options.settings())
+        settings.chain(self.disk_options.settings(host))
     }
 
     /// The line, without the options that the loaded client lacks.
@@ -55,7 +56,7 @@ impl Request<'_> {
         words.push(format!("access_mode={}", self.disk_options.mode));
         words.extend((self.disk_options.poll_queues).map(|n| format!("nr_poll_queues={}", n.0)));
         words.extend(
-            self.settings()
+            self.settings(host)
                 .filter(|s| RUST_ONLY.contains(&s.file) && s.check_support(host).is_ok())
                 .map(|Setting { file, value }| format!("{file}={value}")),
         );
@@ -96,12 +97,33 @@ pub fn is_unreachable(error: &Error) -> bool {
     causes::CONNECT.iter().any(|(errno, _)| error.is(*errno))
 }
 
-/// The session's disk for `device`, however its slashes were written.
-pub fn mapped<'a>(disks: &'a [Disk], session: &Name, device: &Name) -> Option<&'a Disk> {
-    let wanted = components(device);
-    disks
-        .iter()
-        .find(|disk| disk.session == *session && components(&disk.device) == wanted)
+/// The names under which one session has mapped its devices.
+#[derive(Default)]
+pub struct Mapped(HashMap<Name, Name>);
+
+impl Mapped {
+    /// For each session that has a disk.
+    pub fn all(host: &Host) -> HashMap<Name, Self> {
+        let mut all = HashMap::<_, Self>::new();
+        for disk in host.disks() {
+            all.entry(disk.session).or_default().add(disk.device);
+        }
+        all
+    }
+
+    pub fn add(&mut self, device: Name) {
+        self.0.entry(normal(&device)).or_insert(device);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The disk for `device`, however its slashes were written. It is read anew, since it may have
+    /// gone and another have taken its number.
+    pub fn disk(&self, host: &Host, session: &Name, device: &Name) -> Option<Disk> {
+        host.disk_of(session, self.0.get(&normal(device))?)
+    }
 }
 
 /// Maps `device` read-only in a session of its own, and returns its size.
@@ -140,7 +162,8 @@ fn default_session(server: &PathSpec) -> Result<SessionName> {
 
 /// The kernel ignores the paths of a map that joins a session, wherever they lead.
 fn join(session: &Session, request: &Request<'_>) -> Result {
-    if let Some(disk) = mapped(&session.disks, &session.name, request.device) {
+    let wanted = normal(request.device);
+    if let Some(disk) = session.disks.iter().find(|d| normal(&d.device) == wanted) {
         bail!("it is mapped already, as {}", disk.node);
     }
     let polls = |disk: &Disk| {
@@ -164,7 +187,7 @@ fn join(session: &Session, request: &Request<'_>) -> Result {
 fn map(host: &Host, request: &Request<'_>) -> Result<Disk> {
     host.client_ctl()?;
     request
-        .settings()
+        .settings(host)
         .try_for_each(|setting| setting.check_support(host))?;
     // Without either, it is just beginning or ending, and the kernel waits for that.
     if let Some(session) = host

@@ -47,6 +47,11 @@ const CAUSE: Family = (
     "gauge",
     "Why the disk cannot do all of its I/O.",
 );
+const STALLED: Family = (
+    "rnbd_disk_stalled_seconds",
+    "gauge",
+    "The age of the disk's oldest request if that is overdue, or else 0.",
+);
 const FAILED: Family = (
     "rnbd_disk_failed_requests_total",
     "counter",
@@ -81,6 +86,11 @@ const EXPORT: Family = (
     "rnbd_export_info",
     "gauge",
     "A device that a client has open.",
+);
+const EXPORT_STALLED: Family = (
+    "rnbd_export_stalled_seconds",
+    "gauge",
+    "The age of the export's oldest request if that is overdue, or else 0.",
 );
 const ACCESS: Family = (
     "rnbd_server_access_control",
@@ -120,14 +130,29 @@ const ROUND_TRIP: Family = (
 );
 
 #[derive(Serialize)]
-struct Sample {
+struct Sample<'a> {
     name: String,
-    labels: Labels,
+    labels: &'a Labels,
     value: f64,
 }
 
-#[derive(Default)]
-struct Metrics(BTreeMap<Family, Vec<Sample>>);
+impl Sample<'_> {
+    fn line(&self) -> String {
+        // Every value is printable ASCII already.
+        let labels = self.labels.iter().map(|(key, value)| {
+            let value = value.replace('\\', r"\\").replace('"', "\\\"");
+            format!("{key}=\"{value}\"")
+        });
+        let labels = labels.collect::<Vec<_>>().join(",");
+        format!("{}{{{labels}}} {}\n", self.name, self.value)
+    }
+}
+
+struct Metrics {
+    format: Format,
+    /// The samples as they will be printed, which takes a fraction of the memory of their labels.
+    families: BTreeMap<Family, String>,
+}
 
 fn with(labels: &Labels, key: &'static str, value: impl ToString) -> Labels {
     let mut labels = labels.clone();
@@ -137,11 +162,15 @@ fn with(labels: &Labels, key: &'static str, value: impl ToString) -> Labels {
 
 impl Metrics {
     fn push(&mut self, family: Family, suffix: &str, labels: &Labels, value: f64) {
-        self.0.entry(family).or_default().push(Sample {
+        let sample = Sample {
             name: format!("{}{suffix}", family.0),
-            labels: labels.clone(),
+            labels,
             value,
-        });
+        };
+        *self.families.entry(family).or_default() += &match self.format {
+            Format::Text => sample.line(),
+            Format::Json => serde_json::to_string(&sample).expect("strings and a number") + ",",
+        };
     }
 
     fn add(&mut self, family: Family, labels: &Labels, value: impl Into<Option<u64>>) {
@@ -241,6 +270,9 @@ impl Metrics {
         if let Some(cause) = &disk.cause {
             self.add(CAUSE, &with(labels, "cause", cause), 1);
         }
+        if let Some(ms) = disk.stalled_ms {
+            self.push(STALLED, "", labels, ms as f64 / 1e3);
+        }
         if let Some(FailedRequests {
             reads,
             writes,
@@ -302,50 +334,38 @@ impl Metrics {
                     ("session", session.name.to_string()),
                     ("device", export.device.to_string()),
                     ("backing", export.backing.to_string()),
-                    ("mode", export.mode.clone()),
                 ]);
-                self.add(EXPORT, &labels, 1);
+                self.add(EXPORT, &with(&labels, "mode", &export.mode), 1);
+                if let Some(ms) = export.stalled_ms {
+                    self.push(EXPORT_STALLED, "", &labels, ms as f64 / 1e3);
+                }
             }
         }
     }
 
-    fn text(&self) -> String {
-        let mut text = String::new();
-        for ((name, kind, help), samples) in &self.0 {
-            text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-            for Sample {
-                name,
-                labels,
-                value,
-            } in samples
-            {
-                // Every value is printable ASCII already.
-                let labels = labels.iter().map(|(key, value)| {
-                    format!(
-                        "{key}=\"{}\"",
-                        value.replace('\\', r"\\").replace('"', "\\\"")
-                    )
-                });
-                text += &format!(
-                    "{name}{{{}}} {value}\n",
-                    labels.collect::<Vec<_>>().join(",")
-                );
-            }
+    fn print(self) -> Result {
+        if self.format == Format::Json {
+            let samples: String = self.families.into_values().collect();
+            return output::line(format_args!("[{}]", samples.trim_end_matches(',')));
         }
-        text
+        for ((name, kind, help), samples) in self.families {
+            output::line(format_args!("# HELP {name} {help}\n# TYPE {name} {kind}"))?;
+            output::bytes(samples)?;
+        }
+        Ok(())
     }
 }
 
 pub fn run(host: &Host, format: Format) -> Result {
-    let mut metrics = Metrics::default();
+    let mut metrics = Metrics {
+        format,
+        families: BTreeMap::new(),
+    };
     host.client()
         .iter()
         .for_each(|client| metrics.client(client));
     host.server()
         .iter()
         .for_each(|server| metrics.server(server));
-    match format {
-        Format::Text => output::bytes(metrics.text()),
-        Format::Json => output::json(&metrics.0.values().flatten().collect::<Vec<_>>()),
-    }
+    metrics.print()
 }

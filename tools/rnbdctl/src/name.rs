@@ -9,7 +9,7 @@ use std::{
 use serde::{Serialize, Serializer};
 
 /// Any bytes. They are shown as one word of printable ASCII, from which they can be read back.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Vec<u8>);
 
 impl Name {

@@ -8,11 +8,17 @@ use crate::{
     error::{bail, Result},
     state::{Host, Implementation},
     sysfs::Dir,
-    values::{Attempts, HeartbeatTimeout, Mode, Policy, PollQueues, RetryDelay, Timeout, Tos},
+    values::{
+        Attempts, HeartbeatTimeout, Mode, Policy, PollQueues, RetryDelay, Seconds, Timeout, Tos,
+    },
 };
 
+/// The option, its file, and the word for it among the client's features.
+const IO_TIMEOUT: &str = "io_timeout";
+
 /// What the C client has no equivalent of. `map_device` takes all of them.
-pub const RUST_ONLY: [&str; 4] = [
+pub const RUST_ONLY: [&str; 5] = [
+    IO_TIMEOUT,
     "no_path_timeout",
     "heartbeat_timeout_ms",
     "retry_delay_ms",
@@ -27,6 +33,9 @@ pub struct DiskOptions {
     /// How long I/O waits when every path is lost, or 'forever'; 600 by default
     #[arg(long, value_name = "SECONDS")]
     pub no_path_timeout: Option<Timeout>,
+    /// Stop the disk when a request takes this long; 0, no limit, by default
+    #[arg(long, value_name = "SECONDS")]
+    pub io_timeout: Option<Seconds>,
     /// Queues for polled I/O, or -1 for one per CPU; the disk needs a session to itself
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub poll_queues: Option<PollQueues>,
@@ -71,7 +80,15 @@ impl Setting {
         {
             bail!("the C client has no {}", self.file);
         }
+        if self.file == IO_TIMEOUT && !host.client_has(IO_TIMEOUT) {
+            bail!("the loaded rnbd_client is too old for io_timeout; load a newer one");
+        }
         Ok(())
+    }
+
+    /// Whether `apply` fails without it. A mirror relies on its legs' timeouts.
+    pub fn is_essential(&self) -> bool {
+        self.file == IO_TIMEOUT
     }
 
     pub fn write(&self, dir: &Dir) -> Result {
@@ -80,8 +97,15 @@ impl Setting {
 }
 
 impl DiskOptions {
-    pub fn settings(&self) -> Vec<Setting> {
-        Vec::from_iter(Setting::of("no_path_timeout", self.no_path_timeout))
+    pub fn settings(&self, host: &Host) -> Vec<Setting> {
+        // A client without `io_timeout` already does what 0 asks for.
+        let io_timeout = self.io_timeout.map(|seconds| seconds.0);
+        let io_timeout = io_timeout.filter(|&seconds| seconds != 0 || host.client_has(IO_TIMEOUT));
+        let settings = [
+            Setting::of("no_path_timeout", self.no_path_timeout),
+            Setting::of(IO_TIMEOUT, io_timeout),
+        ];
+        settings.into_iter().flatten().collect()
     }
 
     pub fn polls(&self) -> bool {

@@ -21,13 +21,19 @@ fn refresh(host: &Host, disk: &Disk) -> Result<Disk> {
 
 /// Writes `how` to `remap_device`, and judges by what has become of the disk.
 fn reopen(host: &Host, disk: &Disk, how: &str) -> Result {
-    let causes = [causes::REMAP, causes::OPEN, causes::CONNECT].concat();
+    let own = match disk.has_cause("timed-out") {
+        true => causes::TIMED_OUT,
+        false => &[],
+    };
+    let causes = [own, causes::REMAP, causes::OPEN, causes::CONNECT].concat();
     let result = disk.dir.write("rnbd/remap_device", how, &causes);
     let (was_well, disk) = (disk.trouble().is_none(), refresh(host, disk)?);
     match (result, disk.trouble()) {
         // It has gone on by itself meanwhile.
         (Err(error), None) if error.is(libc::EALREADY) && !was_well => Ok(()),
         (result, None) => result,
+        // That cause stays, whatever has kept the disk from reopening.
+        (Err(error), _) if disk.has_cause("timed-out") => Err(error),
         (Err(error), _) if !disk.is_stopped() && !error.is(libc::EALREADY) => Err(error),
         (_, Some(trouble)) => Err(Error::new(format_args!("it is {trouble}"))),
     }
@@ -47,6 +53,10 @@ fn force(host: &Host, disk: &Disk) -> Result {
 pub fn remap(host: &Host, disk: &Disk, by_force: bool) -> Result {
     let result = match by_force {
         true => force(host, disk),
+        // Its users have seen errors, and cannot know which of their writes have landed.
+        false if disk.has_cause("timed-out") => {
+            disk::check_unused(disk).and_then(|()| reopen(host, disk, "1"))
+        }
         false => reopen(host, disk, "1"),
     };
     result.map_err(|error| error.context(format_args!("cannot remap {}", disk.node)))
@@ -75,8 +85,14 @@ fn recover_disk(host: &Host, disk: &Disk, accept_lost_writes: bool, steps: &mut 
         Err(error) if error.is(libc::EALREADY) => Ok(()),
         result => result,
     };
-    if disk.trouble().is_none() && refresh(host, disk)?.trouble().is_none() {
-        return Ok(());
+    let now = refresh(host, disk)?;
+    match now.trouble() {
+        None if disk.trouble().is_none() => return Ok(()),
+        // The one goes on by itself, and a reopen would wait with it. The other needs a `remap`.
+        Some(trouble) if now.has_cause("stalled") || now.has_cause("timed-out") => {
+            bail!("it is {trouble}")
+        }
+        _ => {}
     }
     let mut result = reopen();
     // Only the reopen has shown whether writes were lost.

@@ -2,14 +2,17 @@
 
 //! Lists of rules as values, wherever they are kept.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    fmt,
+};
 
-use rnbd_proto::allow::{Clients, Right, Rule, Subject};
+use rnbd_proto::allow::{self, Clients, Right, Rule, Subject};
 
 use crate::{
     error::{bail, Result},
     name::Name,
-    values::{components, Access, DeviceName},
+    values::{normal, Access, DeviceName},
 };
 
 /// Parses the clients of a rule, for which `ip:` is optional.
@@ -64,17 +67,58 @@ pub fn label(subject: &Subject) -> String {
 }
 
 /// Equal for equal subjects, and ordered, so that two long lists are quick to compare.
-pub type Key = (String, Option<Vec<u8>>);
+pub type Key = (String, Option<Name>);
+
+fn path(subject: &Subject) -> Option<Name> {
+    subject.device.as_ref().map(|_| normal(&device_of(subject)))
+}
 
 pub fn key(subject: &Subject) -> Key {
-    let path = |_| components(&device_of(subject)).join(&b'/');
-    let path = subject.device.as_ref().map(path);
-    (subject.clients.to_string(), path)
+    (subject.clients.to_string(), path(subject))
 }
 
 pub fn index(rules: &[Rule]) -> BTreeMap<Key, Right> {
     let entries = rules.iter().map(|rule| (key(&rule.subject), rule.right));
     entries.collect()
+}
+
+/// A list in which a client's right is found without a look at the rules for others.
+pub struct Lookup<'a> {
+    rules: HashMap<Option<Name>, BTreeMap<Clients, Vec<&'a Rule>>>,
+    prefix_lens: BTreeSet<u8>,
+}
+
+impl<'a> Lookup<'a> {
+    pub fn new(list: &'a [Rule]) -> Self {
+        let mut rules = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
+        for rule in list {
+            let by_clients = rules.entry(path(&rule.subject)).or_default();
+            by_clients
+                .entry(rule.subject.clients)
+                .or_default()
+                .push(rule);
+        }
+        let prefix_lens = list.iter().map(|rule| rule.subject.clients.prefix_len());
+        Self {
+            rules,
+            prefix_lens: prefix_lens.collect(),
+        }
+    }
+
+    /// What [`allow::right`] says of the whole list.
+    pub fn right(&self, client: &Clients, device: &rnbd_proto::name::Name) -> Right {
+        let mut matching = Vec::new();
+        let paths = [None, Some(normal(&Name::new(device.as_bytes())))];
+        for by_clients in paths.iter().filter_map(|path| self.rules.get(path)) {
+            let wider = self
+                .prefix_lens
+                .iter()
+                .filter_map(|&len| client.widened(len));
+            let sets = wider.chain([Clients::ALL]);
+            matching.extend(sets.filter_map(|set| by_clients.get(&set)).flatten());
+        }
+        allow::right(matching.iter().copied(), client, device)
+    }
 }
 
 /// The list with `rule`, in the place of one that has the same subject.
@@ -158,6 +202,14 @@ mod tests {
             let list = picks
                 .iter()
                 .fold(Vec::new(), |list, rule| with(&list, rule));
+            let lookup = Lookup::new(&list);
+            for (host, name) in hosts.iter().flat_map(|h| names.iter().map(move |n| (h, n))) {
+                assert_eq!(
+                    lookup.right(host, name),
+                    right(&list, host, name),
+                    "{list:?}"
+                );
+            }
             for line in subjects {
                 let subject = Subject::parse(line.as_bytes()).unwrap();
                 let after = without(&list, &subject);

@@ -2,7 +2,7 @@
 
 //! What the modules show, read into values. Whatever the C modules lack is optional.
 
-use std::{fs, path};
+use std::{collections::BTreeMap, fs, path};
 
 use serde::Serialize;
 
@@ -63,6 +63,7 @@ pub struct Disk {
     pub state: String,
     pub size_bytes: u64,
     pub no_path_timeout: Option<String>,
+    pub io_timeout: Option<u64>,
     pub lost_writes: Option<bool>,
     pub io: Option<String>,
     /// The keyword for why it cannot do all of its I/O.
@@ -70,6 +71,8 @@ pub struct Disk {
     /// The same as a sentence.
     pub reason: Option<String>,
     pub next_step: Option<String>,
+    /// The age of the oldest request if that is overdue, or else 0.
+    pub stalled_ms: Option<u64>,
     pub failed_requests: Option<FailedRequests>,
     pub losses: Option<u64>,
     pub protection: Option<Protection>,
@@ -141,6 +144,9 @@ pub struct Export {
     /// The kernel's name for the device.
     pub backing: Name,
     pub mode: String,
+    /// The age of the oldest request if that is overdue, or else 0.
+    pub stalled_ms: Option<u64>,
+    pub next_step: Option<String>,
     #[serde(skip)]
     pub session: Name,
     #[serde(skip)]
@@ -222,25 +228,32 @@ impl Host {
         }
     }
 
+    /// Only a disk tells which session it belongs to, so whoever looks up many sessions reads the
+    /// disks once.
+    pub fn disks_by_session(&self) -> BTreeMap<Name, Vec<Disk>> {
+        by_session(self.disks(), |disk| &disk.session)
+    }
+
     pub fn sessions(&self) -> Vec<Session> {
-        let disks = self.disks();
-        let sessions = self.sysfs.join("class/rtrs-client").children();
-        sessions
-            .into_iter()
-            .map(|(name, dir)| Session::read(name, dir, &disks))
-            .collect()
+        let mut disks = self.disks_by_session();
+        let sessions = self.sysfs.join("class/rtrs-client").children().into_iter();
+        let sessions = sessions.map(|(name, dir)| {
+            let own = disks.remove(&name).unwrap_or_default();
+            Session::read(name, dir, own)
+        });
+        sessions.collect()
     }
 
     pub fn session(&self, name: &Name) -> Option<Session> {
-        self.session_among(name, &self.disks())
+        let mut session = self.session_without_disks(name)?;
+        session.disks = self.disks_by_session().remove(name).unwrap_or_default();
+        Some(session)
     }
 
-    /// The same, with its share of `disks`: only a disk tells which session it belongs to, so
-    /// whoever looks up many sessions reads the disks once.
-    pub fn session_among(&self, name: &Name, disks: &[Disk]) -> Option<Session> {
+    pub fn session_without_disks(&self, name: &Name) -> Option<Session> {
         let sessions = self.sysfs.join("class/rtrs-client");
         let dir = sessions.child(name.as_bytes())?;
-        Some(Session::read(name.clone(), dir, disks))
+        Some(Session::read(name.clone(), dir, Vec::new()))
     }
 
     pub fn find_session(&self, name: &Name) -> Result<Session> {
@@ -262,16 +275,16 @@ impl Host {
     pub fn server(&self) -> Option<Server> {
         let ctl = self.server_ctl().ok()?;
         let parameters = self.sysfs.join("module/rnbd_server/parameters");
-        let exports = exports(&ctl);
-        let sessions = self.sysfs.join("class/rtrs-server").children().into_iter();
-        let sessions = sessions.map(|(name, dir)| ServerSession {
-            exports: exports
-                .iter()
-                .filter(|e| e.session == name)
-                .cloned()
-                .collect(),
-            paths: paths(&dir),
+        let dirs = self.sysfs.join("class/rtrs-server");
+        // An export outlasts its session while it has I/O.
+        let mut sessions = by_session(exports(&ctl), |export| &export.session);
+        for (name, _) in dirs.children() {
+            sessions.entry(name).or_default();
+        }
+        let sessions = sessions.into_iter().map(|(name, exports)| ServerSession {
+            paths: paths(&dirs.join(name.as_path())),
             name,
+            exports,
         });
         Some(Server {
             implementation: self.implementation("rnbd_server"),
@@ -297,14 +310,10 @@ impl Server {
 }
 
 impl Session {
-    fn read(name: Name, dir: Dir, disks: &[Disk]) -> Self {
+    fn read(name: Name, dir: Dir, disks: Vec<Disk>) -> Self {
         Self {
             policy: setting(&dir, "mpath_policy").unwrap_or_default(),
-            disks: disks
-                .iter()
-                .filter(|d| d.session == name)
-                .cloned()
-                .collect(),
+            disks,
             paths: paths(&dir),
             name,
             dir,
@@ -314,6 +323,15 @@ impl Session {
     pub fn has(&self, route: &Route) -> bool {
         self.paths.iter().any(|path| path.is(route))
     }
+}
+
+/// Groups `items`, and keeps their order within each session.
+fn by_session<T>(items: Vec<T>, session: fn(&T) -> &Name) -> BTreeMap<Name, Vec<T>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for item in items {
+        groups.entry(session(&item).clone()).or_default().push(item);
+    }
+    groups
 }
 
 /// A file's value, without the abbreviation that follows a policy.
@@ -334,11 +352,13 @@ impl Disk {
             state: dir.text("rnbd/state")?,
             size_bytes: dir.number("size")?.saturating_mul(SECTOR),
             no_path_timeout: dir.text("rnbd/no_path_timeout"),
+            io_timeout: dir.number("rnbd/io_timeout"),
             lost_writes: dir.number("rnbd/lost_writes").map(|lost| lost != 0),
             io: dir.text("rnbd/io"),
             cause: cause.map(String::from),
             reason: reason.map(String::from),
             next_step: None,
+            stalled_ms: dir.number("rnbd/stalled_ms"),
             failed_requests: failed.map(|[reads, writes, others]| FailedRequests {
                 reads,
                 writes,
@@ -367,11 +387,18 @@ impl Disk {
         self.io.as_deref() == Some("stopped")
     }
 
+    pub fn has_cause(&self, keyword: &str) -> bool {
+        self.cause.as_deref() == Some(keyword)
+    }
+
     /// How it stands and why, to follow "is".
     pub fn condition(&self) -> String {
-        match (&self.io, &self.cause, &self.reason) {
-            (Some(io), Some(cause), Some(reason)) => format!("{io} ({cause}): {reason}"),
-            _ => self.state.clone(),
+        let (Some(io), Some(cause), Some(reason)) = (&self.io, &self.cause, &self.reason) else {
+            return self.state.clone();
+        };
+        match overdue(self.stalled_ms) {
+            Some(age) => format!("{io} ({cause}): {reason}; {age}"),
+            None => format!("{io} ({cause}): {reason}"),
         }
     }
 
@@ -392,6 +419,20 @@ impl Disk {
     pub fn trouble(&self) -> Option<String> {
         let next_step = self.next_step.as_ref()?;
         Some(format!("{}; {next_step}", self.condition()))
+    }
+}
+
+/// A `stalled_ms` in words, unless no request is overdue.
+fn overdue(stalled_ms: Option<u64>) -> Option<String> {
+    let ms = stalled_ms.filter(|&ms| ms != 0)?;
+    Some(format!("its oldest request is {} s old", ms / 1000))
+}
+
+impl Export {
+    /// How it stands if it is stalled, to follow "is", and the next step.
+    pub fn trouble(&self) -> Option<(String, &str)> {
+        let condition = format!("stalled: {}", overdue(self.stalled_ms)?);
+        Some((condition, self.next_step.as_ref()?))
     }
 }
 
@@ -448,10 +489,13 @@ fn exports(ctl: &Dir) -> Vec<Export> {
     for (backing, device) in ctl.join("devices").children() {
         let sessions = device.join("sessions").children().into_iter();
         exports.extend(sessions.filter_map(|(session, dir)| {
+            let stalled_ms = dir.number("stalled_ms");
             Some(Export {
                 device: dir.name("mapping_path")?,
                 backing: backing.clone(),
                 mode: dir.text("access_mode")?,
+                stalled_ms,
+                next_step: overdue(stalled_ms).map(|_| advice::stalled_export(&backing)),
                 session,
                 dir,
             })

@@ -2,6 +2,8 @@
 
 //! The record of a command that makes several changes, and goes on after one has failed.
 
+use std::collections::HashSet;
+
 use serde::Serialize;
 
 use crate::{
@@ -9,7 +11,7 @@ use crate::{
     output::{self, Format},
 };
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     Done,
@@ -22,7 +24,7 @@ pub enum Outcome {
     Failed,
 }
 
-#[derive(Clone, PartialEq, Serialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
 struct Step {
     action: String,
     outcome: Outcome,
@@ -95,7 +97,8 @@ impl Steps {
 
     /// The steps that `earlier` does not have.
     pub fn news_since(&self, earlier: &Self) -> Option<Self> {
-        let news = self.list.iter().filter(|step| !earlier.list.contains(step));
+        let earlier: HashSet<_> = earlier.list.iter().collect();
+        let news = self.list.iter().filter(|step| !earlier.contains(step));
         let list: Vec<_> = news.cloned().collect();
         (!list.is_empty()).then_some(Self { list, ..*self })
     }

@@ -90,6 +90,11 @@ pub fn components(device: &Name) -> Vec<&[u8]> {
     parts.filter(|part| !matches!(part, [] | [b'.'])).collect()
 }
 
+/// The same for all names that have the same [`components`].
+pub fn normal(device: &Name) -> Name {
+    Name::new(components(device).join(&b'/'))
+}
+
 /// Gives an enum the same keywords in the file and for the kernel as on the command line.
 macro_rules! keywords {
     ($($type:ty),*) => {$(
@@ -170,7 +175,7 @@ pub type RetryDelay = Within<{ *RETRY_DELAYS.start() as i64 }, { *RETRY_DELAYS.e
 pub type Tos = Within<0, 255>;
 pub type Attempts = Within<-1, 9999>;
 pub type PollQueues = Within<-1, 65535>;
-type Seconds = Within<0, { NoPathTimeout::MAX_SECONDS as i64 }>;
+pub type Seconds = Within<0, { NoPathTimeout::MAX_SECONDS as i64 }>;
 
 /// How long I/O waits for a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -3,14 +3,14 @@
 //! What another list of rules would take from the server's present clients.
 
 use rnbd_proto::{
-    allow::{right, Clients, Right, Rule, Subject},
+    allow::{Clients, Right, Subject},
     name::Name,
 };
 
-use super::list::{Enforcement, List};
 use crate::{
     claim::Claim,
     error::{bail, Result},
+    rules::Lookup,
     state::{Host, Server},
 };
 
@@ -71,14 +71,14 @@ impl Holder {
         subject.covers(&self.device) && addresses.any(|own| subject.clients.contains(own))
     }
 
-    /// What going from `list` to `rules` would do to it, as an action.
-    pub fn cut(&self, list: &List, rules: &[Rule]) -> Option<String> {
+    /// What going from `old` to `new` would do to it, as an action. A list that is off is `None`.
+    pub fn cut(&self, old: Option<&Lookup<'_>>, new: &Lookup<'_>) -> Option<String> {
         let label = &self.label;
-        let before = |address| match list.enforcement {
-            Enforcement::Off => self.needs,
-            _ => self.needs.min(right(&list.rules, address, &self.device)),
+        let before = |address| match old {
+            None => self.needs,
+            Some(old) => self.needs.min(old.right(address, &self.device)),
         };
-        let after = |address| right(rules, address, &self.device);
+        let after = |address| new.right(address, &self.device);
         let left = self.addresses.iter().map(after).max()?;
         if !self.is_live {
             return (left < self.needs).then(|| format!("end the claim of {label}"));

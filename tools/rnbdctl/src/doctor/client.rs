@@ -2,18 +2,52 @@
 
 //! The checks of a client's paths and disks.
 
-use super::Doctor;
+use std::time::UNIX_EPOCH;
+
+use super::{network, Doctor};
 use crate::{
-    config, map,
+    config,
+    map::Mapped,
     state::{Client, Disk, Path, Session},
     values::DEFAULT_PORT,
 };
 
+/// For how long a path that is up again stays suspect.
+const SUSPECT_SECONDS: u64 = 600;
+
+/// Whether `why` is what becomes of a path that drops only large packets.
+fn may_be_mtu(why: &str) -> bool {
+    why.contains("heartbeats but no data") || why.contains("transport retry counter exceeded")
+}
+
+/// The latest event of that kind, if it is recent. Such a path connects, and fails again under load.
+fn recent_mtu_event(path: &Path) -> Option<String> {
+    let now = UNIX_EPOCH.elapsed().ok()?.as_secs();
+    let events = path.dir.lines("events")?;
+    let latest = events.iter().rfind(|event| may_be_mtu(event))?;
+    let (time, event) = latest.split_once(' ')?;
+    let age = now.saturating_sub(time.split('.').next()?.parse().ok()?);
+    (age <= SUSPECT_SECONDS).then(|| format!("{age} s ago: {event}"))
+}
+
 impl Doctor<'_> {
+    fn mtu_fix(&self, path: &Path) -> String {
+        let own = network::mtu(self.host, path);
+        let own = own.map(|(netdev, mtu)| format!(" (here, {netdev} has {mtu})"));
+        format!(
+            "compare the MTU of both ends and of each switch between{}; \
+             if they agree, look for a link that loses packets",
+            own.unwrap_or_default()
+        )
+    }
+
     fn path(&mut self, session: &Session, path: &Path) {
         let detail = format!("{} of {} is {}", path.label(), session.name, path.state);
         if path.is_up() {
-            return self.ok("path", detail);
+            return match recent_mtu_event(path) {
+                Some(event) => self.warn("path", detail + ", but " + &event, &self.mtu_fix(path)),
+                None => self.ok("path", detail),
+            };
         }
         let fix = match &path.last_error {
             Some(why) if why.contains("allow-list") => format!(
@@ -21,6 +55,7 @@ impl Doctor<'_> {
                  for each device of the session",
                 path.source
             ),
+            Some(why) if may_be_mtu(why) => self.mtu_fix(path),
             _ => format!(
                 "run `rnbdctl recover {}`; if that fails, `rnbdctl doctor {}`",
                 session.name.quoted(),
@@ -68,8 +103,8 @@ impl Doctor<'_> {
     }
 
     /// Checks the file's disks, and those of its paths that no session has.
-    pub fn configured(&mut self, wanted: &config::Session, disks: &[Disk]) {
-        let live = self.host.session_among(&wanted.name, disks);
+    pub fn configured(&mut self, wanted: &config::Session, disks: &Mapped) {
+        let live = self.host.session_without_disks(&wanted.name);
         for spec in &wanted.paths {
             let has = |live: &Session| spec.resolve().is_ok_and(|route| live.has(&route));
             if !live.as_ref().is_some_and(has) {
@@ -81,7 +116,7 @@ impl Doctor<'_> {
             }
         }
         for config::Disk { device, .. } in &wanted.disks {
-            if map::mapped(disks, &wanted.name, device).is_none() {
+            if disks.disk(self.host, &wanted.name, device).is_none() {
                 let detail = format!("{device}@{} is not mapped", wanted.name);
                 self.fail("disk", detail, "run `rnbdctl apply`");
             }

@@ -9,7 +9,7 @@ use crate::{
     address::{Address, PathSpec, Route},
     causes, map,
     name::Name,
-    state::Host,
+    state::{Host, Path},
 };
 
 /// A server that answers that it has no such device has been reached.
@@ -53,6 +53,27 @@ pub fn ports(host: &Host) -> Vec<Port> {
         }
     }
     ports
+}
+
+fn gid_of(address: IpAddr) -> Ipv6Addr {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped(),
+        IpAddr::V6(address) => address,
+    }
+}
+
+/// The interface by which a RoCE path leaves, and its MTU.
+pub fn mtu(host: &Host, path: &Path) -> Option<(String, u64)> {
+    let (_, source) = path.source.split_once(':')?;
+    let gid = gid_of(source.split('%').next()?.parse().ok()?);
+    let port = format!("class/infiniband/{}/ports/{}", path.hca, path.hca_port);
+    let port = host.sysfs.join(port);
+    let gids = port.join("gids");
+    let is_own = |index: &String| gids.text(index).is_some_and(|own| own.parse() == Ok(gid));
+    let index = gids.entries().into_iter().find(is_own)?;
+    let netdev = port.join("gid_attrs/ndevs").text(&index)?;
+    let mtu = host.sysfs.join("class/net").join(&netdev).number("mtu")?;
+    Some((netdev, mtu))
 }
 
 /// A host and port for the resolver, which knows how to read a scope.
@@ -119,10 +140,7 @@ impl Doctor<'_> {
         let Some(source) = self.source(route, port) else {
             return false;
         };
-        let gid = match source {
-            IpAddr::V4(source) => source.to_ipv6_mapped(),
-            IpAddr::V6(source) => source,
-        };
+        let gid = gid_of(source);
         let start = format!("{route} leaves from {source}");
         let owner = self.ports.iter().find(|port| port.gids.contains(&gid));
         match owner.map(|port| (port.is_active(), port.name.clone())) {

@@ -145,6 +145,12 @@ impl Doctor<'_> {
                 self.fail("export", detail, "create it, and link the devices there");
             }
         }
+        for export in server.sessions.iter().flat_map(|session| &session.exports) {
+            if let Some((condition, next_step)) = export.trouble() {
+                let name = format!("{} ({}@{})", export.backing, export.device, export.session);
+                self.fail("export", format_args!("{name} is {condition}"), next_step);
+            }
+        }
         if server.implementation == Implementation::C {
             return self.c_server(wanted.is_some());
         }

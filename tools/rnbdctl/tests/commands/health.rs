@@ -2,17 +2,20 @@
 
 //! What is said of a disk that cannot do its I/O, and of the server's claims.
 
-use std::fs;
+use std::{fs, time::UNIX_EPOCH};
 
 use serde_json::{json, Value};
 
-use crate::tree::Tree;
+use crate::tree::{Tree, SERVER};
 
 const CLAIMS: &str = r"00aa attached dm-0 no rw ip:192.0.2.9 e\x1b\n\x20 vm1
 00bb unheld - yes rw ip:192.0.2.7,ip:192.0.2.8 two /vm2
 00cc away dm-2 yes rw ip:192.0.2.6 three vm2";
 
-const CAUSES: [(&str, &str, &str); 15] = [
+const CAUSES: [(&str, &str, &str); 18] = [
+    ("stalled", "running", "`rnbdctl doctor` on the server"),
+    ("stalled", "waiting", "`rnbdctl doctor` on the server"),
+    ("timed-out", "stopped", "rnbdctl remap /dev/rnbd0"),
     ("no-path", "waiting", "rnbdctl recover /dev/rnbd0"),
     ("server-starting", "waiting", "rnbdctl apply"),
     ("device-gone", "failing", "the same device"),
@@ -154,6 +157,108 @@ fn nothing_is_forced_beneath_an_array() {
 }
 
 #[test]
+fn a_stalled_disk_shows_its_oldest_request() {
+    let tree = Tree::healthy();
+    tree.has_metrics(&[r#"rnbd_disk_stalled_seconds{session="one"} 0"#]);
+    tree.ail("stalled", "running");
+    tree.disk(&["stalled_ms=7250"]);
+    let words = "running (stalled): so; its oldest request is 7 s old";
+    assert!(tree.ok("list").contains(words));
+    tree.finds("fail|disk", words);
+    assert_eq!(
+        tree.json("list")["client"]["sessions"][0]["disks"][0]["stalled_ms"],
+        7250
+    );
+    tree.has_metrics(&[r#"rnbd_disk_stalled_seconds{session="one"} 7.25"#]);
+
+    // A reopen would wait for the device, and keep the other disks waiting.
+    tree.ail("stalled", "waiting");
+    tree.fails("recover", 1, "waiting (stalled)");
+    assert_eq!(tree.get("block/rnbd0/rnbd/remap_device"), "");
+}
+
+#[test]
+fn a_stalled_export_shows_also_after_its_session_has_ended() {
+    let tree = Tree::healthy();
+    let dir = format!("{SERVER}/devices/dm-7/sessions/gone");
+    fs::create_dir_all(tree.0.join(&dir)).unwrap();
+    tree.put(&format!("{dir}/mapping_path"), "vm7\n");
+    tree.put(&format!("{dir}/access_mode"), "rw\n");
+    let export = || tree.json("list")["server"]["sessions"][2]["exports"][0].clone();
+    assert_eq!(export()["device"], "vm7");
+    assert_eq!(export()["stalled_ms"], Value::Null);
+    assert_eq!(tree.findings(0), [""; 0]);
+
+    tree.put(&format!("{dir}/stalled_ms"), "61500\n");
+    let (export, words) = (export(), "stalled: its oldest request is 61 s old");
+    assert_eq!(export["stalled_ms"], 61500);
+    let (list, step) = (tree.ok("list"), export["next_step"].as_str().unwrap());
+    assert!(list.contains(words) && list.contains(step), "{list}");
+    tree.finds(&format!("fail|export|dm-7 (vm7@gone) is {words}"), step);
+    tree.has_metrics(&[
+        r#"rnbd_export_stalled_seconds{backing="dm-7",device="vm7",session="gone"} 61.5"#,
+    ]);
+}
+
+#[test]
+fn only_a_remap_of_an_unused_disk_ends_a_timeout() {
+    let tree = Tree::healthy();
+    tree.ail("timed-out", "stopped");
+    for line in ["recover", "recover rnbd0 --accept-lost-writes"] {
+        tree.fails(line, 1, "rnbdctl remap /dev/rnbd0");
+    }
+    let holder = tree.0.join("block/rnbd0/holders/md0");
+    fs::create_dir_all(&holder).unwrap();
+    tree.fails("remap rnbd0", 1, "held by md0");
+    assert_eq!(tree.get("block/rnbd0/rnbd/remap_device"), "");
+
+    fs::remove_dir(holder).unwrap();
+    tree.run("remap rnbd0", 1);
+    assert_eq!(tree.get("block/rnbd0/rnbd/remap_device"), "1");
+}
+
+#[test]
+fn doctor_suggests_the_mtu_for_a_path_that_passes_no_data() {
+    let path = "class/rtrs-client/one/paths/ip:192.0.2.1@ip:192.0.2.2";
+    let port = "class/infiniband/rxe0/ports/1";
+    let now = UNIX_EPOCH.elapsed().unwrap().as_secs();
+    for why in [
+        "it passes heartbeats but no data; compare the MTU of both ends and of what is between",
+        "transport retry counter exceeded",
+    ] {
+        let tree = Tree::healthy();
+        let set = |file: &str, content: &str| tree.put(&format!("{path}/{file}"), content);
+        set("state", "disconnected");
+        set("last_error", why);
+        tree.finds("fail|path", "|compare the MTU");
+
+        for dir in [
+            &format!("{port}/gids"),
+            &format!("{port}/gid_attrs/ndevs"),
+            "class/net/eth0.5",
+        ] {
+            fs::create_dir_all(tree.0.join(dir)).unwrap();
+        }
+        for (index, gid, netdev) in [(0, "fe80::1", "eth0"), (3, "::ffff:c000:0201", "eth0.5")] {
+            tree.put(&format!("{port}/gids/{index}"), gid);
+            tree.put(&format!("{port}/gid_attrs/ndevs/{index}"), netdev);
+        }
+        tree.put("class/net/eth0.5/mtu", "9000\n");
+        tree.finds("fail|path", "eth0.5 has 9000");
+
+        // Such a path connects again and again.
+        set("state", "connected");
+        set(
+            "events",
+            &format!("{}.250 lost: {why}\n{now}.000 connected\n", now - 5),
+        );
+        tree.finds("warn|path", "eth0.5 has 9000");
+        set("events", &format!("{}.250 lost: {why}\n", now - 3600));
+        assert_eq!(tree.findings(0), [""; 0]);
+    }
+}
+
+#[test]
 fn apply_reports_a_stopped_disk_and_leaves_it_so() {
     let tree = Tree::healthy();
     tree.ail("another-writer", "stopped");
@@ -198,7 +303,15 @@ fn doctor_names_what_does_not_protect_a_disk() {
 #[test]
 fn the_c_modules_show_what_they_have() {
     let tree = Tree::healthy();
-    for file in ["io", "cause", "failed_requests", "losses", "protection"] {
+    for file in [
+        "io",
+        "cause",
+        "failed_requests",
+        "losses",
+        "protection",
+        "io_timeout",
+        "stalled_ms",
+    ] {
         fs::remove_file(tree.0.join("block/rnbd0/rnbd").join(file)).unwrap();
     }
     for file in ["claims", "record", "release", "access_control"] {
@@ -209,6 +322,7 @@ fn the_c_modules_show_what_they_have() {
     let ends = tree.json("list");
     assert_eq!(ends["client"]["sessions"][0]["disks"][0]["io"], Value::Null);
     assert_eq!(ends["server"]["claims"], Value::Null);
+    assert!(!tree.ok("metrics").contains("rnbd_disk_stalled"));
     let findings = tree.findings(1);
     assert!(findings[0].contains("is closed|if nobody else has written"));
     assert!(findings[1].starts_with("fail|access|the C server ignores the file's rules"));

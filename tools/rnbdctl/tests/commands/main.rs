@@ -6,6 +6,7 @@
 mod editing;
 mod health;
 mod rules;
+mod scale;
 mod tree;
 
 use std::{
@@ -356,6 +357,61 @@ fn only_an_admins_map_may_take_a_claim() {
         line.ends_with("=base") && !line.contains("takeover"),
         "{line}"
     );
+}
+
+#[test]
+fn io_timeout_is_given_to_a_map_and_set_on_a_live_disk() {
+    let tree = Tree::new();
+    let map = "map 192.0.2.2 vm2 -s two --io-timeout";
+    assert!(map_line(&tree, &format!("{map} 30")).contains(" io_timeout=30 "));
+    tree.fails(&format!("{map} 2147484"), 2, "0 to 2147483");
+    tree.fails(&format!("{map} forever"), 2, "--io-timeout");
+
+    let config = CONFIG.replace("no_path_timeout = 120", "io_timeout = 30");
+    tree.put(
+        "rnbd.toml",
+        config.replace("mode = \"ro\"", "io_timeout = 7"),
+    );
+    assert!(map_line(&tree, "apply -c rnbd.toml").contains(" io_timeout=7 "));
+    assert_eq!(tree.get("block/rnbd0/rnbd/io_timeout"), "0\n30");
+    tree.disk(&["io_timeout=30"]);
+    assert!(!tree.ok("apply -n -c rnbd.toml").contains("io_timeout"));
+    assert_eq!(
+        tree.json("list")["client"]["sessions"][0]["disks"][0]["io_timeout"],
+        30
+    );
+}
+
+#[test]
+fn an_io_timeout_that_the_module_lacks_is_an_error() {
+    let tree = Tree::new();
+    tree.set_server("rules", "");
+    tree.put("class/rnbd-client/ctl/features", "takeover\n");
+    fs::remove_file(tree.0.join("block/rnbd0/rnbd/io_timeout")).unwrap();
+    let config = |seconds: u32| {
+        let disk = format!("disk = [{{ device = 'vg/vm1', io_timeout = {seconds} }}]");
+        tree.put(
+            "rnbd.toml",
+            format!("[[session]]\nname = 'one'\npaths = ['192.0.2.2']\n{disk}"),
+        );
+    };
+    for words in ["too old for io_timeout", "C client has no io_timeout"] {
+        tree.put(MAP_DEVICE, "");
+        tree.fails("map 192.0.2.2 vm2 --io-timeout 5", 1, words);
+        assert_eq!(tree.get(MAP_DEVICE), "");
+        config(5);
+        tree.fails("apply -c rnbd.toml", 1, words);
+
+        // No timeout is what such a module has.
+        let line = map_line(&tree, "map 192.0.2.2 vm2 --io-timeout 0");
+        assert!(
+            line.ends_with("=vm2") && !line.contains("timeout"),
+            "{line}"
+        );
+        config(0);
+        assert_eq!(tree.run("apply -c rnbd.toml", 0), Default::default());
+        tree.put("module/rnbd_client/version", "");
+    }
 }
 
 #[test]
