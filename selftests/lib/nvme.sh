@@ -3,6 +3,7 @@
 #
 #   nvme_up DEVICE ADDRESS   exports the server's DEVICE by NVMe over RDMA and sets
 #                            DISK to it, until the case ends
+#   nvme_add_namespace DEVICE   then exports a second one
 
 NVMET=/sys/kernel/config/nvmet
 NQN=nqn.2014-08.org.example:lab
@@ -44,6 +45,14 @@ nvme_up() {
 	put /dev/nvme-fabrics "transport=rdma,traddr=$2,trsvcid=4420,nqn=$NQN"
 	defer nvme_disconnect
 	wait_for 30 find_nvme_disk
+}
+
+nvme_add_namespace() {
+	local namespace=$NVMET/subsystems/$NQN/namespaces/2
+	server_script "mkdir $namespace
+		echo -n $1 >$namespace/device_path
+		echo 1 >$namespace/enable"
+	defer server_script "rmdir $namespace"
 }
 
 nvme_disconnect() {
