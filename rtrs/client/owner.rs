@@ -123,7 +123,8 @@ impl<'a> Owner<'a> {
         }
         let link = connections.shake_hands(&plan, &path.stats, self.rank)?;
         path.control.lock().link = Some(link.state.clone());
-        if self.suspect {
+        // A C server's paths share their chunks, so the packet could land on another's request.
+        if self.suspect && link.can_fence() {
             prove(&link, plan.timeout.into())?;
         }
         let loaded = &session.multipath.selector.loaded;

@@ -107,9 +107,11 @@ fn give_back(link: &Link, first: usize, session: &Shared) {
 fn probe_connections(link: &Link, timeout: u32) -> Result<(), Cause> {
     let is_idle = link.state.inflight.load(Relaxed) == 0;
     for queue_pair in link.queue_pairs.iter().skip(1) {
-        // What comes on a poll queue is seen only if somebody looks.
-        queue_pair.poll(u16::MAX);
         let silent = &queue_pair.handler().silent;
+        // What comes on a poll queue is seen only if somebody looks. Its poller has the first turn.
+        if is_idle || silent.load(Relaxed) != 0 {
+            queue_pair.poll(u16::MAX);
+        }
         if is_idle {
             silent.store(0, Relaxed);
             continue;
@@ -125,7 +127,9 @@ fn probe_connections(link: &Link, timeout: u32) -> Result<(), Cause> {
     Ok(())
 }
 
-/// Sleeps until a packet of the largest size has reached the server. `link` must not be in use.
+/// Sleeps until a packet of the largest size has reached the server.
+///
+/// It overwrites the first chunk, so `link` must have chunks of its own, and must not be in use.
 pub(crate) fn prove(link: &Link, timeout: Millis) -> Result<(), Cause> {
     let (state, admin) = (&link.state, link.queue_pairs.first().ok_or(EINVAL)?);
     let chunk = state.slot(0)?.lock().chunk.remote.ok_or(EINVAL)?;
