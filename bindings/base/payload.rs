@@ -33,7 +33,7 @@ pub struct PageList {
 /// From [`into_raw`](Self::into_raw) until [`complete`](Self::complete), in any task:
 ///
 /// - [`segments`](Self::segments) must yield the same segments each time, and their lengths must
-///   add up to what [`len`](Self::len) returned.
+///   add up to what [`len`](Self::len) returned, unless that was zero.
 /// - Each must be in the linear map and readable, and writable too if
 ///   [`is_writable`](Self::is_writable) said so. No Rust reference may point into it.
 /// - A [`page_list`](Self::page_list) must describe the same bytes, and its array must not change.
@@ -74,8 +74,13 @@ pub unsafe trait Lender: Send + 'static {
 
 /// An owner of [`Pages`] that can become a [`Payload`].
 pub trait PagesOwner: Send + Sync + 'static {
-    /// Returns the pages to lend whole, or `None` for a transfer without data. Called once.
+    /// Returns the pages to lend, or `None` for a transfer without data. Called once.
     fn pages(&self) -> Option<&Pages>;
+
+    /// Returns how many bytes from their start are lent at most. Called once.
+    fn most(&self) -> usize {
+        usize::MAX
+    }
 
     /// Takes the outcome, in the context of [`Payload::complete`]. The payload's reference to the
     /// owner is dropped right after, in that same context.
@@ -156,7 +161,7 @@ impl Payload {
     /// Borrows the pages of `owner`, for reading and writing.
     pub fn from_pages<O: PagesOwner>(owner: Arc<O>) -> Self {
         let (contiguous, len) = owner.pages().map_or((core::ptr::null_mut(), 0), |pages| {
-            (pages.as_ptr(), pages.len())
+            (pages.as_ptr(), pages.len().min(owner.most()))
         });
         // SAFETY: An `Arc` is never null.
         let raw = unsafe { NonNull::new_unchecked(Arc::into_raw(owner).cast_mut()) };
@@ -225,6 +230,33 @@ impl Payload {
             next = next.wrapping_add(segment.len);
         });
         Ok(())
+    }
+
+    /// Copies the whole payload across `dst`, filling each in turn. `EINVAL` if it does not fit.
+    #[inline]
+    pub fn copy_across<'a>(&self, mut dst: impl Iterator<Item = &'a Pages>) -> Result {
+        let (mut next, mut room, mut result) = (core::ptr::null_mut(), 0, Ok(()));
+        self.segments(&mut |Segment {
+                                mut address,
+                                mut len,
+                            }| {
+            while len != 0 {
+                if room == 0 {
+                    let Some(pages) = dst.next() else {
+                        result = Err(EINVAL);
+                        return;
+                    };
+                    (next, room) = (pages.as_ptr(), pages.len());
+                }
+                let part = len.min(room);
+                // SAFETY: That much is left of the segment, which is readable, and of pages that
+                // are borrowed for the whole call.
+                unsafe { pages::copy(next, address, part) };
+                (next, room) = (next.wrapping_add(part), room - part);
+                (address, len) = (address.wrapping_add(part), len - part);
+            }
+        });
+        result
     }
 
     /// Fills the whole payload from `offset` in `src`.

@@ -20,6 +20,7 @@ pub mod net;
 pub mod pages;
 pub mod param;
 pub mod payload;
+pub mod pin;
 pub mod prelude;
 pub mod random;
 pub mod reserve;

@@ -77,6 +77,18 @@ impl WorkQueue {
         Ok(Self { raw, services })
     }
 
+    /// Makes a queue that goes on when there is no memory for another thread. Sleeps.
+    ///
+    /// Its work may then run one piece at a time, so none should sleep.
+    pub fn for_reclaim(name: &'static CStr) -> Result<Self> {
+        let services = Arc::new(Atomic::new(0), GFP_KERNEL)?;
+        // SAFETY: The name is a C string.
+        let raw = unsafe { sys::alloc_rescued_queue(name.as_char_ptr()) };
+        // INVARIANT: It was just allocated.
+        let raw = NonNull::new(raw).ok_or(ENOMEM)?;
+        Ok(Self { raw, services })
+    }
+
     /// Runs `f(argument)` once. Without memory for that, it gives the argument back. Sleeps.
     pub fn spawn<T, F>(&self, argument: T, f: F) -> Result<(), T>
     where

@@ -36,6 +36,8 @@ pub enum Outcome {
     End(Result),
     /// It goes to [`Driver::queue`] again.
     Retry,
+    /// The same, and from now on it has this [mark](Request::mark).
+    Continue(u32),
 }
 
 /// The driver of one disk. No method may sleep.

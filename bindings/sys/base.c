@@ -78,6 +78,11 @@ struct workqueue_struct *rdma_rust_alloc_unbound_queue(const char *name, int man
 	return alloc_workqueue("%s", WQ_UNBOUND, many, name);
 }
 
+struct workqueue_struct *rdma_rust_alloc_rescued_queue(const char *name)
+{
+	return alloc_workqueue("%s", WQ_UNBOUND | WQ_MEM_RECLAIM, 0, name);
+}
+
 /* Each of these two gives its work a lockdep class, so one kind may wait for the other. */
 
 void rdma_rust_task_init(struct work_struct *work, work_func_t function)

@@ -26,6 +26,7 @@ static const blk_opf_t RUST_REQ_PREFLUSH = REQ_PREFLUSH;
 static const blk_opf_t RUST_REQ_NOUNMAP = REQ_NOUNMAP;
 static const blk_opf_t RUST_REQ_RAHEAD = REQ_RAHEAD;
 static const blk_opf_t RUST_REQ_FAILFAST_MASK = REQ_FAILFAST_MASK;
+static const req_flags_t RUST_RQF_DONTPREP = RQF_DONTPREP;
 static const req_flags_t RUST_RQF_IO_STAT = RQF_IO_STAT;
 static const blk_mode_t RUST_BLK_OPEN_READ = BLK_OPEN_READ;
 static const blk_mode_t RUST_BLK_OPEN_WRITE = BLK_OPEN_WRITE;

@@ -167,6 +167,7 @@ impl AdminClient {
             reply: reply.open,
             marks: Some(reply.marks),
             keeps_record: reply.keeps_record,
+            shared: reply.shared,
             bar: reply.bar,
         };
         Ok(Opened { epoch, offer })
@@ -177,15 +178,17 @@ impl AdminClient {
             reply: self.call(epoch, open)?,
             marks: None,
             keeps_record: false,
+            shared: false,
             bar: None,
         };
         Ok(Opened { epoch, offer })
     }
 
     /// Asks whether `handle` is open as it was. `None` if the server cannot say.
-    pub(crate) fn check(&mut self, DeviceHandle { epoch, device }: DeviceHandle) -> Option<Result> {
-        let greeting = self.greeting?;
-        (greeting.epoch == epoch && greeting.extended).then(|| self.call(epoch, &Check { device }))
+    pub(crate) fn check(&mut self, handle: DeviceHandle, consents: bool) -> Option<Result> {
+        let (greeting, DeviceHandle { epoch, device }) = (self.greeting?, handle);
+        (greeting.epoch == epoch && greeting.extended)
+            .then(|| self.call(epoch, &Check { device, consents }))
     }
 
     pub(crate) fn close(&mut self, DeviceHandle { epoch, device }: DeviceHandle) -> Result {

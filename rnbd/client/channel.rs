@@ -3,14 +3,16 @@
 //! The I/O path of one disk.
 
 use crate::{
+    cache::{Effect, Sequel, ServerCache, Stop},
+    copies::Copies,
     histogram::Histogram,
     in_flight::InFlight,
+    pool::LazyPool,
     proto::{
-        flush::{FlushSeq, FlushTracker, WritesLost},
         io::{flag, Io, Operation, SECTOR_SIZE},
         message::OpenReply,
     },
-    wakeups::Wakeups,
+    wakeups::{Alarm, Wakeups},
 };
 use base::{prelude::*, sync::raise, time::now_ns};
 use block::mq::{Command, Driver, HwQueue, Outcome, Request, Verdict};
@@ -57,12 +59,9 @@ pub(crate) struct Note {
     effect: Effect,
 }
 
-/// What a request's success means for the server's cache.
-#[derive(Clone, Copy)]
-enum Effect {
-    None,
-    Dirties,
-    Cleans(FlushSeq),
+/// Whether `error` is the device's own. Otherwise a reopen finds out what has become of its cache.
+pub(crate) fn has_reached_device(error: Error) -> bool {
+    !matches!(error, ENOTCONN | EROFS | ENODEV | ECONNABORTED | ECANCELED)
 }
 
 #[pin_data]
@@ -75,51 +74,46 @@ pub(crate) struct Channel {
     refused: [Atomic<u64>; 2],
     /// Whether I/O without a handle waits or fails.
     waits: Atomic<bool>,
-    /// Whether the disk asks for flushes. That is settled when it is mapped.
-    takes_flushes: bool,
-    /// Whether the device on the present handle has a write cache.
-    server_caches: Atomic<bool>,
+    /// Whether the disk keeps the module loaded, which the end of a replay may change.
+    pub(crate) pins_module: Atomic<bool>,
     /// The size that the device is known to have, from the server's word or from I/O that worked.
     known_sectors: Atomic<u64>,
-    /// Set while another `cached_write` would change nothing, which spares writes the lock.
-    dirty: Atomic<bool>,
-    /// Set while [`FlushTracker::is_clear`], which spares all requests the lock.
-    clear: Atomic<bool>,
     #[pin]
-    flushes: SpinLockIrq<FlushTracker>,
+    pub(crate) cache: ServerCache,
+    /// A request of the disk's own has ended.
+    #[pin]
+    pub(crate) settled: Condition,
     pub(crate) latency: Histogram,
     /// Reads, writes and others that have ended with an error.
     failed: [Atomic<u64>; 3],
 }
 
 impl Channel {
+    /// It is not connected yet. With `is_kept`, it must get a keeper.
     pub(crate) fn new(
         transport: Arc<Transport>,
         wakeups: Arc<Wakeups>,
-        epoch: Epoch,
-        reply: &OpenReply,
+        pool: Arc<LazyPool>,
+        is_kept: bool,
     ) -> Result<Arc<Self>> {
-        let this = Arc::pin_init(
-            try_pin_init!(Self {
-                in_flight: InFlight::new(transport.clone()),
-                transport,
-                wakeups,
-                handle: Atomic::new(NO_HANDLE),
-                refused: [NO_HANDLE; 2].map(Atomic::new),
-                waits: Atomic::new(false),
-                takes_flushes: reply.write_cache,
-                server_caches: Atomic::new(false),
-                known_sectors: Atomic::new(0),
-                dirty: Atomic::new(false),
-                clear: Atomic::new(true),
-                failed: [0; 3].map(Atomic::new),
-                flushes <- new_spinlock_irq!(FlushTracker::default()),
-                latency: Histogram::new()?,
-            }),
-            GFP_KERNEL,
-        )?;
-        this.connect(epoch, reply);
-        Ok(this)
+        let in_flight = InFlight::new(transport.clone());
+        let copies = Copies::new(pool, in_flight.share.get());
+        let alarm = Alarm::new()?;
+        let this = try_pin_init!(Self {
+            in_flight,
+            transport,
+            wakeups,
+            handle: Atomic::new(NO_HANDLE),
+            refused: [NO_HANDLE; 2].map(Atomic::new),
+            waits: Atomic::new(false),
+            pins_module: Atomic::new(false),
+            known_sectors: Atomic::new(0),
+            cache <- ServerCache::new(copies, is_kept, alarm),
+            settled <- Condition::new(),
+            failed: [0; 3].map(Atomic::new),
+            latency: Histogram::new()?,
+        });
+        Arc::pin_init(this, GFP_KERNEL)
     }
 
     pub(crate) fn handle(&self) -> Option<DeviceHandle> {
@@ -128,13 +122,13 @@ impl Channel {
 
     /// Sends I/O to the device that `reply` opened.
     pub(crate) fn connect(&self, epoch: Epoch, reply: &OpenReply) {
-        self.server_caches.store(reply.write_cache, Relaxed);
         self.known_sectors.store(reply.sectors, Relaxed);
         (self.refused.iter()).for_each(|last| last.store(NO_HANDLE, Relaxed));
         self.in_flight.resume();
         let device = reply.device;
         let handle = DeviceHandle { epoch, device };
         self.handle.store(handle.pack(), Release);
+        self.cache.alarm.bell.ring();
     }
 
     /// Stops sending I/O, and returns where it went.
@@ -161,49 +155,11 @@ impl Channel {
         self.known_sectors.load(Relaxed)
     }
 
-    pub(crate) fn losses(&self) -> u64 {
-        self.with_flushes(|flushes| flushes.losses())
-    }
-
-    pub(crate) fn with_flushes<R>(&self, f: impl FnOnce(&mut FlushTracker) -> R) -> R {
-        let mut flushes = self.flushes.lock();
-        self.dirty.store(false, Relaxed);
-        let result = f(&mut flushes);
-        self.clear.store(flushes.is_clear(), Release);
-        result
-    }
-
-    #[inline]
-    fn note_cached_write(&self) {
-        if !self.dirty.load(Acquire) {
-            let mut flushes = self.flushes.lock();
-            flushes.cached_write();
-            self.dirty.store(true, Release);
-        }
-    }
-
-    /// Settles how `io` deals with the server's cache.
-    #[inline]
-    fn plan_caching(&self, io: &mut Io, command: &Command<'_>) -> Result<Effect> {
-        match io.operation {
-            // A discard that is lost costs no data.
-            Operation::Read | Operation::Discard => Ok(Effect::None),
-            Operation::Flush => {
-                io.flags |= flag::FUA;
-                self.with_flushes(|flushes| flushes.begin_flush(command.tenancy()))
-                    .map(Effect::Cleans)
-                    .map_err(|WritesLost| EIO)
-            }
-            // No flush will ever come, and a C server does not say if the device gains a cache.
-            // Until then, the server's block layer drops the flag.
-            Operation::Write if !self.takes_flushes => {
-                io.flags |= flag::FUA;
-                Ok(Effect::None)
-            }
-            _ if io.flags & flag::FUA != 0 || !self.server_caches.load(Relaxed) => Ok(Effect::None),
-            _ if self.takes_flushes => Ok(Effect::Dirties),
-            // The others have no FUA form. The block layer falls back to writing zeroes itself.
-            _ => Err(EOPNOTSUPP),
+    /// Requests may no longer be held, or writes may have been lost.
+    pub(crate) fn gate_changed(&self) {
+        self.wakeups.backlog.restart_one();
+        if !self.cache.losses().is_clear() || self.pins_module.load(Relaxed) {
+            self.wakeups.watch.ring();
         }
     }
 
@@ -216,31 +172,26 @@ impl Channel {
         more: bool,
         share: Share,
     ) -> Result<Verdict<'r>, Verdict<'r>> {
-        // A reopen tells the flush tracker of a loss before it gives the handle.
-        let word = self.handle.load(Acquire);
-        if !self.clear.load(Acquire)
-            && self
-                .with_flushes(|flushes| flushes.admit(request.tenancy()))
-                .is_err()
-        {
-            return Err(self.fail(request, EIO));
-        }
-        let Some(handle) = DeviceHandle::unpack(word) else {
-            return Err(self.no_path(request));
+        // A reopen closes the gate before it gives the handle.
+        let (generation, word) = (self.cache.generation(), self.handle.load(Acquire));
+        let handle = match (self.cache.admit(&request), DeviceHandle::unpack(word)) {
+            (Ok(()), Some(handle)) => handle,
+            (Err(Stop::Lost), _) => return Err(self.fail(request, EIO)),
+            (_, None) => return Err(self.no_path(request)),
+            (Err(Stop::Refused), _) => return Err(self.fail(request, EIO)),
+            (Err(Stop::Held), _) => return Err(request.later()),
         };
         let Some(io) = request.io() else {
             return Err(self.fail(request, EOPNOTSUPP));
         };
         let mut io = message_for(&io, handle.device);
-        let effect = match self.plan_caching(&mut io, &request) {
-            Ok(effect) => effect,
-            Err(error) => return Err(self.fail(request, error)),
-        };
+        let operation = io.operation;
+        let effect = self.cache.plan(&mut io, generation, || request.mark());
         let note = Note {
             start_ns: request.start_time_ns().unwrap_or_else(now_ns),
             end_sector: io.sector.wrapping_add((io.bytes / SECTOR_SIZE).into()),
             handle: word,
-            operation: io.operation,
+            operation,
             effect,
         };
         let direction = match io.operation.modifies() {
@@ -250,13 +201,19 @@ impl Channel {
 
         let (queue, message) = (queue_for(queue), io.encode());
         let sender = (handle.epoch, share);
-        let send =
-            |payload| (self.transport).submit(sender, queue, direction, &message, payload, more);
-        (request.lend(note, send)).map_err(|(refusal, request)| match refusal {
-            Refusal::Busy => request.busy(),
-            Refusal::OverShare => request.later(),
-            Refusal::NoPath => self.no_path(request),
-            Refusal::Invalid => self.fail(request, EIO),
+        let send = |payload| match self.cache.copy(effect, &payload) {
+            Ok(()) => (self.transport).submit(sender, queue, direction, &message, payload, more),
+            Err(_) => Err((Refusal::Invalid, payload)),
+        };
+        let lent = request.lend(note, io.operation == operation, send);
+        lent.map_err(|(refusal, request)| {
+            self.cache.failed(effect, false);
+            match refusal {
+                Refusal::Busy => request.busy(),
+                Refusal::OverShare => request.later(),
+                Refusal::NoPath => self.no_path(request),
+                Refusal::Invalid => self.fail(request, EIO),
+            }
         })
     }
 
@@ -289,21 +246,29 @@ impl Channel {
         count.add(1, Relaxed);
     }
 
-    /// Learns what there is to learn from a request that has failed with `error`.
-    #[cold]
-    fn note_failure(&self, command: &Command<'_>, note: &Note, error: Error) {
-        self.count_failure(command);
+    /// Has the server asked what it means by `error`, if that refuses `handle`.
+    pub(crate) fn note_refusal(&self, handle: DeviceHandle, error: Error) {
         for (last, refusal) in self.refused.iter().zip(REFUSALS) {
-            if error == refusal && last.xchg(note.handle, Relaxed) != note.handle {
+            if error == refusal && last.xchg(handle.pack(), Relaxed) != handle.pack() {
                 self.wakeups.notice();
             }
         }
-        // A flush that has not reached the device is made up for, or found wanting, at the reopen.
-        let reached = !matches!(error, ENOTCONN | ECONNABORTED | ECANCELED);
-        let flush_failed = reached && note.operation == Operation::Flush;
-        if flush_failed && self.with_flushes(FlushTracker::cache_lost) {
-            self.wakeups.watch.ring();
+    }
+
+    #[cold]
+    fn after_failure(&self, command: &Command<'_>, note: &Note, error: Error) -> Outcome {
+        self.cache.failed(note.effect, has_reached_device(error));
+        if error == ECONNABORTED && self.holds(command) {
+            return Outcome::Retry;
         }
+        self.count_failure(command);
+        if let Some(handle) = DeviceHandle::unpack(note.handle) {
+            self.note_refusal(handle, error);
+        }
+        if !self.cache.is_clear() {
+            self.gate_changed();
+        }
+        Outcome::End(Err(error))
     }
 }
 
@@ -359,29 +324,24 @@ impl Driver for Channel {
     }
 
     #[inline]
-    fn completed(&self, command: &Command<'_>, note: Note, mut result: Result) -> Outcome {
-        self.in_flight.end();
-        if result.is_ok() {
-            raise(&self.known_sectors, note.end_sector);
-            match note.effect {
-                Effect::None => {}
-                Effect::Cleans(seq) => self.with_flushes(|flushes| flushes.flushed(seq)),
-                Effect::Dirties => {
-                    self.note_cached_write();
-                    // The reopen may have looked at the flush tracker before this write was in it.
-                    if self.handle.load(Relaxed) != note.handle {
-                        result = Err(ECONNABORTED);
-                    }
+    fn completed(&self, command: &Command<'_>, note: Note, result: Result) -> Outcome {
+        let outcome = match result {
+            Ok(()) => {
+                raise(&self.known_sectors, note.end_sector);
+                match self.cache.succeeded(note.effect) {
+                    Sequel::End => Outcome::End(Ok(())),
+                    Sequel::Continue(mark) => Outcome::Continue(mark),
+                    Sequel::Repeat => Outcome::Retry,
                 }
             }
+            Err(error) => self.after_failure(command, &note, error),
+        };
+        // Only now, since the keeper takes the cache's state for final when none is in flight.
+        self.in_flight.end();
+        if let Outcome::End(_) = outcome {
+            let elapsed = now_ns().saturating_sub(note.start_ns);
+            self.latency.record(note.operation, elapsed);
         }
-        match result {
-            Ok(()) => {}
-            Err(ECONNABORTED) if self.holds(command) => return Outcome::Retry,
-            Err(error) => self.note_failure(command, &note, error),
-        }
-        let elapsed = now_ns().saturating_sub(note.start_ns);
-        self.latency.record(note.operation, elapsed);
-        Outcome::End(result)
+        outcome
     }
 }

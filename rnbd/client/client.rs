@@ -5,17 +5,21 @@
 use crate::{
     device::Device,
     errors::explain_connect,
+    pool::LazyPool,
+    protection::flush_copies,
     proto::{name::Name, options::MapOptions},
     session::Session,
     wakeups::Wakeups,
     workers::Running,
 };
-use base::{prelude::*, sysfs::Dir};
+use base::{prelude::*, sysfs::Dir, work::WorkQueue};
 use block::mq::Major;
 use rtrs_client::{Config, PathAddress};
 
 /// From its start, how long a forced unmap waits for the server to confirm.
 const FORCED_CLOSE_MS: u64 = 5000;
+/// How long an unload waits for the servers to flush what still has copies.
+const UNLOAD_FLUSH_MS: u64 = 3000;
 /// No pair of addresses is longer.
 const MAX_PATH_TEXT: usize = 192;
 
@@ -38,7 +42,11 @@ enum Entry {
 
 #[pin_data]
 pub(crate) struct Client {
+    pub(crate) module: &'static ThisModule,
     pub(crate) major: Major,
+    pub(crate) pool: Arc<LazyPool>,
+    /// Runs the disks' keepers.
+    pub(crate) keepers: WorkQueue,
     /// `ctl/devices`.
     #[pin]
     pub(crate) links: Mutex<Option<Dir>>,
@@ -52,7 +60,10 @@ pub(crate) struct Client {
 impl Client {
     pub(crate) fn new(module: &'static ThisModule) -> Result<Arc<Self>> {
         let this = try_pin_init!(Self {
+            module,
             major: Major::register(c"rnbd", module)?,
+            pool: LazyPool::new()?,
+            keepers: WorkQueue::for_reclaim(c"rnbd_keeper")?,
             links <- new_mutex!(None),
             sessions <- new_mutex!(RBTree::new()),
             settled <- Condition::new(),
@@ -140,12 +151,22 @@ impl Client {
     /// Removes every disk. No map or unmap is under way, since those hold the module.
     pub(crate) fn shut_down(&self) {
         let mut sessions = core::mem::take(&mut *self.sessions.lock());
+        let deadline = now_ms() + UNLOAD_FLUSH_MS;
+        for entry in sessions.values() {
+            if let Entry::Ready { running, .. } = entry {
+                running.session.for_each_device(|device| {
+                    // Otherwise the server flushes when the session ends, unless it has crashed.
+                    let _ = flush_copies(&device.channel, Some(deadline.saturating_sub(now_ms())));
+                });
+            }
+        }
         for entry in sessions.values_mut() {
             if let Entry::Ready { running, .. } = core::mem::replace(entry, Entry::Changing) {
                 let session = running.session.clone();
                 // Closing first means that a silent server cannot hold up the unload.
                 drop(running);
                 session.for_each_device(|device| {
+                    device.channel.disconnect();
                     // By force, it fails only for a device that is gone already.
                     let _ = self.unmap(&session, device, true);
                 });

@@ -9,11 +9,12 @@ use crate::{
     channel::{Channel, DeviceHandle},
     errors::cause_of,
     in_flight::ABANDON_POLL_MS,
+    keeper::Keeper,
+    protection::{flush_copies, Protection},
     proto::{
         access::AccessMode,
         attach::{Attach, Intent},
-        flush::FlushTracker,
-        identity::Cache,
+        flush::Writes,
         message::Open,
         name::Name,
         options::MapOptions,
@@ -35,16 +36,22 @@ const TIMING_MS: u64 = 500;
 const ASK_AGAIN_MS: u64 = 250;
 /// How long an unmap lets requests end by themselves.
 const GRACE_MS: u64 = 3000;
+/// How long a forced one waits for a flush of the copies before that.
+const FORCED_FLUSH_MS: u64 = 500;
+
+const ONLY_COPIES: &str = "this host may have the only copy of some writes";
 
 /// What an unmap takes down, in this order.
 struct Mapped {
     link: Option<Link>,
     dir: Option<Dir>,
     disk: Disk<Channel>,
+    _keeper: Option<Keeper>,
 }
 
 struct State {
     status: DiskStatus,
+    protection: Protection,
     /// The epoch in which the server last answered about the device.
     answered_in: Epoch,
     /// In seconds; 0 for none.
@@ -80,20 +87,27 @@ pub(crate) struct Device {
 impl Device {
     /// I/O does not wait until [`Self::publish`] has made an `unmap_device` to end the wait with.
     pub(crate) fn new(
-        disk: Disk<Channel>,
+        (disk, _keeper): (Disk<Channel>, Option<Keeper>),
         channel: Arc<Channel>,
+        protection: Protection,
         options: &MapOptions<'_>,
         opened: &Opened,
     ) -> Result<Arc<Self>> {
         let (link, dir, index) = (None, None, disk.index());
         let state = State {
             status: DiskStatus::new(&opened.offer),
+            protection,
             answered_in: opened.epoch,
             io_timeout: 0,
             abandons: false,
             asks_again: false,
             losses: 0,
-            mapped: Some(Mapped { link, dir, disk }),
+            mapped: Some(Mapped {
+                link,
+                dir,
+                disk,
+                _keeper,
+            }),
         };
         let this = pin_init!(Self {
             session: options.session.clone(),
@@ -166,6 +180,11 @@ impl Device {
         if io != IoState::Running {
             self.channel.disconnect();
         }
+        if let Some(Cause::Barred(_)) = why {
+            self.channel.cache.bar();
+        }
+        let is_mapped = state.phase() != Phase::Unmapped;
+        state.protection.pin_module(&self.channel, is_mapped);
         let Some(Mapped { disk, .. }) = &state.mapped else {
             return result;
         };
@@ -209,7 +228,7 @@ impl Device {
     }
 
     fn log_losses(&self, state: &mut State) {
-        let losses = self.channel.losses();
+        let losses = self.channel.cache.losses().count();
         if core::mem::replace(&mut state.losses, losses) != losses {
             pr_err!("{}: {}, the disk is stopped\n", *self, Cause::LostWrites);
         }
@@ -273,14 +292,18 @@ impl Device {
         let Some(handle) = self.channel.handle() else {
             return Ok(());
         };
-        let answer = admin.check(handle);
+        let consents = self.state.lock().protection.begin_check(&self.channel);
+        let answer = admin.check(handle, consents);
         let answer = answer.unwrap_or_else(|| self.channel.last_refusal(handle));
         let mut state = self.state.lock();
         if self.channel.handle() != Some(handle) {
             return Ok(());
         }
         match answer {
-            Ok(()) => self.change(&mut state, |status| status.confirmed(true)),
+            Ok(()) | Err(EUSERS) => {
+                state.protection.set_shared(&self.channel, answer.is_err());
+                self.change(&mut state, |status| status.confirmed(true));
+            }
             Err(EROFS) => self.change(&mut state, |status| status.confirmed(false)),
             Err(error @ (ECONNABORTED | ENOMEM)) => return Err(error),
             Err(error) => self.change(&mut state, |status| {
@@ -288,6 +311,20 @@ impl Device {
             }),
         }
         Ok(())
+    }
+
+    /// When to [`Self::check`] without a word from the server.
+    pub(crate) fn next_check(&self) -> Option<u64> {
+        self.state.lock().protection.next_check(&self.channel)
+    }
+
+    /// What becomes of writes, and whether the admin wants them protected.
+    pub(crate) fn writes(&self) -> (Writes, bool) {
+        self.state.lock().protection.writes()
+    }
+
+    pub(crate) fn protect_writes(&self, protect: bool) {
+        (self.state.lock().protection).set_protect(&self.channel, protect);
     }
 
     /// Reopens the device if that is due, and returns when it next is.
@@ -333,7 +370,7 @@ impl Device {
             (Err(error), lost) if error != EALREADY || !lost => Err(error),
             (_, true) if !force => Err(ESTALE),
             (_, true) => {
-                self.channel.with_flushes(FlushTracker::accept_loss);
+                self.channel.cache.accept_loss();
                 Ok(())
             }
             (_, false) => Ok(()),
@@ -355,6 +392,10 @@ impl Device {
         // The server waits for the writes that it has. One that timed out may still be on its way.
         if self.channel.in_flight.has_abandoned() {
             return Err(EBUSY);
+        }
+        // A replay that the server refuses would get in as soon as this is granted.
+        if force && self.channel.handle().is_some() {
+            self.channel.cache.drop_copies();
         }
         drop(state);
 
@@ -405,10 +446,9 @@ impl Device {
         let needed = disk.sectors().min(self.channel.known_sectors());
         let verdict = status.offered(offer, attach.intent, needed, now_ms());
         if let Ok(cache) = verdict {
-            if cache == Cache::Unknown {
-                self.channel.with_flushes(FlushTracker::cache_lost);
-            }
             disk.resize(offer.reply.sectors);
+            let reopen = (attach.intent, cache, status.protection());
+            state.protection.reopened(&self.channel, offer, reopen);
             state.abandons = false;
             self.channel.connect(opened.epoch, &offer.reply);
         }
@@ -418,14 +458,26 @@ impl Device {
         verdict.map(drop)
     }
 
-    /// Succeeds once, and returns what is left to close. Without `force`, the disk must be unused.
+    /// Succeeds once, and returns what is left to close.
+    ///
+    /// Without `force`, the disk must be unused, and the server must flush what still has copies.
     pub(crate) fn remove_disk(&self, force: bool) -> Result<Option<DeviceHandle>> {
-        let mut state = self.published()?;
-        let mapped = state.mapped.as_ref().ok_or(EALREADY)?;
-        if !force {
-            mapped.disk.refuse_opens_if_unused().inspect_err(|_| {
-                base::err_limited!("{}: cannot unmap, the disk is in use\n", *self);
-            })?;
+        let mut state = match force {
+            true => {
+                // What is left is logged below.
+                let _ = flush_copies(&self.channel, Some(FORCED_FLUSH_MS));
+                self.published()?
+            }
+            false => self.close_to_users().inspect_err(|&error| match error {
+                EBUSY => base::err_limited!("{}: cannot unmap, the disk is in use\n", *self),
+                ENOTEMPTY => base::err_limited!("{}: cannot unmap, {ONLY_COPIES}\n", *self),
+                _ => (),
+            })?,
+        };
+        state.mapped.as_ref().ok_or(EALREADY)?;
+        self.log_losses(&mut state);
+        if self.channel.cache.has_copies() {
+            pr_err!("{}: unmapped by force, although {ONLY_COPIES}\n", *self);
         }
         let handle = self.channel.disconnect();
         self.change(&mut state, |status| status.unmap(now_ms()));
@@ -439,6 +491,24 @@ impl Device {
         }
         drop(mapped);
         Ok(handle)
+    }
+
+    /// Lets nobody open the disk any more, once it has no copies.
+    fn close_to_users(&self) -> Result<MutexGuard<'_, State>> {
+        let has_no_copies = || {
+            (!self.channel.cache.has_copies())
+                .then_some(())
+                .ok_or(ENOTEMPTY)
+        };
+        loop {
+            let state = self.published()?;
+            let mapped = state.mapped.as_ref().ok_or(EALREADY)?;
+            match mapped.disk.refuse_opens_if_unused(has_no_copies) {
+                Err(ENOTEMPTY) => drop(state),
+                result => return result.map(|()| state),
+            }
+            flush_copies(&self.channel, None)?;
+        }
     }
 
     pub(crate) fn resize(&self, sectors: u64) -> Result {
@@ -457,7 +527,14 @@ impl Device {
     pub(crate) fn report(&self) -> (IoState, Option<Cause>) {
         let state = self.state.lock();
         match state.status.report(self.lost_writes(&state)) {
-            (io, None) => (io, self.stalled_ms().map(|_| Cause::Stalled)),
+            (io, None) => match self.stalled_ms() {
+                Some(_) => (io, Some(Cause::Stalled)),
+                None if !self.channel.cache.owes_replay() => (io, None),
+                None if self.channel.cache.is_refused() => {
+                    (IoState::Failing, Some(Cause::Replaying))
+                }
+                None => (IoState::Waiting, Some(Cause::Replaying)),
+            },
             report => report,
         }
     }
@@ -477,7 +554,7 @@ impl Device {
 
     fn lost_writes(&self, state: &State) -> bool {
         let tenancy = state.mapped.as_ref().map(|mapped| mapped.disk.tenancy());
-        tenancy.is_some_and(|now| self.channel.with_flushes(|flushes| flushes.has_lost(now)))
+        tenancy.is_some_and(|now| self.channel.cache.losses().has_lost(now))
     }
 }
 

@@ -36,7 +36,7 @@ pub(crate) fn explain_open(error: Error) -> &'static str {
         ENOENT => "the server has no such device beneath its dev_search_path",
         ENOTBLK => "the server says that it is not a block device",
         EAGAIN => "the server's allow-list is pending, and has no rule for this yet",
-        EBUSY => "the device is in use on the server",
+        EBUSY => "the device is in use on the server, or its writer has not made room",
         EUCLEAN => "the server's record of writers is damaged",
         ESTALE => "this session had the device before another writer",
         ENFILE => "the server has reached max_devices, or this host its share",

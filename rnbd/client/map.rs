@@ -8,6 +8,8 @@ use crate::{
     client::{refused, Client},
     device::Device,
     errors::explain_open,
+    keeper::Keeper,
+    protection::Protection,
     proto::{
         access::AccessMode,
         attach::{Attach, Intent},
@@ -34,7 +36,9 @@ const MAP_USAGE: &[u8] = b"Usage: echo \"[dest_port=server port number] \
     addr ::= [ ip:<ipv4> | ip:<ipv6> | gid:<gid> ]\n";
 
 pub(crate) static CTL: [Attr<Arc<Client>>; 2] = [
-    Attr::ro(c"features", |_, page| page.put(b"takeover io_timeout\n")),
+    Attr::ro(c"features", |_, page| {
+        page.put(b"takeover io_timeout protect_writes\n")
+    }),
     Attr::rw_detached(
         c"map_device",
         |_, page| page.put(MAP_USAGE),
@@ -103,7 +107,7 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
     pr_info!("{}: mapped {mode}, {sectors} sectors\n", *device);
     // The workers could not see the device if the path went, or the server closed it, while it
     // was being added.
-    if session.transport.epoch() != Some(opened.epoch) {
+    if session.transport.epoch() != Some(opened.epoch) || device.next_check().is_some() {
         session.wakeups.wake_both();
     }
     if session.wakeups.notices() != notices {
@@ -120,11 +124,16 @@ fn new_device(
 ) -> Result<Arc<Device>> {
     let reply = &opened.offer.reply;
     let (transport, wakeups) = (session.transport.clone(), session.wakeups.clone());
-    let channel = Channel::new(transport, wakeups, opened.epoch, reply)?;
+    let is_kept = reply.write_cache && options.mode.writes();
+    let channel = Channel::new(transport, wakeups, client.pool.clone(), is_kept)?;
+    let keeper = is_kept.then(|| Keeper::start(&client.keepers, &channel));
+    let keeper = keeper.transpose()?;
+    let protection = Protection::new(&channel, &opened.offer, options, client.module);
+    channel.connect(opened.epoch, reply);
     let config = disk_config(session, reply, options.mode)?;
     let add = || Disk::add(&client.major, &config, channel.clone());
     let disk = session.scanning(&options.device, &channel, add)?;
-    Device::new(disk, channel, options, opened)
+    Device::new((disk, keeper), channel, protection, options, opened)
 }
 
 fn disk_config(session: &Session, reply: &OpenReply, mode: AccessMode) -> Result<DiskConfig> {

@@ -3,8 +3,9 @@
 //! The RNBD client: remote block devices as `/dev/rnbdN`.
 //!
 //! Locks nest in two chains. One is `Client::sessions`, `Session::devices`, `AdminQueue::queue`. In
-//! the other, `Device::state` comes before `Client::links` and `Channel::flushes`. Only the last is
-//! taken for I/O, and none is held while waiting for the server. `Session::scans` is taken alone.
+//! the other, `Device::state` comes before `Client::links`, `LazyPool::making` and
+//! `ServerCache::gate`. Only the last is taken for I/O, and only while that is held or stopped. None
+//! is held while waiting for the server. `Session::scans` is taken alone.
 
 #![deny(unsafe_code)]
 
@@ -15,13 +16,19 @@ use base::{
 
 mod admin;
 mod admin_queue;
+mod cache;
 mod channel;
 mod client;
+mod copies;
 mod device;
 mod errors;
 mod histogram;
 mod in_flight;
+mod keeper;
 mod map;
+mod own_io;
+mod pool;
+mod protection;
 #[allow(dead_code, unreachable_pub, reason = "shared with the server")]
 #[path = "../proto/mod.rs"]
 mod proto;
@@ -40,6 +47,13 @@ base::module! {
     type: RnbdClient,
     name: "rnbd_client",
     description: "RDMA network block device client",
+    params: {
+        copy_pool_kb: u32 {
+            default: 64 << 10,
+            mode: 0o444,
+            description: "Memory for copies of writes that a server has not flushed, in KiB",
+        },
+    },
 }
 
 struct RnbdClient {

@@ -9,7 +9,6 @@ use crate::{
     client::Client,
     device::Device,
     proto::{
-        flush::FlushTracker,
         name::Name,
         options,
         outage::{NoPathTimeout, Phase},
@@ -31,7 +30,7 @@ pub(crate) struct Mapping {
     pub(crate) device: Arc<Device>,
 }
 
-pub(crate) static DISK: [Attr<Mapping>; 18] = [
+pub(crate) static DISK: [Attr<Mapping>; 22] = [
     Attr::ro(c"state", |map, page| {
         page.put(match map.device.status().outage().phase() {
             Phase::Unmapped => b"unmapped\n",
@@ -62,8 +61,35 @@ pub(crate) static DISK: [Attr<Mapping>; 18] = [
         writeln!(page, "{}", map.device.stalled_ms().unwrap_or(0))
     }),
     Attr::ro(c"losses", |map, page| {
-        writeln!(page, "{}", map.device.channel.losses())
+        writeln!(page, "{}", map.device.channel.cache.losses().count())
     }),
+    Attr::ro(c"writes", |map, page| {
+        writeln!(page, "{}", map.device.writes().0.keywords())
+    }),
+    Attr::ro(c"copied_bytes", |map, page| {
+        let pages = map.device.channel.cache.copied_pages();
+        writeln!(page, "{}", pages * PAGE_SIZE as u64)
+    }),
+    Attr::ro(c"replays", |map, page| {
+        writeln!(page, "{}", map.device.channel.cache.replays.load(Relaxed))
+    }),
+    Attr::rw(
+        c"protect_writes",
+        |map, page| {
+            page.put(if map.device.writes().1 {
+                b"yes\n"
+            } else {
+                b"no\n"
+            })
+        },
+        |map, input| {
+            let protect = text::either(input, "yes", "no");
+            let protect =
+                protect.ok_or_else(|| invalid(&map.device, "protect_writes", "yes or no"))?;
+            without_io(|| map.device.protect_writes(protect));
+            Ok(())
+        },
+    ),
     Attr::ro(c"session", |map, page| show_name(&map.session.name, page)),
     Attr::ro(c"mapping_path", |map, page| {
         show_name(&map.device.name, page)
@@ -109,7 +135,7 @@ pub(crate) static DISK: [Attr<Mapping>; 18] = [
         |map, page| writeln!(page, "{}", u8::from(map.device.has_lost_writes()?)),
         |map, input| {
             expect(&map.device, "lost_writes", "0", input)?;
-            map.device.channel.with_flushes(FlushTracker::accept_loss);
+            map.device.channel.cache.accept_loss();
             Ok(())
         },
     ),

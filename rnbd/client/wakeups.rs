@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How RTRS, sysfs and the I/O path wake a session's threads.
+//! How RTRS, sysfs and the I/O path wake a session's threads, and a disk's keeper.
 
 use base::prelude::*;
 use block::mq::Backlog;
@@ -63,5 +63,37 @@ impl rtrs_client::Events for Wakeups {
 
     fn room(&self) {
         self.backlog.restart_one();
+    }
+}
+
+/// Wakes a disk's keeper, without a ring for every write.
+pub(crate) struct Alarm {
+    pub(crate) bell: Arc<Bell>,
+    /// The keeper has no timer running.
+    pub(crate) asleep: Atomic<bool>,
+    /// It has been told that the pool is filling.
+    pub(crate) crowded: Atomic<bool>,
+    /// Somebody waits for it to flush.
+    pub(crate) hurried: Atomic<bool>,
+}
+
+impl Alarm {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            bell: Arc::pin_init(Bell::new(), GFP_KERNEL)?,
+            asleep: Atomic::new(false),
+            crowded: Atomic::new(false),
+            hurried: Atomic::new(false),
+        })
+    }
+
+    /// A write has got its ticket, which was fully ordered.
+    #[inline]
+    pub(crate) fn written(&self, is_crowded: bool) {
+        let crowds = is_crowded && !self.crowded.load(Relaxed) && !self.crowded.xchg(true, Relaxed);
+        if crowds || self.asleep.load(Relaxed) {
+            self.asleep.store(false, Relaxed);
+            self.bell.ring();
+        }
     }
 }

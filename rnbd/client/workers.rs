@@ -84,8 +84,11 @@ fn talk(session: &Session) {
         if wakeups.must_scan.xchg(false, Full) || noticed || is_due {
             next = None;
             session.for_each_device(|device| {
-                unchecked |= noticed && device.check(&mut admin) == Err(ENOMEM);
+                if noticed || device.next_check().is_some_and(|at| at <= now_ms()) {
+                    unchecked |= device.check(&mut admin) == Err(ENOMEM);
+                }
                 next = earliest(device.reopen_if_due(&mut admin, noticed), next);
+                next = earliest(device.next_check(), next);
             });
         }
         let again = admin.close_orphans() || unchecked;

@@ -84,7 +84,8 @@ struct ReplyWire {
     open: [u8; OPEN_REPLY_LEN],
     bar: u8,
     keeps_record: u8,
-    padding: [u8; 2],
+    shared: u8,
+    padding: u8,
     failed_flushes: U32,
     boot: [u8; 16],
     instance: [u8; 16],
@@ -100,6 +101,8 @@ pub struct AttachReply {
     pub marks: Marks,
     /// Whether the server's record of writers outlasts a reboot.
     pub keeps_record: bool,
+    /// Whether the device has another writer. If not, none is let in without this client's consent.
+    pub shared: bool,
     /// Present if the device was not opened.
     pub bar: Option<Bar>,
 }
@@ -113,7 +116,8 @@ impl Reply for AttachReply {
             open: self.open.encode(),
             bar: self.bar.map_or(0, |bar| bar as u8),
             keeps_record: self.keeps_record.into(),
-            padding: [0; 2],
+            shared: self.shared.into(),
+            padding: 0,
             failed_flushes: self.marks.failed_flushes.into(),
             boot: self.marks.boot.0,
             instance: self.marks.instance.0,
@@ -132,6 +136,7 @@ impl Reply for AttachReply {
                 failed_flushes: wire.failed_flushes.get(),
             },
             keeps_record: wire.keeps_record != 0,
+            shared: wire.shared != 0,
             bar: match wire.bar {
                 0 => None,
                 1 => Some(Bar::AnotherWriter),

@@ -1,14 +1,89 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keeps a disk from going on without writes that may have died in the server's cache.
+//! What keeps an acknowledged write from dying in the server's cache, and what follows if one has.
 //!
 //! After such a loss, a failed flush is not enough. It reaches one caller of `fsync` at most, and
 //! jbd2 and md ignore it: their next write declares the lost ones safe. So every request fails
 //! until all who could have written are gone, or the admin accepts the loss.
 
-/// Names the writes that one flush covers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FlushSeq(u64);
+/// What becomes of a disk's writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writes {
+    /// The device has no volatile cache, or the server writes through it.
+    Durable,
+    /// The client keeps a copy of each until it is flushed.
+    Copied,
+    /// Each is made durable before it ends, for this reason.
+    Through(NoCopies),
+    /// The admin prefers a stop after a loss.
+    Unprotected,
+}
+
+/// Why a disk keeps no copies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoCopies {
+    /// One could land on the newer data of the device's other writer.
+    Shared,
+    /// After a reboot, the server could not show that nobody else has written.
+    NoRecord,
+    /// Or that it is the same device.
+    NoIdentity,
+    /// The disk was mapped without a cache, so its users never flush.
+    NoFlushes,
+    /// There is no pool, or its pages are smaller than the disk's blocks.
+    NoPool,
+}
+
+/// What [`Writes`] depends on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms {
+    /// The server says that the device has a volatile cache.
+    pub server_caches: bool,
+    /// It said so when the disk was mapped.
+    pub takes_flushes: bool,
+    /// The device has another writer, or one is waiting to join.
+    pub shared: bool,
+    /// `protect_writes`.
+    pub protect: bool,
+}
+
+impl Terms {
+    /// Decides, given whether a reboot would leave a record and a way to recognise the device.
+    ///
+    /// `has_pool` is asked only if nothing else is against copies.
+    pub fn writes(
+        &self,
+        (recorded, recognisable): (bool, bool),
+        has_pool: impl FnOnce() -> bool,
+    ) -> Writes {
+        Writes::Through(match self {
+            _ if !self.server_caches => return Writes::Durable,
+            _ if !self.takes_flushes => NoCopies::NoFlushes,
+            _ if self.shared => NoCopies::Shared,
+            _ if !self.protect => return Writes::Unprotected,
+            _ if !recorded => NoCopies::NoRecord,
+            _ if !recognisable => NoCopies::NoIdentity,
+            _ if !has_pool() => NoCopies::NoPool,
+            _ => return Writes::Copied,
+        })
+    }
+}
+
+impl Writes {
+    /// The words by which programs know it.
+    pub fn keywords(self) -> &'static str {
+        match self {
+            Self::Durable => "durable",
+            Self::Copied => "copied",
+            Self::Through(NoCopies::Shared) => "through shared",
+            Self::Through(NoCopies::NoRecord) => "through no-record",
+            Self::Through(NoCopies::NoIdentity) => "through no-identity",
+            Self::Through(NoCopies::NoFlushes) => "through no-flushes",
+            Self::Through(NoCopies::NoPool) => "through no-pool",
+            Self::Unprotected => "unprotected",
+        }
+    }
+}
 
 /// The request must fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,23 +99,18 @@ enum Loss {
     },
 }
 
-/// Tracks whether any acknowledged write is still only in the server's cache.
+/// Whether a disk is stopped for lost writes.
 #[derive(Clone, Debug, Default)]
-pub struct FlushTracker {
-    /// A write was acknowledged after the latest flush began.
-    dirty: bool,
-    issued: FlushSeq,
-    durable: FlushSeq,
+pub struct Losses {
     loss: Loss,
-    losses: u64,
+    count: u64,
 }
 
-impl FlushTracker {
-    /// The server acknowledged a write that it may only have cached.
-    ///
-    /// Until the next other call, repeating this one changes nothing.
-    pub fn cached_write(&mut self) {
-        self.dirty = true;
+impl Losses {
+    /// Acknowledged writes may be gone. More of them while the disk is stopped count as one loss.
+    pub fn lose(&mut self) {
+        self.count += u64::from(self.is_clear());
+        self.loss = Loss::Unreported;
     }
 
     /// A request is about to be sent. It need not ask while [`Self::is_clear`].
@@ -61,33 +131,8 @@ impl FlushTracker {
     }
 
     /// How often writes may have been lost.
-    pub fn losses(&self) -> u64 {
-        self.losses
-    }
-
-    /// A flush is about to be sent, or sent again.
-    pub fn begin_flush(&mut self, tenancy: u32) -> Result<FlushSeq, WritesLost> {
-        self.admit(tenancy)?;
-        if core::mem::take(&mut self.dirty) {
-            self.issued.0 += 1;
-        }
-        Ok(self.issued)
-    }
-
-    /// The server acknowledged the flush that was given `seq`.
-    pub fn flushed(&mut self, seq: FlushSeq) {
-        self.durable = self.durable.max(seq);
-    }
-
-    /// The server's cache may be gone. Returns whether it held any writes.
-    pub fn cache_lost(&mut self) -> bool {
-        let unflushed = core::mem::take(&mut self.dirty) || self.durable < self.issued;
-        self.durable = self.issued;
-        if unflushed {
-            self.loss = Loss::Unreported;
-            self.losses += 1;
-        }
-        unflushed
+    pub fn count(&self) -> u64 {
+        self.count
     }
 
     /// Whether a request would fail now.
@@ -99,10 +144,8 @@ impl FlushTracker {
         }
     }
 
-    /// The admin knows of the loss and wants the disk to go on.
-    ///
-    /// The cache may have survived, with those writes still in it for a later crash to lose.
-    pub fn accept_loss(&mut self) {
-        self.dirty |= !matches!(core::mem::take(&mut self.loss), Loss::None);
+    /// The admin knows of the loss and wants the disk to go on. Returns whether there was one.
+    pub fn accept(&mut self) -> bool {
+        !matches!(core::mem::take(&mut self.loss), Loss::None)
     }
 }

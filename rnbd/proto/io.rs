@@ -100,6 +100,18 @@ struct Whole {
 }
 
 impl Io {
+    /// A flush of `device`, with the flags that blk-mq's own have.
+    pub fn flush(device: u32) -> Self {
+        Self {
+            device,
+            operation: Operation::Flush,
+            flags: flag::SYNC | flag::FUA | flag::PREFLUSH,
+            sector: 0,
+            bytes: 0,
+            priority: 0,
+        }
+    }
+
     /// Encodes the message.
     #[inline]
     pub fn encode(&self) -> [u8; 32] {

@@ -285,22 +285,9 @@ impl Reply for OpenReply {
 
 #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
 #[repr(C)]
-struct IdWire {
+struct CloseWire {
     header: Header,
     device: U32,
-}
-
-impl IdWire {
-    fn encode(kind: Kind, device: u32) -> [u8; 8] {
-        zerocopy::transmute!(Self {
-            header: Header::new(kind),
-            device: device.into(),
-        })
-    }
-
-    fn decode(kind: Kind, message: &[u8]) -> Result<u32, Malformed> {
-        Ok(kind.read::<Self>(message)?.device.get())
-    }
 }
 
 /// Gives a device back.
@@ -315,11 +302,15 @@ impl Call for Close {
     type Reply = ();
 
     fn encode(&self) -> Self::Bytes {
-        IdWire::encode(Kind::Close, self.device)
+        zerocopy::transmute!(CloseWire {
+            header: Header::new(Kind::Close),
+            device: self.device.into(),
+        })
     }
 
     fn decode(message: &[u8]) -> Result<Self, Malformed> {
-        IdWire::decode(Kind::Close, message).map(|device| Self { device })
+        let device = Kind::Close.read::<CloseWire>(message)?.device.get();
+        Ok(Self { device })
     }
 }
 
@@ -328,17 +319,37 @@ impl Call for Close {
 pub struct Check {
     /// The id from the open reply.
     pub device: u32,
+    /// The client lets another writer in: all its writes are durable, and will be when they end.
+    pub consents: bool,
+}
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
+#[repr(C)]
+struct CheckWire {
+    header: Header,
+    device: U32,
+    consents: u8,
+    padding: [u8; 3],
 }
 
 impl Call for Check {
-    type Bytes = [u8; 8];
+    type Bytes = [u8; size_of::<CheckWire>()];
     type Reply = ();
 
     fn encode(&self) -> Self::Bytes {
-        IdWire::encode(Kind::Check, self.device)
+        zerocopy::transmute!(CheckWire {
+            header: Header::new(Kind::Check),
+            device: self.device.into(),
+            consents: self.consents.into(),
+            padding: [0; 3],
+        })
     }
 
     fn decode(message: &[u8]) -> Result<Self, Malformed> {
-        IdWire::decode(Kind::Check, message).map(|device| Self { device })
+        let wire: CheckWire = Kind::Check.read(message)?;
+        Ok(Self {
+            device: wire.device.get(),
+            consents: wire.consents != 0,
+        })
     }
 }

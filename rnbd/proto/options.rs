@@ -83,6 +83,8 @@ pub struct MapOptions<'a> {
     pub io_timeout: u32,
     /// `takeover`: whether the map may take another host's claim.
     pub takeover: bool,
+    /// `protect_writes`.
+    pub protect_writes: bool,
     /// `heartbeat_timeout_ms`.
     pub heartbeat_timeout_ms: Option<u32>,
     /// `retry_delay_ms`.
@@ -120,6 +122,7 @@ impl<'a> MapOptions<'a> {
             no_path_timeout: seen.no_path_timeout.unwrap_or(NoPathTimeout::DEFAULT),
             io_timeout: seen.io_timeout.unwrap_or(0),
             takeover: seen.takeover.unwrap_or(true),
+            protect_writes: seen.protect_writes.unwrap_or(true),
             heartbeat_timeout_ms: seen.heartbeat_timeout_ms,
             retry_delay_ms: seen.retry_delay_ms,
             tos: seen.tos,
@@ -156,6 +159,7 @@ struct Seen<'a> {
     no_path_timeout: Option<NoPathTimeout>,
     io_timeout: Option<u32>,
     takeover: Option<bool>,
+    protect_writes: Option<bool>,
     heartbeat_timeout_ms: Option<u32>,
     retry_delay_ms: Option<u32>,
     tos: Option<u32>,
@@ -169,6 +173,7 @@ impl<'a> Seen<'a> {
             let number: u32 = text::number(value).ok()?.try_into().ok()?;
             (number <= max).then_some(number)
         };
+        let yes_or_no = text::either(value, "yes", "no");
         let result = match option {
             b"sessname" => set(
                 &mut self.session,
@@ -198,15 +203,8 @@ impl<'a> Seen<'a> {
                 io_timeout(value),
                 "from 0 to 2147483 seconds",
             ),
-            b"takeover" => set(
-                &mut self.takeover,
-                [("yes", true), ("no", false)]
-                    .into_iter()
-                    .find_map(|(word, on)| {
-                        value.eq_ignore_ascii_case(word.as_bytes()).then_some(on)
-                    }),
-                "yes or no",
-            ),
+            b"takeover" => set(&mut self.takeover, yes_or_no, "yes or no"),
+            b"protect_writes" => set(&mut self.protect_writes, yes_or_no, "yes or no"),
             b"heartbeat_timeout_ms" => set(
                 &mut self.heartbeat_timeout_ms,
                 up_to(u32::MAX),

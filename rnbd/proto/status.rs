@@ -3,7 +3,7 @@
 //! May this disk go on? The client asks only here.
 //!
 //! A disk is right, waiting or stopped. [`Outage`] keeps its clock, [`KnownDevice`] recognises its
-//! device, and [`super::flush`] says whether a cache that may be gone held any writes.
+//! device, and [`super::flush`] says what keeps its writes from being lost.
 
 use super::{
     attach::{Bar, Intent},
@@ -34,6 +34,8 @@ pub enum Cause {
     DeviceBusy,
     /// The device is slow to end requests: new ones, or those that a reopen must wait for.
     Stalled,
+    /// It is being sent the writes that it may have lost.
+    Replaying,
     /// It cannot store its record of writers.
     RecordUnwritable,
     /// It refuses with this positive errno.
@@ -63,6 +65,7 @@ impl Cause {
             Self::DeviceGone => "device-gone",
             Self::DeviceBusy => "device-busy",
             Self::Stalled => "stalled",
+            Self::Replaying => "replaying",
             Self::TimedOut => "timed-out",
             Self::RecordUnwritable => "record-unwritable",
             Self::Refused(_) => "refused",
@@ -96,6 +99,7 @@ impl Cause {
             Self::DeviceGone => "the server does not have the device",
             Self::DeviceBusy => "something on the server is using the device",
             Self::Stalled => "the server's device has requests that are overdue",
+            Self::Replaying => "the writes that the server may have lost are being sent again",
             Self::TimedOut => "a request took longer than io_timeout",
             Self::RecordUnwritable => "the server cannot store its record of writers",
             Self::Refused(_) => "the server refuses it",
@@ -154,6 +158,8 @@ pub struct Offer {
     pub marks: Option<Marks>,
     /// Whether the server's record of writers outlasts a reboot.
     pub keeps_record: bool,
+    /// Whether it says that the device has another writer.
+    pub shared: bool,
     /// Present if the device was not opened.
     pub bar: Option<Bar>,
 }
@@ -185,7 +191,7 @@ pub struct DiskStatus {
     device: KnownDevice,
     /// Whether the server that last opened the device keeps a record.
     recorded: bool,
-    /// Never [`Cause::LostWrites`], which can begin and end in the I/O path.
+    /// Never one that can begin or end in the I/O path, such as [`Cause::LostWrites`].
     cause: Option<Cause>,
     /// When the server last refused.
     asked_at: u64,
@@ -217,7 +223,7 @@ impl DiskStatus {
         self.cause.is_some_and(Cause::stops)
     }
 
-    /// What becomes of requests and why, given what the flush tracker says of `lost_writes`.
+    /// What becomes of requests and why, given whether the disk has `lost_writes`.
     pub fn report(&self, lost_writes: bool) -> (IoState, Option<Cause>) {
         let io = match self.outage.phase() {
             _ if self.is_stopped() => IoState::Stopped,
@@ -254,7 +260,12 @@ impl DiskStatus {
     ///
     /// With `settled`, waiting would not change its answer.
     pub fn refused(&mut self, cause: Cause, settled: bool, now: u64) {
-        if !self.is_stopped() {
+        // A plain remap ends a stop by timeout, and must never end one after another writer.
+        let outranks = matches!(
+            (self.cause, cause),
+            (Some(Cause::TimedOut), Cause::Barred(_))
+        );
+        if !self.is_stopped() || outranks {
             self.cause = Some(cause);
         }
         self.asked_at = now;
@@ -304,7 +315,7 @@ impl DiskStatus {
 
     /// Judges the answer to a reopen of a disk that relies on `sectors`.
     ///
-    /// On success the disk is open, and the flush tracker must learn what became of the cache
+    /// On success the disk is open, and its I/O path must learn what became of the cache
     /// before any request goes out. Otherwise it is stopped.
     pub fn offered(
         &mut self,

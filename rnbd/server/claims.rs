@@ -30,7 +30,14 @@ pub(crate) struct Grant {
     /// It has at some time been told that the device has no write cache.
     pub(crate) write_through: bool,
     pub(crate) failed_flushes: u32,
+    /// The device has another writer.
+    pub(crate) shared: bool,
 }
+
+/// For how long after its last try a writer counts as waiting to join.
+const WANTED_MS: u64 = 2000;
+/// How long it waits in all. By then, a writer that is silent has lost its session.
+const CONSENT_MS: u64 = 40_000;
 
 /// What becomes of a writer's claim when its device is closed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -108,6 +115,20 @@ impl Inner {
         }
         self.store.save_all();
     }
+}
+
+/// What a writer is told that needs the consent of the one that is alone.
+fn await_consent(entry: &mut Entry) -> Refused {
+    let now = now_ms();
+    let since = if now < entry.wanted.end {
+        entry.wanted.start
+    } else {
+        now
+    };
+    let waits = now < since + CONSENT_MS;
+    entry.wanted = if waits { since..now + WANTED_MS } else { 0..0 };
+    let error = if waits { EINPROGRESS } else { EBUSY };
+    Refused::new(error, "its writer has not made room for another")
 }
 
 fn note_local_use(entry: &mut Entry, evicted: bool) {
@@ -218,6 +239,13 @@ impl Claims {
         let stood = (store.draft.writer(mapping)).is_some_and(|own| own.claim != ClaimState::Ended);
         let is_new = store.draft.admit(writer, reason, durability)?;
         store.draft.exclusive = exclusive;
+        if let Some(entry) = store.entries.get_mut(&key) {
+            // Its copies could land on the new one's data, and its replay may not be over.
+            let other = entry.alone.filter(|other| other != mapping);
+            if other.is_some_and(|other| store.draft.writer(&other).is_some()) {
+                return Err(await_consent(entry));
+            }
+        }
         let hold = hold.map_err(|error| match error {
             EBUSY => Refused::new(error, "it is in use on the server"),
             _ => error.into(),
@@ -238,7 +266,10 @@ impl Claims {
         };
         entry.hold = hold.or(entry.hold.take()).filter(|_| exclusive);
         entry.device_name = backing.name.clone();
+        let shared = entry.record.writers().count() > 1;
+        entry.alone = (!shared && !writer.plain).then_some(*mapping);
         let grant = Grant {
+            shared,
             key,
             is_new,
             write_through: (entry.record.writer(mapping)).is_some_and(|own| own.write_through),
@@ -248,6 +279,26 @@ impl Claims {
             inner.forget_where(mapping, |other| *other != key);
         }
         Ok(grant)
+    }
+
+    /// Tells the attached writer `mapping` whether it is alone, and will be until it `consents`.
+    pub(crate) fn is_alone(&self, key: &Digest, mapping: &Digest, consents: bool) -> bool {
+        let store = &mut self.inner.lock().store;
+        let Some(entry) = store.entries.get_mut(key) else {
+            return false;
+        };
+        let alone = entry.record.writers().count() == 1 && now_ms() >= entry.wanted.end;
+        if alone || consents {
+            entry.alone = alone.then_some(*mapping);
+        }
+        alone
+    }
+
+    /// Whether another writer waits for the consent of `mapping`.
+    pub(crate) fn awaits_consent(&self, key: &Digest, mapping: &Digest) -> bool {
+        let store = &self.inner.lock().store;
+        (store.entries.get(key))
+            .is_some_and(|entry| entry.alone == Some(*mapping) && now_ms() < entry.wanted.end)
     }
 
     /// A flush of the server's own has failed. The device's writers must not count on its cache.

@@ -110,6 +110,7 @@ impl Ending {
         if let (Err(error), Some(key)) = (flushed, &self.claim) {
             base::err_limited!("{session}: cannot flush {name}: {error:?}\n");
             claims.flush_failed(key);
+            self.flight.flush_failed.store(true, Relaxed);
         }
         match (&self.claim, self.how, &self.closed) {
             (Some(key), Some(how), _) => {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What all sessions share: the search path, the allow-list, the claims and `max_devices`.
+//! What all sessions share: the search path, the allow-list, the claims and the like.
 
 use crate::{
     acl::{AllowList, Enforcement, Rules},
@@ -29,6 +29,9 @@ pub(crate) struct Exporter {
     pub(crate) claims: Claims,
     #[pin]
     pub(crate) acl: Mutex<AllowList>,
+    /// The names whose devices are exported without their cache, by [`Name::path_digest`].
+    #[pin]
+    pub(crate) write_through: Mutex<RBTree<Digest, Name>>,
 }
 
 impl Exporter {
@@ -50,6 +53,7 @@ impl Exporter {
             devices,
             claims <- claims,
             acl <- new_mutex!(AllowList { enforcement, rules }),
+            write_through <- new_mutex!(RBTree::new()),
         });
         Arc::pin_init(this, GFP_KERNEL)
     }
@@ -70,6 +74,10 @@ impl Exporter {
             ENOMEM => error.into(),
             _ => Refused::new(error, "no such block device, or it refuses"),
         })
+    }
+
+    pub(crate) fn is_write_through(&self, name: &Name) -> bool {
+        self.write_through.lock().get(&name.path_digest()).is_some()
     }
 
     /// Takes hold of the device at `path` if a claim on it stands. It reads sysfs too.

@@ -84,7 +84,9 @@ impl Handler {
                 let mapping = mapping_of(&request.path().session_uuid(), name);
                 session.left(name, &mapping, &self.asker(request))
             }),
-            Kind::Check => self.answer(request, message, |&Check { device }| session.check(device)),
+            Kind::Check => self.answer(request, message, |&Check { device, consents }| {
+                session.check(device, consents, &self.asker(request))
+            }),
             Kind::Io | Kind::SessionInfoReply | Kind::OpenReply => {
                 Err(self.refuse(Malformed::Kind))
             }
@@ -149,7 +151,15 @@ impl Handler {
             can_retry: intent.is_some(),
             ..self.asker(request)
         };
-        let result = self.session.open(open, mapping, intent, &asker);
+        let result = loop {
+            match self.session.open(open, mapping, intent, &asker) {
+                // It waits for the consent of the device's writer.
+                Err(refused) if refused.error == EINPROGRESS && !asker.can_retry => {
+                    fsleep(GRACE_POLL);
+                }
+                result => break result,
+            }
+        };
         let barred = (result.as_ref().ok()).and_then(|reply| reply.bar.map(Refused::barred));
         match result.as_ref().err().or(barred.as_ref()) {
             None => base::info_limited!("{session}: {client} opened {name} {mode}\n"),

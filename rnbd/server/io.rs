@@ -26,6 +26,8 @@ pub(crate) struct Flight {
     pub(crate) written: Atomic<bool>,
     /// The client asks to reopen it, and has started no write since that was first waited for.
     pub(crate) reopening: Atomic<bool>,
+    /// A flush of the server's own has taken the device's error, which the client has not heard of.
+    pub(crate) flush_failed: Atomic<bool>,
     /// Rung when a target ends.
     bell: Arc<Bell>,
 }
@@ -37,6 +39,7 @@ impl Flight {
             published: Atomic::new(false),
             written: Atomic::new(false),
             reopening: Atomic::new(false),
+            flush_failed: Atomic::new(false),
             bell,
         };
         Ok(Arc::new(this, GFP_KERNEL)?)
@@ -94,6 +97,7 @@ enum Refusal {
     /// The allow-list has closed the request's path.
     Barred,
     IdInUse,
+    FlushFailed,
 }
 
 pub(crate) struct Dispatcher {
@@ -190,6 +194,9 @@ impl Dispatcher {
                 flight.written.store(true, Relaxed);
                 flight.reopening.store(false, Relaxed);
             }
+            if io.operation == Operation::Flush && flight.flush_failed.xchg(false, Relaxed) {
+                return Err(Refusal::FlushFailed);
+            }
             let bios = self.bios.get(request.lane()).and_then(SetOnce::as_ref);
             let claim = bios.and_then(|bios| bios.claim(request.id(), submitter));
             Ok((claim.ok_or(Refusal::IdInUse)?, io, target.write_through))
@@ -229,6 +236,7 @@ fn refuse(session: &Name, request: Request, refusal: Refusal) {
         Refusal::ReadOnly => (EROFS, "the mapping is read-only"),
         Refusal::Barred => return request.abandon(),
         Refusal::IdInUse => (EIO, "the request id is in use"),
+        Refusal::FlushFailed => (EIO, "an earlier flush has failed"),
     };
     base::err_limited!("{session}: I/O refused: {reason}\n");
     request.respond(Err(error));

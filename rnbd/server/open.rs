@@ -119,6 +119,10 @@ impl Session {
         export.flight.reopening.store(false, Relaxed);
         let was_demoted = export.info.demoted.load(Relaxed);
         let (reply, _) = self.enter(export, reason)?;
+        // The extension's reply says so, but a disk that still reads could flush before it has that.
+        if matches!(reason, OpenReason::Stated(_)) && !was_demoted {
+            export.flight.flush_failed.store(false, Relaxed);
+        }
         if was_demoted && reply.bar.is_none() {
             export.info.demoted.store(false, Relaxed);
             let started = self.start(export);
@@ -146,7 +150,8 @@ impl Session {
         let export = Export {
             info: Arc::new(info, GFP_KERNEL)?,
             claim: None,
-            write_through: !backing.device.has_write_cache(),
+            write_through: !backing.device.has_write_cache()
+                || self.exporter.is_write_through(&open.name),
             flight: Flight::new(self.endings.bell.clone())?,
             lacking: Lacking::default(),
             announced: Ok(()),
@@ -185,7 +190,7 @@ impl Session {
         let (claims, info) = (&self.exporter.claims, &export.info);
         let limits = export::describe(&export.backing.device)
             .map_err(|error| Refused::new(error, "its limits cannot be sent"))?;
-        let (mut failed_flushes, mut bar, mut is_new) = (0, None, false);
+        let (mut failed_flushes, mut bar, mut is_new, mut shared) = (0, None, false, false);
         if info.opened_as.writes() {
             let writer = Writer {
                 mapping: info.mapping,
@@ -205,7 +210,8 @@ impl Session {
                 Ok(grant) => {
                     export.claim = Some(grant.key);
                     export.write_through |= grant.write_through;
-                    (failed_flushes, is_new) = (grant.failed_flushes, grant.is_new);
+                    (failed_flushes, is_new, shared) =
+                        (grant.failed_flushes, grant.is_new, grant.shared);
                 }
                 Err(refused) if refused.bar.is_some() && !writer.plain => bar = refused.bar,
                 Err(refused) => return Err(refused),
@@ -222,6 +228,7 @@ impl Session {
                 ..export.backing.marks
             },
             keeps_record: claims.keeps_record(),
+            shared,
             bar,
         };
         Ok((reply, is_new))

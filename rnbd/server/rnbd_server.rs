@@ -3,8 +3,9 @@
 //! The RNBD server: block devices for remote clients.
 //!
 //! Locks are taken in this order: `Server::staged`, a session's `ids`, the claims or the endings, a
-//! session's `paths`, `Exporter::acl`. Nothing is taken under `Server::sessions`, a quota's lock or
-//! that of `DeviceDirs`. I/O takes none of them, and none is held while waiting for an export.
+//! session's `paths`, `Exporter::acl`. Nothing is taken under `Server::sessions`, a quota's lock,
+//! `Exporter::write_through` or the lock of `DeviceDirs`. I/O takes none of them, and none is held
+//! while waiting for an export.
 
 #![deny(unsafe_code)]
 

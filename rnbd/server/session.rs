@@ -201,9 +201,9 @@ impl Session {
         Ok(())
     }
 
-    /// Says whether `id` is open as the client asked for it.
-    pub(crate) fn check(&self, id: u32) -> Result {
-        let mut ids = self.ids.lock();
+    /// Says whether `id` is open as the client asked for it. `EUSERS` if so, but not for it alone.
+    pub(crate) fn check(&self, id: u32, consents: bool, asker: &Asker) -> Result {
+        let mut ids = self.ids_for(asker)?;
         let export = &ids.slot(id).ok_or(ENOTCONN)?.export;
         let result = export.as_ref().map_err(|why| *why)?.0.condition();
         if let Some(export) = ids.export(id).filter(|_| result == Err(EROFS)) {
@@ -211,7 +211,14 @@ impl Session {
             self.denied.store(true, Relaxed);
             export.announced = result;
         }
-        result
+        result?;
+        let export = ids.export(id).ok_or(ENOTCONN)?;
+        let is_alone = |key| (self.exporter.claims).is_alone(&key, &export.info.mapping, consents);
+        export
+            .claim
+            .is_none_or(is_alone)
+            .then_some(())
+            .ok_or(EUSERS)
     }
 
     /// Closes the export of `info` at an admin's word, and waits for its I/O.
@@ -298,6 +305,9 @@ impl Session {
                     (self.exporter.claims).add_address(&key, &export.info.mapping, address);
                 }
             }
+            let is_awaited =
+                |key| (self.exporter.claims).awaits_consent(&key, &export.info.mapping);
+            changed |= export.claim.is_some_and(is_awaited);
             let condition = export.condition();
             changed |= core::mem::replace(&mut export.announced, condition) != condition;
             if condition == Err(ENODEV) {

@@ -13,6 +13,7 @@ use crate::{
 };
 use base::prelude::*;
 use block::{device::Exclusive, fs::File};
+use core::ops::Range;
 
 /// From this many records on, a new one replaces that of a device which has no writer.
 const ROOMY: usize = 4096;
@@ -26,6 +27,10 @@ pub(crate) struct Entry {
     pub(crate) hold: Option<Exclusive>,
     /// The kernel's name for the device, or `-` until it has been seen.
     pub(crate) device_name: Name,
+    /// The writer that was told that it is alone, and may have copies of its writes to replay.
+    pub(crate) alone: Option<Digest>,
+    /// During this time, another counts as waiting for its consent.
+    pub(crate) wanted: Range<u64>,
     /// The file has an older version.
     pub(crate) unsaved: bool,
     slot: Option<Slot>,
@@ -66,6 +71,8 @@ impl Entry {
             record: own,
             hold: None,
             device_name: Name::new(b"-").ok_or(EINVAL)?,
+            alone: None,
+            wanted: 0..0,
             unsaved: false,
             slot,
             turn: 0,

@@ -11,6 +11,7 @@ use crate::{
     proto::{
         allow::{BadRule, Rule, Subject},
         digest::Digest,
+        name::Name,
         status::STALLED_MS,
         text,
     },
@@ -28,7 +29,7 @@ const LISTING_BYTES: usize = 4000;
 /// sysfs cuts a write at a page, so one of this length may have lost its end.
 const MAX_WRITE: usize = 4096;
 
-pub(crate) static CTL: [Attr<Arc<Server>>; 7] = [
+pub(crate) static CTL: [Attr<Arc<Server>>; 8] = [
     Attr::rw_detached(
         c"access_control",
         |server, page| show_enforcement(server, page),
@@ -60,6 +61,11 @@ pub(crate) static CTL: [Attr<Arc<Server>>; 7] = [
             })
         },
     ),
+    Attr::rw_detached(
+        c"set_cache",
+        |_, page| page.put(b"Usage: echo <device> <through|back> > set_cache\n"),
+        |server, input| without_io(|| set_cache(server, input)),
+    ),
     Attr::ro(c"record", |server, page| {
         writeln!(page, "{}", server.exporter.claims.condition())
     }),
@@ -80,6 +86,12 @@ pub(crate) fn add_listings(ctl: &mut Dir, server: &Arc<Server>) -> Result {
     let (of_rules, of_claims) = (server.exporter.clone(), server.exporter.clone());
     ctl.add_listing(c"rules", move |lines| {
         (of_rules.acl.lock().rules.iter()).try_for_each(|rule| writeln!(lines, "{rule}"))
+    })?;
+    let of_names = server.exporter.clone();
+    ctl.add_listing(c"write_through", move |lines| {
+        let names = of_names.write_through.lock();
+        let listed = (names.values()).try_for_each(|name| writeln!(lines, "{}", name.word()));
+        listed
     })?;
     ctl.add_listing(c"claims", move |lines| of_claims.claims.list(lines))
 }
@@ -159,6 +171,24 @@ fn load_rules(server: &Server, input: &[u8]) -> Result {
             let rule = Rule::parse(line).map_err(|bad| refuse("load_rules", bad))?;
             server.load(Loading::Add(&rule))?;
         }
+    }
+    Ok(())
+}
+
+fn set_cache(server: &Server, input: &[u8]) -> Result {
+    let mut words = text::words(input);
+    let name = words.next().and_then(Name::new);
+    let through = words
+        .next()
+        .and_then(|word| text::either(word, "through", "back"));
+    let (Some(name), Some(through), None) = (name, through, words.next()) else {
+        base::err_limited!("set_cache takes a device's name, and through or back\n");
+        return Err(EINVAL);
+    };
+    let (key, mut names) = (name.path_digest(), server.exporter.write_through.lock());
+    match through {
+        true => drop(names.try_create_and_insert(key, name, GFP_KERNEL)?),
+        false => drop(names.remove(&key)),
     }
     Ok(())
 }

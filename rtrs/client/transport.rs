@@ -10,6 +10,7 @@ use crate::{
 use base::{payload::Payload, prelude::*};
 use core::num::NonZeroU32;
 use rtrs::proto::{
+    connect::Features,
     io::{Direction, MAX_MESSAGE},
     mailbox::MAX_DATA,
 };
@@ -41,6 +42,12 @@ impl Transport {
     pub fn all_paths_up(&self) -> bool {
         let up = (self.selector).sum(|link| usize::from(!link.health.has_failed()));
         up != 0 && up >= self.selector.paths.load(Relaxed)
+    }
+
+    /// Whether the server can say that something has changed: see [`crate::Events::noticed`].
+    pub fn hears_news(&self) -> bool {
+        (self.selector).sum(|link| usize::from(link.state.terms.features != Features::default()))
+            != 0
     }
 
     /// Sends a request: a `message` of up to 288 bytes, and data. Never sleeps.

@@ -509,7 +509,7 @@ pub fn rnbd(runner: &mut Runner) {
         || open(HOLLOW, true).with16(0, 0x101),
         || open(SCRATCH, false).with16(0, 0x102),
     );
-    let check = |id| wire::close(id).with16(0, 0x103);
+    let check = |id| wire::close(id).with16(0, 0x103).resized(12);
     let messages: [(&str, Vec<u8>, Transfer, i32); 42] = [
         ("empty message", vec![], none, EINVAL),
         ("unknown type", info().with16(0, 6), Read(36), EINVAL),

@@ -57,6 +57,7 @@ pub const PARSERS: &[Parser] = &[
                 open: sample_reply(),
                 marks: Marks::new(any, Some(any), 1, 0),
                 keeps_record: true,
+                shared: false,
                 bar: None,
             };
             reply.encode().repeat(2)
@@ -76,7 +77,14 @@ pub const PARSERS: &[Parser] = &[
     Parser {
         name: "check",
         check,
-        sample: || Check { device: 1 }.encode().into(),
+        sample: || {
+            Check {
+                device: 1,
+                consents: true,
+            }
+            .encode()
+            .into()
+        },
     },
     Parser {
         name: "close",

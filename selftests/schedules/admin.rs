@@ -51,10 +51,13 @@ impl World {
         if writes && others.iter().any(|other| other.writer.is_some()) {
             device.allow_stop();
         }
-        // Without the extension, a client cannot tell that a cache has lasted.
         let timeout = pick(&["forever", "forever", "forever", "600", "2", "0"]);
-        if timeout.len() == 1 || (!settings.rnbd_extension && device.storage.model.write_cache) {
+        if timeout.len() == 1 {
             device.may_fail.set(true);
+        }
+        let protects = !one_in(8);
+        if !protects && device.storage.model.write_cache {
+            device.allow_loss();
         }
         let session = match settings.poll_queues {
             0 => format!("host{}", client.number),
@@ -62,12 +65,13 @@ impl World {
         };
         let mut line = format!(
             "sessname={session} device_path={} access_mode={} no_path_timeout={timeout} \
-             nr_poll_queues={} retry_delay_ms={} takeover={}",
+             nr_poll_queues={} retry_delay_ms={} takeover={} protect_writes={}",
             device.name,
             if writes { "rw" } else { "ro" },
             settings.poll_queues,
             pick(&[1000, 5000]),
             pick(&["yes", "yes", "no"]),
+            if protects { "yes" } else { "no" },
         );
         if let Some(timeout) = settings.heartbeat_timeout_ms {
             line += &format!(" heartbeat_timeout_ms={timeout}");
@@ -85,7 +89,7 @@ impl World {
             sysfs::write(&format!("{CLIENT_CTL}/map_device"), &line)?;
             let disk = sysfs::read(&link).expect("a link to the new disk");
             let writer = writes.then(|| device.new_writer());
-            let mapping = Mapping::new((client, host), device, (session, disk), writer);
+            let mapping = Mapping::new((client, host), device, (session, disk), (writer, protects));
             count(
                 match others.iter().any(|other| writes && other.writer.is_some()) {
                     true => "a map takes a device from another writer",
@@ -114,15 +118,23 @@ impl World {
         }
         mapping.on(move |mapping| {
             let _mount = mapping.withdraw().filter(|_| force);
-            match force {
-                true => {
+            let result = (!force).then(|| {
+                mapping.await_users();
+                match mapping.store("unmap_device", "normal") {
+                    Err(EIO) if mapping.device.may_lose.get() => Err(ENOTEMPTY),
+                    result => result,
+                }
+            });
+            match result {
+                Some(Ok(())) => mapping.check_nothing_was_dropped(),
+                Some(Err(ENOTEMPTY)) | None => {
+                    result.inspect(|_| count("an unmap is refused for its copies"));
                     mapping.device.may_fail.set(true);
                     fabric::allow_late_writes();
+                    (mapping.store("unmap_device", "force")).expect("a forced unmap works");
                 }
-                false => mapping.await_users(),
+                Some(Err(error)) => panic!("an unmap fails: {error:?}"),
             }
-            let how = if force { "force" } else { "normal" };
-            mapping.store("unmap_device", how).expect("an unmap works");
             mapping.await_users();
             count("a disk is unmapped");
         });

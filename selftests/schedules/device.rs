@@ -72,6 +72,10 @@ pub(crate) struct Rights {
     pub(crate) writer: Cell<u32>,
     /// The machines of which the server has confirmed that they write no more.
     pub(crate) barred: RefCell<BTreeSet<u8>>,
+    /// The cache may have been lost, after which a client may send writes again.
+    pub(crate) may_replay: Cell<bool>,
+    /// For each sector, the last write of which its user was told that it is durable.
+    pub(crate) promised: RefCell<Vec<u64>>,
 }
 
 pub(crate) struct Device {
@@ -88,6 +92,8 @@ pub(crate) struct Device {
     pub(crate) may_fail: Cell<bool>,
     /// The same, for a disk to stay stopped.
     pub(crate) may_stop: Cell<bool>,
+    /// The same, for acknowledged writes to be lost.
+    pub(crate) may_lose: Cell<bool>,
     /// An admin may have ended a claim, which a reboot then makes final.
     pub(crate) claim_ended: Cell<bool>,
     /// A rule may have made a writer read-only.
@@ -97,6 +103,7 @@ pub(crate) struct Device {
 impl Device {
     pub(crate) fn new(number: u8) -> Self {
         let (name, rights) = (format!("vm{number}"), Rc::new(Rights::default()));
+        rights.promised.replace(vec![0; SECTORS]);
         let model = Model {
             name: name.clone(),
             attributes: Vec::from_iter((!one_in(8)).then(|| ("wwid", format!("naa.500{number}")))),
@@ -123,6 +130,10 @@ impl Device {
                 "revoked writer: {stamp:?} lands after its rule was taken away"
             );
             let latest = std::mem::replace(&mut landed.borrow_mut()[sector], stamp.serial);
+            let latest = match watched.may_replay.get() {
+                true => watched.promised.borrow()[sector],
+                false => latest,
+            };
             assert!(
                 stamp.serial >= latest,
                 "stale write: {stamp:?} lands after write {latest}"
@@ -140,6 +151,7 @@ impl Device {
             serials: Cell::new(0),
             may_fail: Cell::new(false),
             may_stop: Cell::new(false),
+            may_lose: Cell::new(false),
             claim_ended: Cell::new(false),
             demoted: Cell::new(false),
         }
@@ -155,6 +167,16 @@ impl Device {
         let writer = &self.rights.writer;
         writer.set(writer.get() + 1);
         writer.get()
+    }
+
+    pub(crate) fn allow_loss(&self) {
+        self.may_fail.set(true);
+        self.may_lose.set(true);
+    }
+
+    pub(crate) fn promise(&self, sector: usize, serial: u64) {
+        let promised = &mut self.rights.promised.borrow_mut()[sector];
+        *promised = serial.max(*promised);
     }
 
     pub(crate) fn allow_stop(&self) {

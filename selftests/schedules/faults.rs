@@ -38,6 +38,7 @@ pub(crate) fn choose() -> Vec<Strike> {
         (1, fill_root_filesystem),
         (1, World::reload_server),
         (2, |world| world.cut_power(&world.server)),
+        (2, cut_power_under_writes),
         (1, |world| world.cut_power(world.any_client())),
         (3, World::change_paths),
         (3, |world| world.map(world.any_client(), world.any_device())),
@@ -163,6 +164,20 @@ fn move_disk(world: &'static World) {
     }
 }
 
+/// The server loses power at some step of a device, and perhaps again at one of the replay.
+fn cut_power_under_writes(world: &'static World) {
+    let Some(mapping) = world.any_mapping() else {
+        return;
+    };
+    mapping.start_writers();
+    for _ in 0..pick(&[1, 1, 2]) {
+        let storage = mapping.device.storage;
+        storage.await_step(20 * SECOND);
+        (0..spread(40)).for_each(|_| storage.await_step(5 * MS));
+        world.cut_power(&world.server);
+    }
+}
+
 fn repeat_connect_request(_: &'static World) {
     count("faults: a connect request comes again");
     fabric::repeat_connect_request();
@@ -237,7 +252,8 @@ fn lower_memory_limit(world: &'static World) {
 
 fn fail_flush(world: &'static World) {
     let device = world.any_device();
-    device.may_fail.set(true);
+    device.allow_loss();
+    device.rights.may_replay.set(true);
     device.storage.fail_flushes(1);
 }
 

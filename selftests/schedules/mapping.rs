@@ -36,6 +36,8 @@ pub(crate) struct Mapping {
     disk: String,
     /// `None` if it is read-only.
     pub(crate) writer: Option<u32>,
+    /// It has `protect_writes`, so no crash of the server may cost it a write.
+    is_protected: bool,
     /// For what closes or removes the disk.
     pub(crate) turn: Turn,
     /// Keeps the disk open between its users, as a filesystem does. No user starts without it.
@@ -66,8 +68,13 @@ impl Mapping {
         (client, host): (&'static Machine, Host),
         device: &'static Device,
         (session, disk): (String, String),
-        writer: Option<u32>,
+        (writer, is_protected): (Option<u32>, bool),
     ) -> Rc<Self> {
+        // A reader may see another host's replay pass through older writes.
+        let known = |n| match writer {
+            Some(_) => device.durable(n),
+            None => device.rights.promised.borrow()[n],
+        };
         Rc::new(Self {
             client,
             host,
@@ -75,10 +82,11 @@ impl Mapping {
             session,
             disk,
             writer,
+            is_protected,
             turn: Turn::default(),
             mount: RefCell::default(),
             users: Cell::new(0),
-            acknowledged: RefCell::new((0..SECTORS).map(|n| device.durable(n)).collect()),
+            acknowledged: RefCell::new((0..SECTORS).map(known).collect()),
             writing: RefCell::new(vec![false; SECTORS]),
             lost: Cell::new(false),
         })
@@ -132,8 +140,26 @@ impl Mapping {
     /// The server's cache is gone.
     pub(crate) fn look_for_loss(&self, mut sectors: Range<usize>) {
         let acknowledged = self.acknowledged.borrow();
-        if sectors.any(|n| self.device.visible(n) < acknowledged[n]) && !self.lost.replace(true) {
+        if !sectors.any(|n| self.device.visible(n) < acknowledged[n]) {
+            return;
+        }
+        if self.is_protected {
+            count("a power cut leaves writes only in their copies");
+        } else if !self.lost.replace(true) {
             count("a power cut loses acknowledged writes");
+        }
+    }
+
+    /// It has been unmapped without force.
+    pub(crate) fn check_nothing_was_dropped(&self) {
+        let device = self.device;
+        let is_excused = device.may_lose.get() || device.may_stop.get() || device.claim_ended.get();
+        for (n, due) in self.acknowledged.borrow().iter().enumerate() {
+            let is_kept = device.durable(n) >= *due;
+            assert!(
+                is_kept || is_excused,
+                "lost writes: an unmap drops write {due} to {n}"
+            );
         }
     }
 
@@ -350,6 +376,7 @@ impl Mapping {
                         "false acknowledgement: {} has not reached {n}",
                         what()
                     );
+                    device.promise(n, if durable { serial } else { 0 });
                 }
                 self.acknowledged.borrow_mut()[sectors.clone()].fill(serial);
                 self.look_for_loss(sectors);
@@ -361,6 +388,7 @@ impl Mapping {
                         "false acknowledgement: after {}, write {due} to {n} is not durable",
                         what()
                     );
+                    device.promise(n, *due);
                 }
             }
             _ => count_silently("a range is discarded or zeroed"),

@@ -55,9 +55,7 @@ impl World {
         for device in &self.devices {
             let model = &device.storage.model;
             device.storage.cut_power();
-            device
-                .may_fail
-                .set(device.may_fail.get() || model.write_cache);
+            device.rights.may_replay.set(model.write_cache);
             if torn || model.attributes.is_empty() || device.claim_ended.get() {
                 device.allow_stop();
             }

@@ -176,7 +176,7 @@ fn is_settled(world: &World, mapping: &Mapping) -> bool {
             return true;
         }
         "lost-writes" => {
-            assert!(device.may_fail.get(), "needless stop: {cause}");
+            assert!(device.may_lose.get(), "needless stop: {cause}");
             mapping.probe();
             mapping.accept_loss();
         }

@@ -75,6 +75,7 @@ impl World {
             rtrs_server.max_chunk_size = pick(&[16 << 10, 32 << 10, 128 << 10]);
             rtrs_server.sess_queue_depth = pick(&[2, 4, 8, 24, 40]);
             rtrs_server.heartbeat_timeout_ms = pick(&[1500, 5000, 35_000]);
+            rnbd_client.copy_pool_kb = pick(&[0, 32, 128, 512, 512]);
             rnbd_server.extensions = settings.rnbd_extension;
         }
         // The marks of a bounced mailbox have the length of the middle size.

@@ -241,8 +241,9 @@ impl<D: Driver> Disk<D> {
 
     /// Makes every later open fail with `ENXIO`, unless the disk is open now: then `EBUSY`.
     ///
-    /// An open or close that is under way counts as use, since it may be waiting for I/O.
-    pub fn refuse_opens_if_unused(&self) -> Result {
+    /// An open or close that is under way counts as use, since it may be waiting for I/O. `also` is
+    /// asked while nobody can open the disk, and its error is returned.
+    pub fn refuse_opens_if_unused(&self, also: impl FnOnce() -> Result) -> Result {
         let raw = self.raw.as_ptr();
         // The count of openers is stable only under `open_mutex`, which has no accessor.
         //
@@ -252,12 +253,13 @@ impl<D: Driver> Disk<D> {
         }
         // SAFETY: By the type invariant.
         let unused = unsafe { sys::disk_openers(raw) } == 0;
-        if unused {
+        let result = unused.then(also).unwrap_or(Err(EBUSY));
+        if result.is_ok() {
             self.node().refuses_opens.store(true, Relaxed);
         }
         // SAFETY: It was locked above.
         unsafe { sys::disk_unlock_opens(raw) };
-        unused.then_some(()).ok_or(EBUSY)
+        result
     }
 }
 

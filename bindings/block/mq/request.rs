@@ -27,6 +27,8 @@ pub(super) struct Private<N> {
     note: N,
     /// Set for a request that ends on another CPU.
     status: sys::blk_status_t,
+    /// Set while the request has `RQF_DONTPREP`, which blk-mq clears when it is reused.
+    mark: u32,
 }
 
 #[inline]
@@ -152,6 +154,16 @@ impl<'r, D: Driver> Deref for Request<'r, D> {
 }
 
 impl<'r, D: Driver> Request<'r, D> {
+    /// Returns what the request was last [continued](Outcome::Continue) with.
+    #[inline]
+    pub fn mark(&self) -> Option<u32> {
+        let raw = self.command.raw.as_ptr();
+        // SAFETY: The request is ours, and the flag says that its mark is set.
+        unsafe {
+            ((*raw).rq_flags & sys::RUST_RQF_DONTPREP != 0).then(|| (*private::<D>(raw)).mark)
+        }
+    }
+
     /// # Safety
     ///
     /// `raw` must be a request of a `Disk<D>` that is being dispatched and has not been started.
@@ -176,13 +188,14 @@ impl<'r, D: Driver> Request<'r, D> {
     }
 
     /// Starts the request and gives it to `send` as a payload, which is empty unless it reads or
-    /// writes. If `send` hands the payload back, so does this with the request.
+    /// writes and is lent `with_data`. If `send` hands the payload back, so does this with the request.
     ///
     /// Completing the payload calls [`Driver::completed`] with `note`.
     #[inline]
     pub fn lend<E>(
         mut self,
         note: D::Note,
+        with_data: bool,
         send: impl FnOnce(Payload) -> Result<(), (E, Payload)>,
     ) -> Result<Verdict<'r>, (E, Self)> {
         let raw = self.command.raw;
@@ -193,7 +206,7 @@ impl<'r, D: Driver> Request<'r, D> {
             unsafe { sys::blk_mq_start_request(raw.as_ptr()) };
         }
         let operation = operation_of(self.flags());
-        let has_data = operation.is_some_and(Operation::has_data);
+        let has_data = with_data && operation.is_some_and(Operation::has_data);
         let loan = Loan::<D> {
             raw,
             len: if has_data { self.bytes() as usize } else { 0 },
@@ -323,6 +336,12 @@ unsafe impl<D: Driver> Lender for Loan<D> {
             Outcome::End(Err(error)) => status_of(error),
             // SAFETY: The request is ours, and this is its last use.
             Outcome::Retry => return unsafe { requeue(request, || true) },
+            // SAFETY: As above. The flag also keeps blk-mq from merging more into the request.
+            Outcome::Continue(mark) => unsafe {
+                (&raw mut (*private).mark).write(mark);
+                (*request).rq_flags |= sys::RUST_RQF_DONTPREP;
+                return requeue(request, || true);
+            },
         };
 
         // SAFETY: The request is still ours.

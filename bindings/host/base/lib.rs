@@ -51,6 +51,24 @@ pub mod net {
     }
 }
 
+pub mod pin {
+    use kernel::prelude::*;
+
+    pub struct ModulePin(&'static ThisModule);
+
+    impl ModulePin {
+        pub fn new(module: &'static ThisModule) -> Option<Self> {
+            module.get().map(|()| Self(module))
+        }
+    }
+
+    impl Drop for ModulePin {
+        fn drop(&mut self) {
+            self.0.put();
+        }
+    }
+}
+
 /// Nothing reclaims memory here, so there is nothing to set aside.
 pub mod reserve {
     use kernel::{prelude::*, sync::Arc};

@@ -17,6 +17,11 @@ impl Loaded {
         let _state = Box::new(M::init(this)?);
         Ok(Self { this, _state })
     }
+
+    /// Whether `rmmod` would be refused now.
+    pub fn is_in_use(&self) -> bool {
+        self.this.is_in_use()
+    }
 }
 
 impl Drop for Loaded {

@@ -26,6 +26,10 @@ impl WorkQueue {
         Ok(Self { name, tasks })
     }
 
+    pub fn for_reclaim(name: &'static CStr) -> Result<Self> {
+        Self::new(name, 0)
+    }
+
     pub fn spawn<T: Send + 'static>(
         &self,
         argument: T,

@@ -22,6 +22,7 @@ pub enum HwQueue {
 pub enum Outcome {
     End(Result),
     Retry,
+    Continue(u32),
 }
 
 pub trait Driver: Send + Sync + Sized + 'static {

@@ -66,6 +66,7 @@ pub struct Storage {
     pub(crate) pulled: Cell<bool>,
     suspended: Cell<bool>,
     requests: Cell<u64>,
+    steps: Cell<u64>,
     /// What a read gets, and what a power cut is sure to leave.
     visible: RefCell<Vec<Version>>,
     durable: RefCell<Vec<Version>>,
@@ -109,6 +110,7 @@ impl Storage {
             pulled: Cell::new(false),
             suspended: Cell::new(false),
             requests: Cell::new(0),
+            steps: Cell::new(0),
             number: ALL.with_borrow(BTreeMap::len),
             visible: RefCell::new(blank.clone()),
             durable: RefCell::new(blank),
@@ -167,6 +169,21 @@ impl Storage {
     /// How many requests have been submitted to it.
     pub fn requests(&self) -> u64 {
         self.requests.get()
+    }
+
+    /// How often a request has begun, taken effect or ended.
+    pub fn steps(&self) -> u64 {
+        self.steps.get()
+    }
+
+    /// Sleeps until the next of those, or for `span`.
+    pub fn await_step(&self, span: u64) {
+        sched::wait(Key::of("a device's step", self), Some(sched::now() + span));
+    }
+
+    fn step(&self) {
+        self.steps.set(self.steps.get() + 1);
+        sched::wake(Key::of("a device's step", self));
     }
 
     /// Opens it exclusively, as a mount does.
@@ -308,6 +325,7 @@ impl Storage {
         while self.suspended.get() {
             sched::wait(Key::of("a suspended device", self), None);
         }
+        self.step();
         let is_bad = (self.bad_sector.get()).is_some_and(|bad| sectors.contains(&bad));
         let mut result = match transfer.preflush {
             _ if sectors.end > self.sectors() || is_bad || self.pulled.get() => Err(EIO),
@@ -330,8 +348,10 @@ impl Storage {
             } else {
                 sectors.for_each(|sector| self.write(sector, &[0; SECTOR], false));
             }
+            self.step();
             sched::sleep(sched::spread(200 * US));
         }
+        self.step();
         let busy = &self.boot.borrow().busy_tags;
         busy.set(busy.get() - 1);
         sched::wake(Key::of("a device's tag", self));

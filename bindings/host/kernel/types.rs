@@ -23,10 +23,23 @@ impl ThisModule {
 
     /// Runs `f` with a reference to the module, unless that is unloading.
     pub fn with_reference<R>(&self, f: impl FnOnce() -> R) -> Option<R> {
-        self.users.update(|users| users.map(|n| n + 1))?;
+        self.get()?;
         let result = f();
-        (self.users.update(|users| users.map(|n| n - 1))).expect("a module with users stays");
+        self.put();
         Some(result)
+    }
+
+    /// Takes a reference to the module, unless that is unloading.
+    pub fn get(&self) -> Option<()> {
+        self.users.update(|users| users.map(|n| n + 1)).map(drop)
+    }
+
+    pub fn put(&self) {
+        (self.users.update(|users| users.map(|n| n - 1))).expect("a module with users stays");
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.users.load(SeqCst) != Some(0)
     }
 
     /// Sleeps until the module has no users, and lets no more come.

@@ -112,7 +112,7 @@ proptest! {
     fn the_extension_round_trips(
         open in open_reply(),
         (boot, instance, identity) in any::<([u8; 16], [u8; 16], Option<u8>)>(),
-        (failed_flushes, keeps_record) in any::<(u32, bool)>(),
+        (failed_flushes, keeps_record, shared) in any::<(u32, bool, bool)>(),
         bar in prop::option::of(prop::sample::select(
             vec![Bar::AnotherWriter, Bar::LocalWriter, Bar::NoRecord],
         )),
@@ -123,7 +123,7 @@ proptest! {
         let identity = identity.map(|byte| Digest([byte | 1; 16]));
         let (boot, instance) = (Digest(boot), Digest(instance));
         let marks = Marks { boot, instance, identity, failed_flushes };
-        let reply = AttachReply { open, marks, keeps_record, bar };
+        let reply = AttachReply { open, marks, keeps_record, shared, bar };
         prop_assert_eq!(AttachReply::decode(&reply.encode()), Ok(reply));
 
         let (mode, name) = (AccessMode::Migration, Name::new(b"vm1").unwrap());

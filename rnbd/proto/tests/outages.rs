@@ -5,7 +5,7 @@
 use proptest::prelude::*;
 use rnbd_proto::{
     digest::Digest,
-    flush::{FlushTracker, WritesLost},
+    flush::{Losses, WritesLost},
     identity::{Cache, Changed, KnownDevice, Marks},
     latency,
     message::OpenReply,
@@ -26,60 +26,7 @@ fn event() -> impl Strategy<Value = Event> {
     ])
 }
 
-#[derive(Clone, Debug)]
-enum Step {
-    Write,
-    BeginFlush,
-    /// Ends the flush at this position among those in flight, with or without success.
-    EndFlush(usize, bool),
-    Crash,
-}
-
-fn step() -> impl Strategy<Value = Step> {
-    prop_oneof![
-        3 => Just(Step::Write),
-        3 => Just(Step::BeginFlush),
-        4 => (0..2usize, prop::bool::weighted(0.8)).prop_map(|(at, ok)| Step::EndFlush(at, ok)),
-        1 => Just(Step::Crash),
-    ]
-}
-
 proptest! {
-    /// The model numbers the writes, and knows how many of them are on the medium.
-    #[test]
-    fn flushes_fail_exactly_after_a_loss(steps in prop::collection::vec(step(), 0..40)) {
-        let mut flushes = FlushTracker::default();
-        let (mut written, mut durable, mut lost) = (0, 0, false);
-        let mut in_flight = Vec::new();
-        for step in steps {
-            match step {
-                Step::Write => {
-                    written += 1;
-                    flushes.cached_write();
-                }
-                Step::BeginFlush => {
-                    let seq = flushes.begin_flush(0);
-                    prop_assert_eq!(seq.is_err(), lost);
-                    in_flight.extend(seq.map(|seq| (seq, written)));
-                }
-                Step::EndFlush(at, ok) if at < in_flight.len() => {
-                    let (seq, covered) = in_flight.remove(at);
-                    if ok {
-                        durable = covered.max(durable);
-                        flushes.flushed(seq);
-                    }
-                }
-                Step::EndFlush(..) => {}
-                Step::Crash => {
-                    prop_assert_eq!(flushes.cache_lost(), durable < written);
-                    lost |= durable < written;
-                    durable = written;
-                    in_flight.clear();
-                }
-            }
-        }
-    }
-
     #[test]
     fn io_never_waits_past_its_timeout(
         events in prop::collection::vec((event(), 0..1500u64), 0..30),
@@ -121,30 +68,16 @@ proptest! {
 
 #[test]
 fn a_loss_outlasts_its_users_until_one_has_been_told() {
-    let mut flushes = FlushTracker::default();
-    flushes.cached_write();
-    assert!(flushes.cache_lost());
-    assert!(!flushes.is_clear());
-    assert_eq!(flushes.admit(5), Err(WritesLost));
-    assert_eq!(flushes.begin_flush(5), Err(WritesLost));
-    let mut next_user = flushes.clone();
+    let mut losses = Losses::default();
+    losses.lose();
+    losses.lose();
+    assert!(!losses.is_clear());
+    assert_eq!(losses.admit(5), Err(WritesLost));
+    let mut next_user = losses.clone();
     assert!(next_user.admit(6).is_ok() && next_user.is_clear());
-    assert_eq!(next_user.losses(), 1);
-    flushes.accept_loss();
-    assert!(flushes.begin_flush(5).is_ok());
-}
-
-#[test]
-fn writes_whose_loss_was_accepted_can_still_be_lost_until_a_flush() {
-    let mut flushes = FlushTracker::default();
-    flushes.cached_write();
-    assert!(flushes.cache_lost());
-    flushes.accept_loss();
-    assert!(flushes.clone().cache_lost());
-    let seq = flushes.begin_flush(0).unwrap();
-    flushes.flushed(seq);
-    flushes.accept_loss();
-    assert!(!flushes.cache_lost());
+    assert_eq!(next_user.count(), 1);
+    assert!(losses.accept() && !losses.accept());
+    assert!(losses.admit(5).is_ok());
 }
 
 /// A boot number or 0 for a C server, a disk's label, and its `diskseq`.

@@ -35,6 +35,7 @@ fn offer(boot: u8, label: Option<u8>) -> Offer {
         },
         marks: (boot != 0).then(|| Marks::new(Digest([boot; 16]), label, 1, 0)),
         keeps_record: boot != 0,
+        shared: false,
         bar: None,
     }
 }
@@ -140,4 +141,14 @@ fn a_server_must_know_the_disk_if_the_last_one_kept_a_record() {
         (status.intent(false), status.protection()),
         (Ok(Intent::Adopt), (false, false))
     );
+}
+
+#[test]
+fn a_disk_that_has_timed_out_remembers_another_writer() {
+    let (mut status, barred) = (cut_off(&offer(0, None)), Cause::Barred(Bar::AnotherWriter));
+    status.refused(Cause::TimedOut, true, 0);
+    status.refused(Cause::NoPath, false, 0);
+    assert_eq!(status.intent(false), Ok(Intent::Adopt));
+    status.refused(barred, true, 0);
+    assert_eq!(status.intent(false), Err(barred));
 }

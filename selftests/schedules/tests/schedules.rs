@@ -23,6 +23,8 @@ fn schedules_pass_and_reach_the_hard_cases() {
         "a disk is stopped at the end",
         "a map takes a device from another writer",
         "a power cut loses acknowledged writes",
+        "a power cut leaves writes only in their copies",
+        "an unmap is refused for its copies",
         "a loss of writes is accepted",
         "a packet arrives after its sender has failed",
         "an adapter runs out of retries",

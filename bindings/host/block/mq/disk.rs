@@ -160,10 +160,14 @@ impl<D: Driver> Disk<D> {
         }
     }
 
-    pub fn refuse_opens_if_unused(&self) -> Result {
+    pub fn refuse_opens_if_unused(&self, also: impl FnOnce() -> Result) -> Result {
         let queue = self.queue();
-        let unused = queue.users.get() == 0;
-        unused.then(|| queue.refuses_opens.set(true)).ok_or(EBUSY)
+        if queue.users.get() != 0 {
+            return Err(EBUSY);
+        }
+        // An open fails meanwhile, where Linux would have it wait.
+        queue.refuses_opens.set(true);
+        also().inspect_err(|_| queue.refuses_opens.set(false))
     }
 }
 

@@ -46,6 +46,7 @@ pub(super) struct Slot {
     io: Io,
     fails_fast: bool,
     pub(super) stage: Cell<Stage>,
+    mark: Cell<Option<u32>>,
     /// Scattered, as those of the page cache are.
     pages: Vec<Box<Page>>,
 }
@@ -69,6 +70,7 @@ impl Slot {
             io,
             fails_fast,
             stage: Cell::new(Stage::Queued),
+            mark: Cell::new(None),
             pages: data.chunks(PAGE_SIZE).map(page).collect(),
         })
     }
@@ -141,14 +143,24 @@ impl<'r, D: Driver> Request<'r, D> {
         Self { command, driver }
     }
 
+    pub fn mark(&self) -> Option<u32> {
+        self.command.0.mark.get()
+    }
+
     pub fn lend<E>(
         self,
         note: D::Note,
+        with_data: bool,
         send: impl FnOnce(Payload) -> Result<(), (E, Payload)>,
     ) -> Result<Verdict<'r>, (E, Self)> {
         let (slot, driver) = (self.command.0.clone(), self.driver.clone());
         slot.stage.set(Stage::Lent);
-        let payload = Payload::new(Loan { slot, driver, note });
+        let payload = Payload::new(Loan {
+            slot,
+            driver,
+            note,
+            with_data,
+        });
         let ours = payload.raw();
         match send(payload) {
             Err((error, payload)) if payload.raw() == ours => {
@@ -179,6 +191,7 @@ struct Loan<D: Driver> {
     slot: Rc<Slot>,
     driver: Arc<D>,
     note: D::Note,
+    with_data: bool,
 }
 
 // SAFETY: Loans pass only between the drivers' tasks, which are all on the one thread of the run.
@@ -191,7 +204,8 @@ unsafe impl<D: Driver> Lender for Loan<D> {
     }
 
     fn len(&self) -> usize {
-        usize::from(self.slot.io.operation.has_data()) * self.slot.io.bytes as usize
+        usize::from(self.with_data && self.slot.io.operation.has_data())
+            * self.slot.io.bytes as usize
     }
 
     fn is_writable(&self) -> bool {
@@ -211,7 +225,9 @@ unsafe impl<D: Driver> Lender for Loan<D> {
 
     unsafe fn complete(raw: NonNull<()>, result: Result) {
         // SAFETY: It is from `into_raw`, and is not used again.
-        let Self { slot, driver, note } = *unsafe { Box::from_raw(raw.cast().as_ptr()) };
+        let Self {
+            slot, driver, note, ..
+        } = *unsafe { Box::from_raw(raw.cast().as_ptr()) };
         assert!(slot.stage.get() == Stage::Lent, "a request ends twice");
         sched::wake(slot.key);
         let outcome = driver.completed(&Command(&slot), note, result);
@@ -219,6 +235,10 @@ unsafe impl<D: Driver> Lender for Loan<D> {
         slot.stage.set(match outcome {
             Outcome::End(result) => Stage::Ended(result),
             Outcome::Retry => Stage::Queued,
+            Outcome::Continue(mark) => {
+                slot.mark.set(Some(mark));
+                Stage::Queued
+            }
         });
         sched::wake(slot.key);
     }

@@ -11,7 +11,7 @@ fn data_reaches_the_medium_and_comes_back() {
         |(extensions, keys)| {
             rtrs_server::params::extensions.set(extensions);
             rtrs_server::params::always_invalidate.set(keys);
-            let device = device_with("disk", |model| model.write_cache = true);
+            let device = cached_device("disk");
             server::load();
             let disk = map("a", DEVICE, "");
             let most = disk.open(false).unwrap().max_sectors();
@@ -70,7 +70,7 @@ fn an_error_of_the_device_reaches_the_program() {
 #[test]
 fn a_failed_flush_stops_a_disk_that_has_cached_writes() {
     case(|| {
-        let device = device_with("disk", |model| model.write_cache = true);
+        let device = cached_device("disk");
         server::load();
         let disk = map("a", DEVICE, "");
         let _holder = disk.open(false).unwrap();

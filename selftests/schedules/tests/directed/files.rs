@@ -7,6 +7,7 @@ use crate::lab::*;
 fn start() -> (&'static Storage, Disk) {
     let device = device("disk");
     server::load();
+    server::put("set_cache", "other through");
     (device, map("a", DEVICE, ""))
 }
 

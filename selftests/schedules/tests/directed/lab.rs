@@ -15,7 +15,7 @@ pub(crate) use block::{
     storage::{Model, Storage, SECTOR},
     Operation,
 };
-pub(crate) use case::{case, cases, load_client, unload_client};
+pub(crate) use case::{case, cases, is_client_in_use, load_client, unload_client};
 pub(crate) use disk::{link, map, put, read, try_map, Disk, ADDRESS, MAP, PATH, SESSIONS};
 pub(crate) use kernel::{
     error::{code::*, Error, Result},
@@ -23,5 +23,5 @@ pub(crate) use kernel::{
 };
 pub(crate) use load::{flood, Load};
 pub(crate) use log::{expect_logged, forget_log, logged};
-pub(crate) use server::{device, device_with, stamp_on, DEVICE};
+pub(crate) use server::{cached_device, device, device_with, stamp_on, DEVICE, STAMPED};
 pub(crate) use time::{background, wait_for, within, Background};

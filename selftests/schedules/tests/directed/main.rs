@@ -9,6 +9,7 @@
 
 mod access;
 mod admission;
+mod copies;
 mod data;
 mod exports;
 mod failover;
@@ -20,6 +21,7 @@ mod multipath;
 mod neighbours;
 mod outage;
 mod overdue;
+mod power_cuts;
 mod races;
 mod record;
 mod shares;

@@ -40,7 +40,15 @@ fn each_request(disk: Disk) -> [Result; 6] {
 fn stop(cause: &str) -> (&'static Storage, Disk, User) {
     let mut device = volume("original");
     server::load();
-    let a = map("a", DEVICE, "");
+    let a = map(
+        "a",
+        DEVICE,
+        if cause == "lost-writes" {
+            "protect_writes=no"
+        } else {
+            ""
+        },
+    );
     let holder = a.open(false).unwrap();
     assert_eq!(each_request(a), [Ok(()); 6]);
     if cause == "lost-writes" {

@@ -25,6 +25,11 @@ pub(crate) fn load_client() {
     CLIENT.with_borrow_mut(|loaded| loaded.extend(modules));
 }
 
+/// Whether `rmmod` would be refused.
+pub(crate) fn is_client_in_use() -> bool {
+    CLIENT.with_borrow(|loaded| loaded.iter().any(Loaded::is_in_use))
+}
+
 pub(crate) fn unload_client() {
     CLIENT.take().into_iter().rev().for_each(drop);
 }

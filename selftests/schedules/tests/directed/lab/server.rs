@@ -44,17 +44,25 @@ pub(crate) fn unload() {
     on(|| MODULES.take().into_iter().rev().for_each(drop));
 }
 
-/// Cuts its power, and so empties the caches of `devices`.
-pub(crate) fn reboot(devices: &[&Storage]) {
+pub(crate) fn cut_power() {
     sched::cut_power(sched::running(MACHINE).unwrap());
     std::mem::forget(MODULES.take());
     block::fs::cut_power(MACHINE);
+}
+
+pub(crate) fn boot() {
+    sched::boot(MACHINE);
+    load();
+}
+
+/// Cuts its power, and so empties the caches of `devices`.
+pub(crate) fn reboot(devices: &[&Storage]) {
+    cut_power();
     for device in devices {
         device.lose_cache(|| false);
         device.cut_power();
     }
-    sched::boot(MACHINE);
-    load();
+    boot();
 }
 
 fn path_of(file: &str) -> String {
@@ -129,6 +137,14 @@ pub(crate) fn expect_claim(session: &str, state: &str) {
 /// Adds `/dev/NAME`, which has no cache and no identity.
 pub(crate) fn device(name: &str) -> &'static Storage {
     device_with(name, |_| ())
+}
+
+/// Adds one that has both.
+pub(crate) fn cached_device(name: &str) -> &'static Storage {
+    device_with(name, |model| {
+        model.write_cache = true;
+        model.attributes.push(("wwid", format!("naa.{name}")));
+    })
 }
 
 pub(crate) fn device_with(name: &str, change: impl FnOnce(&mut Model)) -> &'static Storage {

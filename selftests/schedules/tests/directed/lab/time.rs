@@ -47,6 +47,10 @@ impl<R> Background<R> {
         assert!(self.1.borrow().is_none(), "a job has ended");
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.1.borrow().is_some()
+    }
+
     pub(crate) fn wait(self) -> R {
         sched::join(self.0);
         self.1.take().expect("a job that has ended")
