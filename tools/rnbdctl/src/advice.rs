@@ -9,7 +9,12 @@ use crate::name::Name;
 
 const LET_GO: &str = "unmount it and stop whatever else uses it";
 
-pub fn next_step(node: &str, cause: Option<&str>, is_open: bool) -> Option<String> {
+pub fn next_step(
+    node: &str,
+    cause: Option<&str>,
+    is_open: bool,
+    has_copies: bool,
+) -> Option<String> {
     let unmap = format!("{LET_GO}, and run `rnbdctl unmap {node}`");
     let unless_written = |command: &str| {
         format!(
@@ -23,6 +28,7 @@ pub fn next_step(node: &str, cause: Option<&str>, is_open: bool) -> Option<Strin
         Some("no-path") => format!(
             "bring the server or a link back; `rnbdctl recover {node}` tries each path at once"
         ),
+        Some("replaying") => "wait; the I/O goes on by itself when the replay has ended; if it fails meanwhile, see `dmesg` on the server".into(),
         Some("server-starting") => "run `rnbdctl apply` on the server".into(),
         Some("device-gone") => "bring the same device back under its name on the server".into(),
         Some("device-busy") => format!(
@@ -50,12 +56,55 @@ pub fn next_step(node: &str, cause: Option<&str>, is_open: bool) -> Option<Strin
         Some("another-writer" | "local-writer" | "no-record") => format!(
             "{unmap}; map it again only when neither the server nor another host uses the device"
         ),
+        Some("another-device") if has_copies => format!(
+            "{LET_GO}; this host may have the only copy of some writes, so put the right device \
+             back under its name on the server, and run `rnbdctl remap {node}`"
+        ),
         Some("another-device" | "unknown-device") => format!(
             "{unmap}; make sure on the server that the name leads to the right device, \
              and only then map it again"
         ),
         Some(_) => "see `dmesg` on the server".into(),
     })
+}
+
+/// Why a disk's writes cost more than they need to or are at risk, given its `writes`, and the fix.
+pub fn writes(writes: &str) -> Option<(String, String)> {
+    let (why, fix) = match writes {
+        "unprotected" => {
+            let risk =
+                "are not protected, so a reboot of the server can lose some and stop the disk";
+            return Some((
+                risk.into(),
+                "set protect_writes = true, unless that is meant".into(),
+            ));
+        }
+        "through no-record" => (
+            "its server keeps no record of writers",
+            "run the Rust server there",
+        ),
+        "through no-identity" => ("its device has no identity", "give it one on the server"),
+        "through no-pool" => (
+            "there is no pool for their copies",
+            "see copy_pool_kb and `dmesg`",
+        ),
+        "through no-flushes" => {
+            let cost =
+                "each wait for the medium, because the device has gained a cache since the map";
+            return Some((cost.into(), "map it anew when you can".into()));
+        }
+        _ => return None,
+    };
+    Some((
+        format!(
+            "each wait for the medium, which on a slow device can cost most of their speed, \
+             because {why}"
+        ),
+        format!(
+            "{fix}; or set protect_writes = false, and accept that an outage with unflushed \
+             writes stops the disk"
+        ),
+    ))
 }
 
 /// What to do on the server about a device whose requests are overdue.
@@ -78,6 +127,6 @@ pub fn at_stake(node: &str, cause: Option<&str>) -> String {
     };
     format!(
         "forcing {node}: {own}; a host that has a claim on it but no session loses it, and a program \
-         that still has it open may corrupt it; check its content before it is used"
+         that still has it open may corrupt it; copies of unflushed writes are dropped; check its content before it is used"
     )
 }

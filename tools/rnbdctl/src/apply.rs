@@ -24,6 +24,7 @@ use crate::{
     state::{self, Disk, Host},
     steps::{Outcome, Steps},
     sysfs::Dir,
+    write_through,
 };
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -285,7 +286,11 @@ pub fn run(host: &Host, command: &cli::Apply, format: Format) -> Result<Status> 
         return all.report(format);
     }
 
-    // First, since clients wait for the rules and a map can take minutes.
+    // Before the rules let anybody in.
+    if let Some(names) = &config.write_through {
+        write_through::apply(host, names, &mut all);
+    }
+    // Before the maps, since clients wait for the rules and a map can take minutes.
     access::apply(host, lock, config.rules.as_deref(), command.force, &mut all);
     let server_status = all.status();
     let (mut progress, mut client) = (Progress::new(), Steps::new(command.dry_run));

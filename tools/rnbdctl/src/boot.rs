@@ -3,6 +3,7 @@
 //! What udev and systemd need.
 
 use std::{
+    collections::HashMap,
     env,
     os::{
         linux::net::SocketAddrExt,
@@ -11,15 +12,21 @@ use std::{
             net::{SocketAddr, UnixDatagram},
         },
     },
+    thread::sleep,
+    time::{Duration, Instant},
 };
 
 use crate::{
+    disk,
     error::{bail, Result},
     output,
     state::{Disk, Host},
-    steps::Steps,
-    values::{components, Timeout, PROBE_PREFIX},
+    values::{components, PROBE_PREFIX},
 };
+
+/// How long a disk whose server is back gets to finish, as systemd would give its unmount.
+const CATCH_UP: Duration = Duration::from_secs(90);
+const POLL: Duration = Duration::from_millis(500);
 
 /// Keeps to the characters that udev leaves alone, and gives different names different codes.
 fn encode(bytes: &[u8]) -> String {
@@ -58,25 +65,67 @@ pub fn udev_id(host: &Host, kernel_name: &str) -> Result {
     ))
 }
 
-/// Keeps an unmount from waiting for ever for a server that has gone.
-pub fn limit_waits(host: &Host, seconds: u16) -> Steps {
-    let (limit, mut steps) = (Timeout::Seconds(seconds.into()), Steps::default());
-    for disk in host.disks() {
-        let timeout: Option<Timeout> = disk
-            .no_path_timeout
-            .as_ref()
-            .and_then(|text| text.parse().ok());
-        if timeout > Some(limit) {
-            steps.run(
-                format!("set no_path_timeout of {} to {limit}", disk.label()),
-                || {
-                    disk.dir
-                        .write("rnbd/no_path_timeout", limit.to_string(), &[])
-                },
-            );
+/// What the server still has to get, if anything.
+fn unfinished(disk: &Disk) -> Option<String> {
+    let [.., requests] = disk.dir.numbers::<9>("stat")?;
+    let copied = disk.copied_bytes.unwrap_or(0);
+    (requests != 0 || copied != 0).then(|| {
+        format!(
+            "its requests ({requests}) and unflushed writes ({})",
+            output::size(copied)
+        )
+    })
+}
+
+/// Keeps a shutdown from taking the network away while a disk waits for its server.
+///
+/// The kernel ends each wait, by the disk's `no_path_timeout`.
+pub fn await_disks(host: &Host) -> Result {
+    // For each disk that is waited for: why it last waited, and when.
+    let mut waited = HashMap::<String, (String, Instant)>::new();
+    loop {
+        let mut is_done = true;
+        for disk in host.disks() {
+            // Its unmount may not have begun yet.
+            let is_waiting = disk.io.as_deref() == Some("waiting");
+            let in_use =
+                || (is_waiting && !disk::users(&disk).is_empty()).then(|| "its last writes".into());
+            let Some(what) = unfinished(&disk).or_else(in_use) else {
+                continue;
+            };
+            let (label, why) = (disk.label(), disk.condition());
+            match waited.get(&label) {
+                before if is_waiting => {
+                    if before.is_none_or(|(said, _)| Some(said) != disk.cause.as_ref()) {
+                        let limit = disk.no_path_timeout.as_deref().unwrap_or_default();
+                        output::line(format_args!(
+                            "waiting for the server of {label} to take {what}, \
+                             with no_path_timeout {limit}; the disk is {why}"
+                        ))?;
+                    }
+                    waited.insert(label, (disk.cause.unwrap_or_default(), Instant::now()));
+                    is_done = false;
+                }
+                Some((_, last)) if disk.is_open() => is_done &= last.elapsed() > CATCH_UP,
+                // Its server may have gone, and not have been missed yet.
+                None if disk.is_open() && disk.copied_bytes > Some(0) => {
+                    waited.insert(label, (String::new(), Instant::now()));
+                    is_done = false;
+                }
+                _ => {}
+            }
+        }
+        if is_done {
+            break;
+        }
+        sleep(POLL);
+    }
+    for disk in host.disks().iter().filter(|disk| !disk.is_open()) {
+        if let Some(what) = unfinished(disk) {
+            output::line(format_args!("giving up {what} of {}", disk.label()))?;
         }
     }
-    steps
+    Ok(())
 }
 
 /// Lets the boot go on, if systemd is waiting.

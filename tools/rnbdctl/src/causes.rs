@@ -72,6 +72,8 @@ pub const TIMED_OUT: Causes<'_> = &[
 
 pub const UNMAP: Causes<'_> = &[
     (EBUSY, "the disk is in use"),
+    (EIO, "its device has failed the last flush, so writes may be lost; check its content, and then unmap it again"),
+    (ENOTEMPTY, "this host may have the only copy of some writes; bring the disk back as `rnbdctl list` says, or give them up with --force"),
     (EALREADY, "the disk is being unmapped already"),
 ];
 

@@ -275,8 +275,8 @@ pub struct Apply {
 pub enum Internal {
     /// Print the udev properties of a disk or partition
     UdevId { kernel_name: String },
-    /// Lower every no_path_timeout to at most SECONDS
-    LimitWaits { seconds: u16 },
+    /// Wait while a disk has I/O or copies for a server that is away, and say so
+    AwaitDisks,
 }
 
 fn interval(text: &str) -> Result<Duration> {

@@ -28,6 +28,8 @@ pub struct Config {
     pub sessions: Vec<Session>,
     /// `None` without a `[server]` table. An empty list admits nobody.
     pub rules: Option<Vec<Rule>>,
+    /// The devices to export without their write cache; `None` as above.
+    pub write_through: Option<Vec<Name>>,
 }
 
 pub struct Session {
@@ -73,6 +75,7 @@ struct DiskTable {
     mode: Mode,
     no_path_timeout: Option<Timeout>,
     io_timeout: Option<Seconds>,
+    protect_writes: Option<bool>,
     poll_queues: Option<PollQueues>,
 }
 
@@ -81,6 +84,8 @@ struct DiskTable {
 struct ServerTable {
     #[serde(default)]
     allow: Vec<RuleTable>,
+    #[serde(default)]
+    write_through: Vec<Spanned<DeviceName>>,
 }
 
 #[derive(Deserialize)]
@@ -145,6 +150,7 @@ impl SessionTable {
                 mode: disk.mode,
                 no_path_timeout: disk.no_path_timeout,
                 io_timeout: disk.io_timeout,
+                protect_writes: disk.protect_writes,
                 poll_queues: disk.poll_queues,
             },
         });
@@ -170,6 +176,14 @@ impl SessionTable {
 }
 
 impl ServerTable {
+    fn write_through(&self) -> Checked<Vec<Name>> {
+        let name = |device: &Spanned<DeviceName>| match device.get_ref().0.as_bytes() {
+            b"*" => mistake(device.span(), "write_through takes names, not *"),
+            _ => Ok(device.get_ref().0.clone()),
+        };
+        self.write_through.iter().map(name).collect()
+    }
+
     fn check(self) -> Checked<Vec<Rule>> {
         let (mut rules, mut subjects) = (Vec::new(), HashSet::new());
         for RuleTable {
@@ -212,6 +226,11 @@ fn parse(bytes: &[u8]) -> Checked<Config> {
     let sessions = file.session.into_iter().map(SessionTable::check);
     Ok(Config {
         sessions: sessions.collect::<Checked<_>>()?,
+        write_through: file
+            .server
+            .as_ref()
+            .map(ServerTable::write_through)
+            .transpose()?,
         rules: file.server.map(ServerTable::check).transpose()?,
     })
 }

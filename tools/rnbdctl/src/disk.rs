@@ -24,7 +24,7 @@ use crate::{
 const BUSY_GRACE: Duration = Duration::from_secs(3);
 
 /// What is mounted or stacked on the disk or its partitions.
-fn users(disk: &Disk) -> Vec<String> {
+pub fn users(disk: &Disk) -> Vec<String> {
     let mounts = fs::read("/proc/self/mountinfo").unwrap_or_default();
     let partitions = disk.dir.children().into_iter().map(|(_, dir)| dir);
     let partitions = partitions.filter(|dir| dir.join("partition").exists());

@@ -32,6 +32,7 @@ mod steps;
 mod sysfs;
 mod top;
 mod values;
+mod write_through;
 
 use std::process::ExitCode;
 
@@ -72,9 +73,7 @@ fn run(cli: Cli) -> Result<Status> {
         Command::Completions { shell } => manual::completions(shell)?,
         Command::Man => manual::man()?,
         Command::Internal(Internal::UdevId { kernel_name }) => boot::udev_id(host, &kernel_name)?,
-        Command::Internal(Internal::LimitWaits { seconds }) => {
-            return boot::limit_waits(host, seconds).report(format)
-        }
+        Command::Internal(Internal::AwaitDisks) => boot::await_disks(host)?,
     }
     Ok(Status::Success)
 }

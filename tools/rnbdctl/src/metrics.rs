@@ -62,6 +62,21 @@ const LOSSES: Family = (
     "counter",
     "Times that writes may have been lost.",
 );
+const WRITES: Family = (
+    "rnbd_disk_writes",
+    "gauge",
+    "What keeps the disk's acknowledged writes safe.",
+);
+const COPIED: Family = (
+    "rnbd_disk_copied_bytes",
+    "gauge",
+    "Memory that holds copies of writes which the server has not flushed.",
+);
+const REPLAYS: Family = (
+    "rnbd_disk_replays_total",
+    "counter",
+    "Times that such copies were sent again.",
+);
 const PROTECTION: Family = (
     "rnbd_disk_protection",
     "gauge",
@@ -284,6 +299,11 @@ impl Metrics {
             }
         }
         self.add(LOSSES, labels, disk.losses);
+        let kinds = ["durable", "copied", "through", "unprotected"];
+        let kind = disk.writes.as_ref().and_then(|all| all.split(' ').next());
+        self.one_of(WRITES, labels, &kinds, kind);
+        self.add(COPIED, labels, disk.copied_bytes);
+        self.add(REPLAYS, labels, disk.replays);
         if let Some(Protection { record, identity }) = disk.protection {
             for (kind, has) in [("record", record), ("identity", identity)] {
                 self.add(PROTECTION, &with(labels, "kind", kind), u64::from(has));

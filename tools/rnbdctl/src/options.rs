@@ -2,7 +2,7 @@
 
 //! The options of a disk and of a session, and the files in sysfs that hold them.
 
-use clap::Args;
+use clap::{builder::BoolishValueParser, Args};
 
 use crate::{
     error::{bail, Result},
@@ -13,12 +13,14 @@ use crate::{
     },
 };
 
-/// The option, its file, and the word for it among the client's features.
+// Each is an option, its file, and the word for it among the client's features.
 const IO_TIMEOUT: &str = "io_timeout";
+const PROTECT_WRITES: &str = "protect_writes";
 
 /// What the C client has no equivalent of. `map_device` takes all of them.
-pub const RUST_ONLY: [&str; 5] = [
+pub const RUST_ONLY: [&str; 6] = [
     IO_TIMEOUT,
+    PROTECT_WRITES,
     "no_path_timeout",
     "heartbeat_timeout_ms",
     "retry_delay_ms",
@@ -36,6 +38,9 @@ pub struct DiskOptions {
     /// Stop the disk when a request takes this long; 0, no limit, by default
     #[arg(long, value_name = "SECONDS")]
     pub io_timeout: Option<Seconds>,
+    /// With no, keep no copies and write nothing through: a lost cache then stops the disk
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new())]
+    pub protect_writes: Option<bool>,
     /// Queues for polled I/O, or -1 for one per CPU; the disk needs a session to itself
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub poll_queues: Option<PollQueues>,
@@ -80,8 +85,11 @@ impl Setting {
         {
             bail!("the C client has no {}", self.file);
         }
-        if self.file == IO_TIMEOUT && !host.client_has(IO_TIMEOUT) {
-            bail!("the loaded rnbd_client is too old for io_timeout; load a newer one");
+        if [IO_TIMEOUT, PROTECT_WRITES].contains(&self.file) && !host.client_has(self.file) {
+            bail!(
+                "the loaded rnbd_client is too old for {}; load a newer one",
+                self.file
+            );
         }
         Ok(())
     }
@@ -104,6 +112,10 @@ impl DiskOptions {
         let settings = [
             Setting::of("no_path_timeout", self.no_path_timeout),
             Setting::of(IO_TIMEOUT, io_timeout),
+            Setting::of(
+                PROTECT_WRITES,
+                (self.protect_writes).map(|on| if on { "yes" } else { "no" }),
+            ),
         ];
         settings.into_iter().flatten().collect()
     }

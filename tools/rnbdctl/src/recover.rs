@@ -2,6 +2,8 @@
 
 //! The `recover` and `remap` commands. Both succeed only if the disk can do its I/O afterwards.
 
+use std::{thread::sleep, time::Duration};
+
 use crate::{
     advice, causes, disk,
     error::{bail, Error, Result},
@@ -19,6 +21,18 @@ fn refresh(host: &Host, disk: &Disk) -> Result<Disk> {
     }
 }
 
+/// The same, once it has ended any replay. One that is stuck shows as stalled.
+fn after_replay(host: &Host, disk: &Disk) -> Result<Disk> {
+    loop {
+        match refresh(host, disk)? {
+            now if now.has_cause("replaying") && now.io.as_deref() == Some("waiting") => {
+                sleep(Duration::from_millis(100))
+            }
+            now => return Ok(now),
+        }
+    }
+}
+
 /// Writes `how` to `remap_device`, and judges by what has become of the disk.
 fn reopen(host: &Host, disk: &Disk, how: &str) -> Result {
     let own = match disk.has_cause("timed-out") {
@@ -27,7 +41,7 @@ fn reopen(host: &Host, disk: &Disk, how: &str) -> Result {
     };
     let causes = [own, causes::REMAP, causes::OPEN, causes::CONNECT].concat();
     let result = disk.dir.write("rnbd/remap_device", how, &causes);
-    let (was_well, disk) = (disk.trouble().is_none(), refresh(host, disk)?);
+    let (was_well, disk) = (disk.trouble().is_none(), after_replay(host, disk)?);
     match (result, disk.trouble()) {
         // It has gone on by itself meanwhile.
         (Err(error), None) if error.is(libc::EALREADY) && !was_well => Ok(()),

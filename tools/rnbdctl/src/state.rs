@@ -76,6 +76,10 @@ pub struct Disk {
     pub failed_requests: Option<FailedRequests>,
     pub losses: Option<u64>,
     pub protection: Option<Protection>,
+    /// What keeps acknowledged writes safe, and the reason if they are written through.
+    pub writes: Option<String>,
+    pub copied_bytes: Option<u64>,
+    pub replays: Option<u64>,
     /// `/sys/block/rnbdN`.
     #[serde(skip)]
     pub dir: Dir,
@@ -365,13 +369,21 @@ impl Disk {
                 others,
             }),
             losses: dir.number("rnbd/losses"),
+            writes: dir.text("rnbd/writes"),
+            copied_bytes: dir.number("rnbd/copied_bytes"),
+            replays: dir.number("rnbd/replays"),
             protection: dir.text("rnbd/protection").map(|words| Protection {
                 record: words.split(' ').any(|word| word == "record"),
                 identity: words.split(' ').any(|word| word == "identity"),
             }),
             dir,
         };
-        disk.next_step = advice::next_step(&disk.node, disk.cause.as_deref(), disk.is_open());
+        disk.next_step = advice::next_step(
+            &disk.node,
+            disk.cause.as_deref(),
+            disk.is_open(),
+            disk.copied_bytes > Some(0),
+        );
         Some(disk)
     }
 

@@ -6,7 +6,7 @@ use std::time::UNIX_EPOCH;
 
 use super::{network, Doctor};
 use crate::{
-    config,
+    advice, config,
     map::Mapped,
     state::{Client, Disk, Path, Session},
     values::DEFAULT_PORT,
@@ -77,6 +77,9 @@ impl Doctor<'_> {
             let fix = "unless that has been done since, unmount and check its filesystem; \
                 after a loss, resync its mirror in full";
             self.warn("disk", format_args!("{name} has had {failures}"), fix);
+        }
+        if let Some((what, fix)) = disk.writes.as_deref().and_then(advice::writes) {
+            self.warn("writes", format_args!("writes to {name} {what}"), &fix);
         }
         if disk.protection.is_some_and(|has| !has.identity) {
             let detail = format!("the server cannot recognise {name} after a reboot");

@@ -157,6 +157,33 @@ fn nothing_is_forced_beneath_an_array() {
 }
 
 #[test]
+fn writes_that_cost_more_or_are_at_risk_are_named() {
+    let tree = Tree::healthy();
+    tree.disk(&["copied_bytes=8192", "replays=2"]);
+    tree.has_metrics(&[
+        r#"rnbd_disk_writes{session="one",state="copied"} 1"#,
+        r#"rnbd_disk_copied_bytes{session="one"} 8192"#,
+        r#"rnbd_disk_replays_total{session="one"} 2"#,
+    ]);
+    tree.disk(&["writes=through shared"]);
+    assert_eq!(tree.findings(0), [""; 0]);
+    tree.disk(&["writes=through no-record"]);
+    tree.finds(
+        "warn|writes",
+        "most of their speed, because its server keeps no record",
+    );
+    tree.finds("warn|writes", "protect_writes = false");
+    tree.disk(&["writes=unprotected"]);
+    tree.finds("warn|writes", "can lose some");
+
+    tree.disk(&["writes=copied"]);
+    tree.ail("replaying", "waiting");
+    tree.finds("fail|disk", "goes on by itself");
+    tree.ail("another-device", "stopped");
+    tree.finds("fail|disk", "the only copy of some writes");
+}
+
+#[test]
 fn a_stalled_disk_shows_its_oldest_request() {
     let tree = Tree::healthy();
     tree.has_metrics(&[r#"rnbd_disk_stalled_seconds{session="one"} 0"#]);

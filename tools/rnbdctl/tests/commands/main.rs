@@ -443,14 +443,75 @@ fn systemd_is_told_after_the_first_attempt_even_if_that_fails() {
 }
 
 #[test]
-fn a_shutdown_shortens_only_long_waits() {
+fn a_shutdown_waits_for_a_server_only_while_it_has_something_to_get() {
     let tree = Tree::new();
-    let file = "block/rnbd0/rnbd/no_path_timeout";
-    for (before, after) in [("forever", "forever\n20"), ("600", "600\n20"), ("5", "5")] {
-        tree.put(file, format!("{before}\n"));
-        tree.ok("internal limit-waits 20");
-        assert_eq!(tree.get(file), after);
+    tree.disk(&["state=closed", "io=waiting", "cause=no-path: so"]);
+    assert_eq!(tree.ok("internal await-disks"), "");
+
+    for (file, busy, quiet) in [
+        ("rnbd/copied_bytes", "8192", "0"),
+        ("stat", "1 0 8 1 2 0 16 2 3 3 3", "1 0 8 1 2 0 16 2 0 3 3"),
+    ] {
+        // Copies count before the server is missed.
+        let is_missed = file == "stat";
+        tree.disk(if is_missed {
+            &["io=waiting"]
+        } else {
+            &["state=open", "io=running"]
+        });
+        tree.put(&format!("block/rnbd0/{file}"), busy);
+        let mut command = tree.command("internal await-disks");
+        let mut child = command
+            .stdout(std::process::Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut said =
+            std::io::BufRead::lines(std::io::BufReader::new(child.stdout.take().unwrap()));
+        if !is_missed {
+            std::thread::sleep(std::time::Duration::from_millis(300));
+            tree.disk(&["state=closed", "io=waiting"]);
+        }
+        let line = said.next().unwrap().unwrap();
+        assert!(
+            line.starts_with("waiting for the server of /vg/vm1@one"),
+            "{line}"
+        );
+        assert!(
+            line.contains("forever") && line.contains("no-path"),
+            "{line}"
+        );
+        assert!(child.try_wait().unwrap().is_none());
+        tree.disk(&["io=failing"]);
+        assert!(said.next().unwrap().unwrap().starts_with("giving up"));
+        assert!(child.wait().unwrap().success());
+        tree.put(&format!("block/rnbd0/{file}"), quiet);
     }
+}
+
+#[test]
+fn apply_sets_what_protects_writes() {
+    let tree = Tree::new();
+    tree.set_server("rules", "");
+    tree.set_server("write_through", "old\n/kept");
+    let disk = "[[session]]\nname = 'one'\npaths = ['192.0.2.1@192.0.2.2']\n\
+        disk = [{ device = '/vg/vm1', protect_writes = false }]\n";
+    tree.put(
+        "rnbd.toml",
+        format!("{disk}[server]\nwrite_through = ['kept', 'new']\n"),
+    );
+    tree.ok("apply --force -c rnbd.toml");
+    assert_eq!(tree.get("block/rnbd0/rnbd/protect_writes"), "yes\nno");
+    assert_eq!(tree.server("set_cache"), "new through\nold back");
+
+    tree.put("rnbd.toml", "[server]\nwrite_through = ['*']\n");
+    tree.fails("apply -c rnbd.toml", 2, "line 2: write_through takes names");
+    tree.put("rnbd.toml", "[server]\nwrite_through = ['new']\n");
+    std::fs::remove_file(tree.0.join("class/rnbd-server/ctl/write_through")).unwrap();
+    tree.fails(
+        "apply --force -c rnbd.toml",
+        1,
+        "this release's rnbd_server",
+    );
 }
 
 #[test]
