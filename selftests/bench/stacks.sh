@@ -42,6 +42,14 @@ backing_up() {
 		defer on_server rmmod brd
 		BACKING=/dev/ram0
 		on_server dd if=/dev/urandom of="$BACKING" bs=1M count=64 oflag=direct status=none
+	elif [[ $LAB_BENCH_BACKING == cache ]]; then
+		backing_null bench 64 cache_size=128 irqmode=0 hw_queue_depth=512 "submit_queues=$(on_server nproc)"
+		# shellcheck disable=SC2016 # for the server's shell
+		on_server bash -ec 'mkdir -p /run/rnbd/identity; echo bench >"/run/rnbd/identity/$(</sys/block/bench/diskseq)"'
+		BACKING=/dev/bench
+	elif [[ $LAB_BENCH_BACKING == loop ]]; then
+		BACKING=$(on_server bash -ec 'modprobe loop; mkfs.ext4 -qF /dev/vda; mkdir /run/bench; mount /dev/vda /run/bench
+			fallocate -l 64m /run/bench/file; losetup --find --show /run/bench/file')
 	else
 		backing_null bench 64 memory_backed=0 irqmode=0 hw_queue_depth=512 "submit_queues=$(on_server nproc)"
 		BACKING=/dev/bench
@@ -54,11 +62,18 @@ stack_up() {
 	case $1 in
 	local) DISK=$BACKING ;;
 	nvme) nvme_up "$BACKING" "$ADDRESS" ;;
+	rust-rust-unprotected)
+		use_stack rust-rust "$2"
+		map_disk "$BACKING" protect_writes=no
+		;;
 	*)
 		use_stack "$1" "$2"
 		map_disk "$BACKING"
 		;;
 	esac
+	if [[ $1 == rust-rust && $LAB_BENCH_BACKING == @(cache|loop) ]]; then
+		expect_eq writes "$(<"/sys/block/${DISK##*/}/rnbd/writes")" copied
+	fi
 	# With one CPU the kernel would pick a scheduler, and merging would make
 	# requests out of several I/Os.
 	if [[ $1 != local || ! ${LAB_REMOTE:-} ]]; then
