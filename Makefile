@@ -17,7 +17,7 @@ rnbdctl := $(or $(CARGO_TARGET_DIR),target)/release/rnbdctl
 unless-built = $(if $(wildcard $1),,$2)
 
 .PHONY: modules install uninstall tools install-tools uninstall-tools deb dist clean \
-	rustdoc rust-analyzer demo test test-debug test-install coverage soak bench lint help
+	rustdoc rust-analyzer demo test test-all test-debug test-install coverage soak bench lint help
 .NOTPARALLEL:
 
 modules:
@@ -54,6 +54,9 @@ demo:
 	@selftests/lab/demo
 
 test:
+	@selftests/lab/test --quick
+
+test-all:
 	@selftests/lab/test
 
 test-debug:
@@ -90,9 +93,10 @@ help:
 	@echo
 	@echo 'These set up a lab (packages, Linux 7.3, QEMU) on first use.'
 	@echo 'KERNEL_SRC= names a Linux tarball or tree to use instead of the Debian package.'
-	@echo 'make demo             map a remote disk in a guest and copy files to it'
-	@echo 'make test             run the test suite'
-	@echo 'make test-debug       run it on a kernel with KASAN, lockdep and kmemleak'
+	@echo 'make demo             map a remote disk in a guest, and copy files to it through a power cut'
+	@echo 'make test             run the test suite, but for its slowest cases'
+	@echo 'make test-all         run all of it'
+	@echo 'make test-debug       run that on a kernel with KASAN, lockdep and kmemleak'
 	@echo "make test-install     test the packages and the manual on Debian's own kernel"
 	@echo 'make coverage         say how much of the drivers the host tests execute'
 	@echo 'make soak             run the long randomised tests'

@@ -9,7 +9,7 @@
 # after CASE_TIMEOUT seconds, which abandons the remaining cases. Remember that
 # `set -e` ignores `! command`: write `if command; then fail ...; fi`.
 #
-# LAB_CASES, a regular expression, selects cases by name.
+# LAB_CASES, a regular expression, selects cases by name. LAB_OMIT leaves some out.
 
 CASE_TIMEOUT=${CASE_TIMEOUT:-240}
 CASE_NAMES=()
@@ -17,6 +17,7 @@ CASE_COMMANDS=()
 
 add_case() {
 	[[ $1 =~ ${LAB_CASES:-.} ]] || return 0
+	[[ ! ${LAB_OMIT:-} || ! $1 =~ $LAB_OMIT ]] || return 0
 	CASE_NAMES+=("$1")
 	shift
 	CASE_COMMANDS+=("${*@Q}")
