@@ -24,7 +24,9 @@
 #   map_disk DEVICE [OPTION...]      maps over all PATHS (or the path= options) in
 #                                    session $SESSION (or sessname=); sets DISK to
 #                                    /dev/rnbdN, and unmaps it when the case ends
-#   map_now DEVICE [OPTION...]       the same, but leaves it mapped
+#   map_cached PAIRING DEVICE [OPTION...]
+#                                    the same, with writes left in the device's cache
+#   map_now DEVICE [OPTION...]       like map_disk, but leaves it mapped
 #   find_mapped SESSION DEVICE       sets DISK to a disk that is mapped
 #   unmap_disk DISK [normal|force]
 #   end_waits                        every mapped disk fails I/O that has no path, as C's do
@@ -166,6 +168,10 @@ unmap_if_mapped() {
 map_disk() {
 	map_now "$@" || return
 	defer unmap_if_mapped "$DISK_LINK"
+}
+
+map_cached() {
+	if [[ $1 == c-* ]]; then map_disk "${@:2}"; else map_disk "${@:2}" protect_writes=no; fi
 }
 
 end_waits() {
