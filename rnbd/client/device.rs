@@ -426,7 +426,7 @@ impl Device {
     fn note_refusal(&self, state: &mut State, epoch: Epoch, error: Error) {
         // A disk that is open stays so, without the right to write.
         if error == ECONNABORTED || self.channel.handle().is_some() {
-            state.asks_again = matches!(error, EINPROGRESS | ENOMEM);
+            state.asks_again = matches!(error, EINPROGRESS | ENOMEM | EAGAIN | EBUSY | EREMOTEIO);
             return;
         }
         state.answered_in = epoch;

@@ -119,8 +119,8 @@ impl Session {
         export.flight.reopening.store(false, Relaxed);
         let was_demoted = export.info.demoted.load(Relaxed);
         let (reply, _) = self.enter(export, reason)?;
-        // The extension's reply says so, but a disk that still reads could flush before it has that.
-        if matches!(reason, OpenReason::Stated(_)) && !was_demoted {
+        // The reply tells of that, or vouches for no cache. A disk that still reads could flush first.
+        if !was_demoted {
             export.flight.flush_failed.store(false, Relaxed);
         }
         if was_demoted && reply.bar.is_none() {

@@ -265,9 +265,11 @@ fn run_short_of_memory(world: &'static World) {
     kernel::alloc::fail_one_in(None);
 }
 
-fn fill_root_filesystem(_: &'static World) {
+fn fill_root_filesystem(world: &'static World) {
     count("faults: the record cannot be written");
-    block::fs::refuse_writes(spread(10 * SECOND));
+    let span = spread(10 * SECOND);
+    world.record_full_until.set(sched::now() + span);
+    block::fs::refuse_writes(span);
 }
 
 fn unmap(world: &'static World) {

@@ -287,6 +287,15 @@ impl Mapping {
         failed == 0
     }
 
+    /// Whether a flush succeeds, on a disk that has no other user.
+    pub(crate) fn can_flush(&self) -> bool {
+        let user = self.withdraw().expect("a disk that is mounted");
+        self.await_users();
+        let failed = self.run(&user, Vec::from_iter(self.writer.map(|_| Job::flush())));
+        self.mount.replace(Some(user));
+        failed == 0
+    }
+
     /// Writes, flushes and reads all of a disk that has no other user. All of that must succeed.
     pub(crate) fn verify(&self) {
         let user = self.withdraw().expect("a disk that is mounted");

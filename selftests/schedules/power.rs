@@ -3,7 +3,7 @@
 //! Starting a machine, and cutting its power.
 
 use crate::{
-    device::SECTORS,
+    device::{Device, SECTORS},
     machines::{Machine, SERVER},
     world::World,
 };
@@ -25,7 +25,12 @@ impl World {
     pub(crate) fn reload_server(&'static self) {
         self.server.turn.try_with(|| {
             count("faults: the server is reloaded");
+            let start = sched::now();
             self.server.unload();
+            // The next load cannot tell the last writers' writes from the server's own.
+            if self.record_full_until.get() > start {
+                self.devices.iter().for_each(Device::allow_stop);
+            }
             sched::sleep(sched::spread(10 * SECOND));
         });
         self.start(&self.server);

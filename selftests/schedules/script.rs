@@ -167,6 +167,8 @@ fn is_settled(world: &World, mapping: &Mapping) -> bool {
     match cause.as_str() {
         // Without news from the server, only a request shows that the device was closed.
         "none" if !hears_news && !mapping.probe() => return false,
+        // The error of a flush that the server made itself goes to the client's next.
+        "none" if device.may_lose.get() && !mapping.can_flush() => return false,
         "none" => {
             assert!(
                 !mapping.is_overtaken(),

@@ -42,6 +42,8 @@ pub(crate) struct World {
     pub(crate) cut_out: Cell<Option<Address>>,
     /// An admin may have disconnected a path on a client.
     pub(crate) disconnected: Cell<bool>,
+    /// Until when the server cannot write its record.
+    pub(crate) record_full_until: Cell<u64>,
     /// How many [`World::begin`] are not over.
     pub(crate) under_way: Cell<usize>,
 }
@@ -101,6 +103,7 @@ impl World {
             rules: Turn::default(),
             cut_out: Cell::new(None),
             disconnected: Cell::new(false),
+            record_full_until: Cell::new(0),
             under_way: Cell::new(0),
         }))
     }

@@ -122,3 +122,18 @@ fn a_module_does_not_load_with_a_bad_parameter() {
         expect_logged("reserve_mb may be at most a quarter");
     });
 }
+
+#[test]
+fn a_session_that_has_ended_leaves_nothing_on_the_server() {
+    case(|| {
+        device("disk");
+        server::load();
+        let objects_after = |session: &str| {
+            map(session, DEVICE, "").unmap();
+            server::await_end(session);
+            sleep(SECOND);
+            server::on(|| kernel::sync::live_objects(sched::host()).len())
+        };
+        assert_eq!(objects_after("a1"), objects_after("a2"));
+    });
+}

@@ -135,3 +135,18 @@ fn a_file_that_is_deleted_is_made_anew_with_every_claim() {
         a.goes_on(first);
     });
 }
+
+#[test]
+fn a_right_that_is_given_back_waits_until_it_can_be_recorded() {
+    case(|| {
+        let device = device("disk");
+        server::load();
+        let disk = map("a", DEVICE, "");
+        server::put("allow", "* * ro");
+        disk.await_standing("open running read-only");
+        block::fs::refuse_writes(5 * SECOND);
+        server::put("allow", "* * rw");
+        disk.await_standing("open running none");
+        disk.goes_on(device);
+    });
+}
