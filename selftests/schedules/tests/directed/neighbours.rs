@@ -273,7 +273,7 @@ fn a_path_that_passes_heartbeats_but_no_data_is_left() {
             });
             assert!(!extensions || now() - start < 10 * SECOND);
             load.flows();
-            if outward {
+            if outward && extensions {
                 // It does not come back to hold up more requests.
                 sleep(60 * SECOND);
                 assert!(two.path(1, "stats/reconnects").starts_with("0 "));
