@@ -80,7 +80,7 @@ fn unfinished(disk: &Disk) -> Option<String> {
 /// Keeps a shutdown from taking the network away while a disk waits for its server.
 ///
 /// The kernel ends each wait, by the disk's `no_path_timeout`.
-pub fn await_disks(host: &Host) -> Result {
+pub fn await_disks(host: &Host, endless: bool) -> Result {
     // For each disk that is waited for: why it last waited, and when.
     let mut waited = HashMap::<String, (String, Instant)>::new();
     loop {
@@ -115,7 +115,7 @@ pub fn await_disks(host: &Host) -> Result {
                 _ => {}
             }
         }
-        if is_done {
+        if is_done && !endless {
             break;
         }
         sleep(POLL);

@@ -276,7 +276,11 @@ pub enum Internal {
     /// Print the udev properties of a disk or partition
     UdevId { kernel_name: String },
     /// Wait while a disk has I/O or copies for a server that is away, and say so
-    AwaitDisks,
+    AwaitDisks {
+        /// Go on watching when no disk waits
+        #[arg(long)]
+        endless: bool,
+    },
 }
 
 fn interval(text: &str) -> Result<Duration> {

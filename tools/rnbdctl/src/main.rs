@@ -73,7 +73,7 @@ fn run(cli: Cli) -> Result<Status> {
         Command::Completions { shell } => manual::completions(shell)?,
         Command::Man => manual::man()?,
         Command::Internal(Internal::UdevId { kernel_name }) => boot::udev_id(host, &kernel_name)?,
-        Command::Internal(Internal::AwaitDisks) => boot::await_disks(host)?,
+        Command::Internal(Internal::AwaitDisks { endless }) => boot::await_disks(host, endless)?,
     }
     Ok(Status::Success)
 }

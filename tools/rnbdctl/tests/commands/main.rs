@@ -489,6 +489,27 @@ fn a_shutdown_waits_for_a_server_only_while_it_has_something_to_get() {
 }
 
 #[test]
+fn the_console_hears_of_a_server_that_is_missed_late_in_a_shutdown() {
+    let tree = Tree::new();
+    tree.disk(&["state=open", "io=running"]);
+    let mut command = tree.command("internal await-disks --endless");
+    let mut child = command
+        .stdout(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut said = std::io::BufRead::lines(std::io::BufReader::new(child.stdout.take().unwrap()));
+    // One that is not endless has looked, and ended.
+    assert_eq!(tree.ok("internal await-disks"), "");
+    tree.disk(&["state=closed", "io=waiting", "cause=no-path: so"]);
+    tree.put("block/rnbd0/stat", "1 0 8 1 2 0 16 2 3 3 3");
+    let line = said.next();
+    child.kill().unwrap();
+    child.wait().unwrap();
+    let line = line.unwrap().unwrap();
+    assert!(line.contains("vm1@one to take its requests (3)"), "{line}");
+}
+
+#[test]
 fn apply_sets_what_protects_writes() {
     let tree = Tree::new();
     tree.set_server("rules", "");
