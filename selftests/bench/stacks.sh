@@ -1,10 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2034 # variables are set for the parts
 #
-# What the benchmark's parts share: the network, and each stack brought up to a
-# disk and down again.
+# What the benchmark's parts share: the network, each stack brought up to a disk
+# and down again, and fio's jobs.
 
 IFS=, read -ra STACKS <<<"$LAB_BENCH_STACKS"
+IFS=, read -ra CELLS <<<"$LAB_BENCH_CELLS"
+# Cells on a device with a cache have its kind after their names.
+SUFFIX=''
+[[ $LAB_BENCH_BACKING != @(cache|loop) ]] || SUFFIX=-$LAB_BENCH_BACKING
 
 # record FILE KEY=VALUE...: adds a line of results.
 record() {
@@ -85,4 +89,42 @@ plain_queue() {
 	local queue=/sys/block/${1##*/}/queue
 	[[ ! -e $queue/scheduler ]] || put "$queue/scheduler" none
 	[[ ! -e $queue/nomerges ]] || put "$queue/nomerges" 2
+}
+
+# add_job NAME CELL FIO-OPTION...: appends to JOBS.
+add_job() {
+	local kind size depth rw
+	IFS=- read -r kind size depth <<<"$2"
+	rw=${kind/mixed/rw}
+	[[ $size == *m ]] || { [[ $size == *k ]] && ((${size%k} >= 128)); } || rw=rand$rw
+	JOBS+=("--name=$1" --stonewall "--rw=$rw" "--bs=$size" "--iodepth=$depth" "${@:3}")
+	[[ $kind != mixed ]] || JOBS+=(--rwmixread=70)
+}
+
+# interleave PART: calls `measure STACK Y|N ROUND`, as often as `rounds_of STACK` prints.
+interleave() {
+	local stack value values rounds round runs=() most=0 i
+	open_scope
+	bench_net_up "$1" 1
+	backing_up
+	defer drop_stack
+
+	for stack in "${STACKS[@]}"; do
+		rounds=$(rounds_of "$stack") values=${LAB_BENCH_INVALIDATE//,/ }
+		[[ $stack == *-* ]] || values=-
+		for value in $values; do
+			runs+=("$stack $value $rounds")
+		done
+		((rounds < most)) || most=$rounds
+	done
+
+	for ((round = 0; round < most; round++)); do
+		echo "bench: $1, round $((round + 1)) of $most" >&2
+		for i in "${!runs[@]}"; do
+			# Each round starts one further on, and a stack with fewer rounds has
+			# them spread evenly.
+			read -r stack value rounds <<<"${runs[(i + round) % ${#runs[@]}]}"
+			((round * rounds % most >= rounds)) || (measure "$stack" "$value" "$round")
+		done
+	done
 }
