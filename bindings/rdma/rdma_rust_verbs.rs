@@ -63,7 +63,7 @@ pub use open_buffer::OpenBuffer;
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};
 pub use receive::Received;
 pub use region::{MemoryRegion, Remote};
-pub use send::SendQueue;
+pub use send::{Piece, SendQueue};
 pub use send_ring::Tag;
 
 use kernel::prelude::*;

@@ -90,6 +90,18 @@ impl Chain {
     }
 }
 
+/// A [`Span`] that has been handed to the adapter, for [`SendQueue::write_pieces`].
+///
+/// # Invariants
+///
+/// The range is mapped for as long as the domain whose serial number is `domain` lives.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    domain: u64,
+    address: u64,
+    len: u32,
+}
+
 /// A locked send queue. What is added to it is posted in one chain when the lock is released.
 ///
 /// Nothing here sleeps. A call fails with `ENOSPC` if [`SendQueue::room`] is too small for it.
@@ -152,6 +164,41 @@ impl<'a> SendQueue<'a> {
         self.transmit(write_opcode(immediate), source, target, immediate, tag)
     }
 
+    /// Hands `span`, which must not be empty, to the adapter as it is now.
+    #[inline(always)]
+    pub fn piece(&self, span: Span<'_>) -> Result<Piece> {
+        // Some adapters read a length of zero as 2 GiB.
+        if span.len == 0 {
+            return Err(EINVAL);
+        }
+        let (domain, (address, len)) = (self.domain.serial, self.source(span)?);
+        // INVARIANT: `source` has checked the domain, which keeps every buffer that has a `Span`.
+        Ok(Piece {
+            domain,
+            address,
+            len,
+        })
+    }
+
+    /// Like [`SendQueue::write`], for up to [`SendQueue::max_segments`] `pieces`.
+    pub fn write_pieces(
+        &mut self,
+        pieces: &[Piece],
+        target: Remote,
+        immediate: Option<u32>,
+        tag: Option<Tag>,
+    ) -> Result {
+        self.need_room()?;
+        if pieces.len() > self.chain.max_segments {
+            return Err(EINVAL);
+        }
+        (pieces.iter()).try_for_each(|piece| self.domain.check(piece.domain))?;
+        let mut request = self.start(write_opcode(immediate), pieces.len());
+        self.attach(&mut request, pieces.iter().map(|it| (it.address, it.len)));
+        self.finish_write(request, target, immediate, tag);
+        Ok(())
+    }
+
     /// Opens a closed region under a new key, with one work request.
     pub fn register(&mut self, region: &mut MemoryRegion) -> Result {
         // SAFETY: Its pages are a DMA buffer's, which the domain keeps as long as the region.
@@ -175,8 +222,9 @@ impl<'a> SendQueue<'a> {
         self.ring.position(self.chain.next)
     }
 
+    /// The most pieces that one work request gathers.
     #[inline]
-    pub(crate) fn max_segments(&self) -> usize {
+    pub fn max_segments(&self) -> usize {
         self.chain.max_segments
     }
 

@@ -12,10 +12,15 @@ use crate::{
 };
 use base::prelude::*;
 use core::ops::Range;
-use rdma::{Direction, DmaBuffer, MemoryRegion, ProtectionDomain, Remote, SendQueue, Span, Tag};
+use rdma::{Direction, DmaBuffer, MemoryRegion, Piece, ProtectionDomain, Remote, SendQueue, Span, Tag};
 
 /// The tag of a batch whose completion belongs in [`Mailbox::completed`]. It is above every id.
 pub const MAIL_TAG: Tag = 1 << 16;
+
+/// The most pieces that one work request of a batch gathers.
+pub const MAIL_SEGMENTS: usize = 30;
+/// Less data than this is cheaper to copy than to gather.
+const MIN_GATHERED: usize = 1024;
 
 /// The ring that the peer writes to, during the handshake.
 pub struct Inbox {
@@ -50,6 +55,11 @@ pub struct Mailbox {
     /// Mirrors the peer's ring, so room that the peer has freed is free here too.
     staging: DmaBuffer,
     peer: Remote,
+    /// Once the open batch has data that is not in `staging`: the part of the ring that `pieces`
+    /// will fill. What comes before it has been written, and what follows is in `staging`.
+    gathered: Option<Range<usize>>,
+    /// It never grows.
+    pieces: KVec<Piece>,
 }
 
 impl Mailbox {
@@ -65,6 +75,8 @@ impl Mailbox {
             pacer: Pacer::default(),
             staging: DmaBuffer::new(domain, size, Direction::Outgoing)?,
             peer: crate::target(theirs),
+            gathered: None,
+            pieces: KVec::with_capacity(MAIL_SEGMENTS, GFP_KERNEL)?,
         })
     }
 
@@ -81,6 +93,40 @@ impl Mailbox {
             offset = self.rings.reserve(len);
         }
         offset.map(|at| self.staging.at(at, len)).transpose()
+    }
+
+    /// Puts `data` at offset `at` of the ring, within the latest record.
+    ///
+    /// The adapter may fetch it from where it is, so it should stay until the peer has the record.
+    #[inline]
+    pub fn fill(&mut self, queue: &mut SendQueue<'_>, at: usize, data: Span<'_>) -> Result {
+        // It takes two pieces, and the end of the batch one more.
+        let most = queue.max_segments().min(MAIL_SEGMENTS);
+        let is_full = self.pieces.len() + 3 > most;
+        if data.size() < MIN_GATHERED || most < 3 || (is_full && queue.room() == 0) {
+            return self.staging.at(at, data.size())?.copy_from(data);
+        }
+        let start = self.rings.open_start();
+        let mut gathered = self.gathered.take().unwrap_or(start..start);
+        if is_full {
+            // So the end of a batch needs one entry of the queue, however long that is.
+            queue.write_pieces(&self.pieces, self.target(gathered.start), None, None)?;
+            self.pieces.clear();
+            gathered.start = gathered.end;
+        }
+        self.gather(queue, gathered.end..at)?;
+        self.pieces.push_within_capacity(queue.piece(data)?)?;
+        self.gathered = Some(gathered.start..at + data.size());
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn gather(&mut self, queue: &SendQueue<'_>, staged: Range<usize>) -> Result {
+        if !staged.is_empty() {
+            let piece = queue.piece(self.staging.span(staged)?)?;
+            self.pieces.push_within_capacity(piece)?;
+        }
+        Ok(())
     }
 
     /// Sends the next batch if its time has come, or the peer needs to hear of free room.
@@ -129,13 +175,15 @@ impl Mailbox {
         }
         let (bytes, notice) = self.rings.seal();
         let tag = (!bytes.is_empty() && self.pacer.leaves(others)).then_some(MAIL_TAG);
-        let (target, immediate) = (self.target(bytes.start), Imm::Mail(notice).encode());
-        queue.write(
-            Some(self.staging.span(bytes)?),
-            target,
-            Some(immediate),
-            tag,
-        )?;
+        let immediate = Some(Imm::Mail(notice).encode());
+        if let Some(gathered) = self.gathered.take() {
+            self.gather(queue, gathered.end..bytes.end)?;
+            queue.write_pieces(&self.pieces, self.target(gathered.start), immediate, tag)?;
+            self.pieces.clear();
+        } else {
+            let target = self.target(bytes.start);
+            queue.write(Some(self.staging.span(bytes)?), target, immediate, tag)?;
+        }
         Ok(true)
     }
 

@@ -22,7 +22,7 @@ mod stats;
 pub use dial::{Cause, Dialer, Health};
 pub use ends::Ends;
 pub use fifo::Fifo;
-pub use mailbox::{Inbox, Mailbox, MAIL_TAG};
+pub use mailbox::{Inbox, Mailbox, MAIL_SEGMENTS, MAIL_TAG};
 pub use signals::Signals;
 pub use stats::{expect_one, Traffic};
 

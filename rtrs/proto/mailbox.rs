@@ -169,6 +169,12 @@ impl Rings {
         self.open * UNIT
     }
 
+    /// Where the open batch begins, in bytes.
+    #[inline]
+    pub fn open_start(&self) -> usize {
+        (self.head - self.open) * UNIT
+    }
+
     /// Whether the peer must be told of free room even without a batch to carry the news.
     #[inline]
     pub fn owes_room(&self) -> bool {

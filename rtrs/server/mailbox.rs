@@ -50,8 +50,8 @@ pub(crate) fn read<'a>(
     })
 }
 
-/// Adds a reply and its `data` to the next batch, beside that many `others` in progress, or sends it at once if
-/// it is `alone`. Returns false if there is no room.
+/// Adds a reply and its `data` to the next batch, beside that many `others` in progress, or sends
+/// it at once if it is `alone`. Returns false if there is no room.
 #[inline]
 pub(crate) fn reply(
     queue: &mut SendQueue<'_>,
@@ -74,8 +74,9 @@ pub(crate) fn reply(
     };
     let (pages, at) = span.pages();
     pages.write(at, &record.encode())?;
-    if let Some((source, from)) = data.map(|data| data.pages()) {
-        pages.copy_from(at + HEADER_LEN, source, from, record.data_len.into())?;
+    if let Some(data) = data {
+        // The client cannot use the id again, and so the buffer, before it has this reply.
+        mailbox.fill(queue, at + HEADER_LEN, data)?;
     }
     Ok(true)
 }

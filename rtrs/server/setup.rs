@@ -11,7 +11,7 @@ use rtrs::{
         io::{Descriptor, Fence},
         Violation,
     },
-    Cause, SEND_DEPTH,
+    Cause, MAIL_SEGMENTS, SEND_DEPTH,
 };
 
 pub(crate) struct Connections {
@@ -76,6 +76,9 @@ impl Setup {
         };
         let mut config = Config::new(domain, Polling::Workqueue);
         config.send_depth = SEND_DEPTH;
+        if cid != 0 && link.terms.features.mailbox {
+            config.send_segments = MAIL_SEGMENTS;
+        }
         config.receive_depth = link.depth();
         config.vector = link.id as usize + usize::from(cid);
         let info_len = info::REQUEST_LEN + link.mailboxes() * Descriptor::LEN;
