@@ -275,7 +275,9 @@ impl Conn {
         data: &[u8],
     ) -> Result<(), Cause> {
         let conn = completion.handler();
-        let key = (link.terms.new_keys.then(|| NewKey::decode(data, id))).transpose()?;
+        // Extension: a key that has not changed is left out.
+        let has_key = link.terms.new_keys && !(link.terms.features.mailbox && data.is_empty());
+        let key = has_key.then(|| NewKey::decode(data, id)).transpose()?;
         let key = key.map(|message| message.key);
         let outcome = (link.slot(id)?.lock()).answer(completion, conn.cid, errno, key)?;
         link.stats.completed_for(conn.cid, 1);

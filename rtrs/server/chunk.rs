@@ -2,7 +2,7 @@
 
 //! Requests that the client writes into a chunk, and their replies.
 
-use crate::slot::{Arrival, ByChunk, Incoming, MessageCopy, Reply, Slot, State, Storage, Via};
+use crate::slot::{Arrival, ByChunk, Incoming, MessageCopy, Private, Reply, Slot, State, Storage, Via};
 use base::prelude::*;
 use rdma::{ProtectionDomain, Remote, SendQueue};
 use rtrs::{
@@ -38,10 +38,15 @@ pub(crate) fn read<'a>(
     let (header, layout) = Header::decode(bytes, offset)?;
     let (message_at, data_len) = (layout.message_at as usize, layout.data_len as usize);
 
+    let fits = |private: &Private| data_len <= private.buffer.size();
     let storage = match terms.new_keys {
         false => Storage::OpenChunk,
         // For little data, a copy costs less than invalidating the key and registering a new one.
         true if data_len <= terms.max_small_io_size() => Storage::Private,
+        // A read needs no copy at all.
+        true if header.direction == Direction::Read && slot.private().is_ok_and(fits) => {
+            Storage::Private
+        }
         true => Storage::ClosedChunk,
     };
     let writes = header.direction == Direction::Write && layout.data_len != 0;
@@ -56,6 +61,8 @@ pub(crate) fn read<'a>(
     }
     let target = (header.buffer.as_ref()).map_or(Remote::default(), rtrs::target);
     let used = end as u32;
+    let keeps_key = storage == Storage::Private && terms.features.mailbox;
+    let sends_key = terms.new_keys && !keeps_key;
     Ok(Incoming {
         arrival: Arrival {
             id,
@@ -63,7 +70,7 @@ pub(crate) fn read<'a>(
             direction: header.direction,
             data_len: layout.data_len,
             storage,
-            via: Via::Chunk(ByChunk { target, used }),
+            via: Via::Chunk(ByChunk { target, used, sends_key }),
         },
         message,
         data: None,
@@ -76,13 +83,13 @@ pub(crate) fn read<'a>(
 pub(crate) fn reply(
     queue: &mut SendQueue<'_>,
     Reply { id, errno, len }: Reply,
-    (arrival, ByChunk { target, used }): (&Arrival, ByChunk),
+    (arrival, by): (&Arrival, ByChunk),
     slot: &Slot,
     State { chunk, sent, .. }: &mut State,
 ) -> Result<bool, Cause> {
     let (chunk, cid) = (chunk.as_mut().ok_or(EINVAL)?, arrival.cid.into());
     let is_private = arrival.storage == Storage::Private;
-    let sends_key = arrival.storage != Storage::OpenChunk;
+    let ByChunk { target, used, sends_key } = by;
     let reopens = arrival.storage == Storage::ClosedChunk;
     let target_at = |offset: usize| Remote {
         address: target.address.wrapping_add(offset as u64),
@@ -114,7 +121,7 @@ pub(crate) fn reply(
         0 if sends_key => (),
         0 => queue.write(None, Remote::default(), immediate, None)?,
         _ if is_private => {
-            queue.write(Some(slot.private()?.buffer.at(0, len)?), target, None, None)?
+            queue.write(Some(slot.private()?.buffer.at(0, len)?), target, immediate, None)?
         }
         _ => chunk.write(queue, cid, rest, target, immediate)?,
     }

@@ -62,6 +62,21 @@ pub(crate) fn first_chunks(terms: &Accept) -> usize {
     }
 }
 
+/// How many of a link's private buffers are as large as a chunk, to spare reads its invalidation.
+pub(crate) fn read_buffers(terms: &Accept) -> usize {
+    match terms.new_keys {
+        true => mailbox::FIRST_CHUNKS.min(terms.geometry.queue_depth().into()),
+        false => 0,
+    }
+}
+
+/// The memory of a link's private buffers.
+fn private_bytes(terms: &Accept) -> u64 {
+    let (depth, large) = (terms.geometry.queue_depth(), read_buffers(terms) as u64);
+    let small = u64::from(terms.new_keys || terms.features.mailbox) * (u64::from(depth) - large);
+    large * u64::from(terms.geometry.chunk_size()) + small * mailbox::MAX_DATA as u64
+}
+
 /// What a link holds from its start: itself, its connections, and bytes of memory.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Usage([u64; 3]);
@@ -73,10 +88,8 @@ impl Usage {
         let mut bytes = PATH_BYTES
             + connections * (CONNECTION_BYTES + depth * RECEIVE_BYTES)
             + depth * ID_BYTES
+            + private_bytes(terms)
             + first_chunks(terms) as u64 * u64::from(terms.geometry.chunk_size());
-        if terms.new_keys || terms.features.mailbox {
-            bytes += depth * mailbox::MAX_DATA as u64;
-        }
         if terms.features.mailbox {
             // Each has the server's ring, and a mirror of the client's.
             let mailboxes = connections.saturating_sub(1);
@@ -165,7 +178,7 @@ impl LinkCharges {
     /// What is left to a link that has closed, while so many `requests` are still on a device.
     pub(crate) fn linger(self, terms: &Accept, requests: u64) -> Charge {
         let (Self([.., mut memory]), geometry) = (self, terms.geometry);
-        let slots = u64::from(geometry.queue_depth()) * (ID_BYTES + mailbox::MAX_DATA as u64);
+        let slots = u64::from(geometry.queue_depth()) * ID_BYTES + private_bytes(terms);
         memory.keep(requests.min(1) * slots + requests * u64::from(geometry.chunk_size()));
         memory
     }

@@ -2,7 +2,7 @@
 
 //! A link's slots. Each has the buffers of one request id, and the request that is using them.
 
-use crate::{link::Link, session::Session};
+use crate::{limits, link::Link, session::Session};
 use base::{prelude::*, scatter::Scatter, work::WorkQueue};
 use rdma::{Direction::Outgoing, DmaBuffer, OpenBuffer, ProtectionDomain, Remote, Span};
 use rtrs::proto::{
@@ -31,6 +31,8 @@ pub(crate) struct ByChunk {
     pub(crate) target: Remote,
     /// How much of the chunk the request occupies.
     pub(crate) used: u32,
+    /// Whether the client is told the chunk's key, which has not always changed.
+    pub(crate) sends_key: bool,
 }
 
 /// The way that a request came, and that its reply takes. `mailbox` and `chunk` each have a
@@ -133,7 +135,7 @@ impl State {
     }
 }
 
-/// Small requests are served from here, out of the client's reach.
+/// Small requests are served from here, out of the client's reach. So is any read that fits.
 pub(crate) struct Private {
     pub(crate) buffer: DmaBuffer,
     /// The pages that the buffer lies in.
@@ -184,11 +186,22 @@ pub(crate) struct RequestTable {
 impl RequestTable {
     pub(crate) fn new(link: &Link, session: Arc<Session>, pd: &ProtectionDomain) -> Result<Self> {
         let (terms, depth) = (&link.terms, link.depth());
-        let private = match terms.new_keys || terms.features.mailbox {
-            true => depth,
+        // A client takes the lowest free ids for large requests. These are only a saving, and so
+        // are done without when memory is fragmented.
+        let chunk_size = terms.geometry.chunk_size() as usize;
+        let mut large = KVec::new();
+        for _ in 0..limits::read_buffers(terms) {
+            match DmaBuffer::new(pd, chunk_size, Outgoing) {
+                Ok(buffer) => large.push(buffer, GFP_KERNEL)?,
+                Err(_) => break,
+            }
+        }
+        let small = match terms.new_keys || terms.features.mailbox {
+            true => depth - large.len(),
             false => 0,
         };
-        let mut private = DmaBuffer::many(pd, private, mailbox::MAX_DATA, Outgoing)?.into_iter();
+        let small = DmaBuffer::many(pd, small, mailbox::MAX_DATA, Outgoing)?;
+        let mut private = Iterator::chain(large.into_iter(), small);
         let mut slots = KVVec::with_capacity(depth, GFP_KERNEL)?;
         for note in DmaBuffer::many(pd, depth, Descriptor::LEN, Outgoing)? {
             slots.push(Slot::new(private.next(), note)?, GFP_KERNEL)?;
