@@ -16,8 +16,6 @@ use kernel::{
     time::{delay::fsleep, Delta},
 };
 
-/// Gather entries to ask for if the driver refuses what its attributes allow.
-const MODEST_SEGMENTS: u32 = 4;
 /// How long a sender pauses when it finds no receive posted: 0.64 ms, not the default 655 ms.
 const RNR_TIMER: u8 = 12;
 
@@ -215,7 +213,9 @@ impl<H: Handler> Queues<H> {
         // most gather entries still fit a work request beside what a registration needs.
         let (segments, inline) = create(capacity).or_else(|_| {
             capacity.max_inline_data = 0;
-            capacity.max_send_sge = capacity.max_send_sge.min(MODEST_SEGMENTS);
+            capacity.max_send_sge = capacity
+                .max_send_sge
+                .min(domain.limits().sure_segments() as u32);
             create(capacity)
         })?;
         // SAFETY: The id is live, and only we change its queue pair.

@@ -2,6 +2,9 @@
 
 //! The limits of a device.
 
+/// Gather entries to ask for if the driver refuses what its attributes allow.
+const MODEST_SEGMENTS: usize = 4;
+
 /// What a device can do.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -21,6 +24,11 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// Pieces that one send may gather, even if the driver refuses a queue pair with the most.
+    pub fn sure_segments(&self) -> usize {
+        self.send_segments.clamp(1, MODEST_SEGMENTS)
+    }
+
     /// Work requests in each of a connection's two queues, which share a completion queue.
     pub fn entries_per_queue(&self) -> usize {
         self.queue_entries.min(self.completion_entries / 2)

@@ -21,6 +21,8 @@ const PAGE: usize = 4096;
 const MAX_SEGMENTS: usize = 128;
 /// Enough for the default depth on the first connection, where the depth is not yet known.
 const ADMIN_RECEIVES: usize = 512;
+/// An admin message is in one piece, so this is room for many.
+const ADMIN_SENDS: usize = 32;
 /// How long an orderly close waits for the server to confirm it.
 const FAREWELL: Millis = 1000;
 
@@ -64,14 +66,14 @@ impl Plan<'_> {
         domain: &Arc<ProtectionDomain>,
         id: Id,
         cid: u16,
-        receives: usize,
+        (sends, receives): (usize, usize),
     ) -> Result<Connection<Conn>> {
         let polling = match usize::from(cid) <= self.cpus {
             true => Polling::SoftIrq,
             false => Polling::Direct,
         };
         let mut config = Config::new(domain, polling);
-        config.send_depth = SEND_DEPTH;
+        config.send_depth = sends;
         config.send_segments = if cid == 0 { 2 } else { MAX_SEGMENTS };
         config.receive_depth = receives;
         config.vector = cid.saturating_sub(1).into();
@@ -95,7 +97,7 @@ impl Plan<'_> {
         };
         let opened = dialer.dial(|id| {
             let domain = id.new_domain()?;
-            Ok((self.open(&health, &domain, id, 0, 1)?, domain))
+            Ok((self.open(&health, &domain, id, 0, (1, 1))?, domain))
         });
         Ok(match opened {
             Ok(_) => Answer::Dropped,
@@ -127,7 +129,7 @@ impl Connections {
             let domain = id.new_domain()?;
             let (client, server) = id.ends()?;
             let ends = Ends::new(client, server, &domain);
-            let admin = plan.open(health, &domain, id, 0, ADMIN_RECEIVES)?;
+            let admin = plan.open(health, &domain, id, 0, (ADMIN_SENDS, ADMIN_RECEIVES))?;
             Ok((admin, domain, ends))
         })?;
         let terms = terms?;
@@ -146,9 +148,10 @@ impl Connections {
             permits,
         };
         this.list.push(admin, GFP_KERNEL)?;
+        let limits = this.permits.limits;
+        let depths = (send_depth(limits, &this.domain), limits.queue_depth);
         for cid in 1..count {
-            let depth = this.permits.limits.queue_depth;
-            let open = |id| Ok(plan.open(health, &this.domain, id, cid, depth)?);
+            let open = |id| Ok(plan.open(health, &this.domain, id, cid, depths)?);
             let (connection, _) = dialer.dial(open)?;
             this.list.push(connection, GFP_KERNEL)?;
         }
@@ -168,6 +171,16 @@ impl Connections {
             (self.health.bell).wait(Some(deadline.saturating_sub(now_ms())));
         }
     }
+}
+
+/// Room for two work requests for each id, and for two of the longest writes.
+fn send_depth(limits: Limits, domain: &ProtectionDomain) -> usize {
+    // Data that starts inside a page ends in one more, and the header follows.
+    let pieces = limits.max_io_size / PAGE + 2;
+    let longest = pieces.div_ceil(domain.limits().sure_segments());
+    (2 * limits.queue_depth.max(longest))
+        .next_power_of_two()
+        .min(SEND_DEPTH)
 }
 
 /// Returns the session's permits, provided that this server and adapter can keep their limits.

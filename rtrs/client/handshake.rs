@@ -121,8 +121,9 @@ impl Connections {
         let request = DmaBuffer::new(domain, len, Direction::Outgoing)?;
         request.whole().write(&info::Request::encode(plan.name)?)?;
         let mut inboxes = KVec::with_capacity(mailboxes, GFP_KERNEL)?;
+        let size = mailbox::our_size(mailboxes, self.permits.limits.queue_depth);
         for at in (info::REQUEST_LEN..len).step_by(Descriptor::LEN) {
-            let mut inbox = Inbox::new(domain, mailbox::size_for(mailboxes))?;
+            let mut inbox = Inbox::new(domain, size)?;
             let descriptor = health.post(admin, 1, timeout, |queue| inbox.open(queue))?;
             (request.at(at, Descriptor::LEN)?).write(&descriptor.encode())?;
             inboxes.push(inbox, GFP_KERNEL)?;

@@ -12,7 +12,9 @@ use crate::{
 };
 use base::prelude::*;
 use core::ops::Range;
-use rdma::{Direction, DmaBuffer, MemoryRegion, Piece, ProtectionDomain, Remote, SendQueue, Span, Tag};
+use rdma::{
+    Direction, DmaBuffer, MemoryRegion, Piece, ProtectionDomain, Remote, SendQueue, Span, Tag,
+};
 
 /// The tag of a batch whose completion belongs in [`Mailbox::completed`]. It is above every id.
 pub const MAIL_TAG: Tag = 1 << 16;

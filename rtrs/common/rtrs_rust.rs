@@ -52,7 +52,7 @@ impl Module for Common {
     }
 }
 
-/// The size of every send queue. What does not fit waits its turn.
+/// The size of the largest send queues. What does not fit waits its turn.
 pub const SEND_DEPTH: usize = 256;
 
 /// The tag of a work request that is only there for its completion. It is above every id.

@@ -41,6 +41,11 @@ pub fn size_for(rings: usize) -> usize {
     share.clamp(MIN_SIZE, MAX_SIZE)
 }
 
+/// The size that we give each of them, in a session with that `queue_depth`.
+pub fn our_size(rings: usize, queue_depth: usize) -> usize {
+    (queue_depth.saturating_mul(4096)).clamp(MIN_SIZE, size_for(rings))
+}
+
 /// Checks the size of a peer's ring.
 pub fn check_size(size: usize) -> Result<(), Violation> {
     let good = (MIN_SIZE..=MAX_SIZE).contains(&size) && size % UNIT == 0;

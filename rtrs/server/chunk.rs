@@ -2,7 +2,9 @@
 
 //! Requests that the client writes into a chunk, and their replies.
 
-use crate::slot::{Arrival, ByChunk, Incoming, MessageCopy, Private, Reply, Slot, State, Storage, Via};
+use crate::slot::{
+    Arrival, ByChunk, Incoming, MessageCopy, Private, Reply, Slot, State, Storage, Via,
+};
 use base::prelude::*;
 use rdma::{ProtectionDomain, Remote, SendQueue};
 use rtrs::{
@@ -70,7 +72,11 @@ pub(crate) fn read<'a>(
             direction: header.direction,
             data_len: layout.data_len,
             storage,
-            via: Via::Chunk(ByChunk { target, used, sends_key }),
+            via: Via::Chunk(ByChunk {
+                target,
+                used,
+                sends_key,
+            }),
         },
         message,
         data: None,
@@ -89,7 +95,11 @@ pub(crate) fn reply(
 ) -> Result<bool, Cause> {
     let (chunk, cid) = (chunk.as_mut().ok_or(EINVAL)?, arrival.cid.into());
     let is_private = arrival.storage == Storage::Private;
-    let ByChunk { target, used, sends_key } = by;
+    let ByChunk {
+        target,
+        used,
+        sends_key,
+    } = by;
     let reopens = arrival.storage == Storage::ClosedChunk;
     let target_at = |offset: usize| Remote {
         address: target.address.wrapping_add(offset as u64),
@@ -120,9 +130,12 @@ pub(crate) fn reply(
     match len {
         0 if sends_key => (),
         0 => queue.write(None, Remote::default(), immediate, None)?,
-        _ if is_private => {
-            queue.write(Some(slot.private()?.buffer.at(0, len)?), target, immediate, None)?
-        }
+        _ if is_private => queue.write(
+            Some(slot.private()?.buffer.at(0, len)?),
+            target,
+            immediate,
+            None,
+        )?,
         _ => chunk.write(queue, cid, rest, target, immediate)?,
     }
     if reopens {

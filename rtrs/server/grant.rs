@@ -83,7 +83,7 @@ impl Granter {
             .skip(1)
             .zip(request.mailboxes.iter())
         {
-            let mut inbox = Inbox::new(domain, mailbox::size_for(link.mailboxes()))?;
+            let mut inbox = Inbox::new(domain, mailbox::our_size(link.mailboxes(), link.depth()))?;
             let mailbox = Mailbox::new(domain, &inbox, &theirs)?;
             append((link.health).post(admin, 1, timeout, |queue| inbox.open(queue))?)?;
             queue_pair.with(|_, outbox| outbox.mailbox = Some(mailbox));

@@ -92,8 +92,9 @@ impl Usage {
             + first_chunks(terms) as u64 * u64::from(terms.geometry.chunk_size());
         if terms.features.mailbox {
             // Each has the server's ring, and a mirror of the client's.
-            let mailboxes = connections.saturating_sub(1);
-            bytes += 2 * mailboxes * mailbox::size_for(mailboxes as usize) as u64;
+            let mailboxes = connections.saturating_sub(1) as usize;
+            let rings = mailbox::our_size(mailboxes, depth as usize) + mailbox::size_for(mailboxes);
+            bytes += (mailboxes * rings) as u64;
         }
         Self([1, connections, bytes])
     }
