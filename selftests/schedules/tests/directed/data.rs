@@ -35,6 +35,35 @@ fn data_reaches_the_medium_and_comes_back() {
     );
 }
 
+/// Replies are copied or gathered by their size, and large reads have private buffers or not.
+#[test]
+fn a_burst_of_reads_returns_each_its_own_data_on_any_adapter() {
+    // Gather entries, and entries of a queue.
+    let adapters = [(32, 4096), (4, 4096), (3, 18), (1, 4096)];
+    cases(&adapters, |(segments, entries)| {
+        rdma::params::max_send_segments.set(segments);
+        rdma::params::max_queue_entries.set(entries);
+        rdma::params::bounce.set(true);
+        device("disk");
+        server::load();
+        let disk = map("a", DEVICE, "");
+        let data = Vec::from_iter((0..200 * SECTOR).map(|_| sched::below(256) as u8));
+        for (n, part) in data.chunks(8 * SECTOR).enumerate() {
+            let job = Job::write(8 * n as u64, part.to_vec(), false);
+            disk.run(job).unwrap();
+        }
+        for sizes in [&[8][..], &[1, 2, 8, 16], &[8, 17, 24]] {
+            let read = |n| Job::read(n, sched::pick(sizes));
+            let mut jobs = Vec::from_iter((0..150).map(read));
+            let user = disk.open(false).unwrap();
+            user.run(&mut jobs, false, |_, _, result| result.unwrap());
+            for (n, job) in jobs.iter().enumerate() {
+                assert!(data[n * SECTOR..].starts_with(&job.data), "read {n}");
+            }
+        }
+    });
+}
+
 #[test]
 fn a_discard_or_a_write_of_zeroes_covers_just_its_range() {
     cases(&[true, false], |discards| {
