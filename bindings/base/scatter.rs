@@ -15,6 +15,7 @@ pub const MAX_PIECES: usize = 32;
 pub struct Scatter {
     pieces: KVec<Arc<Pages>>,
     piece_len: usize,
+    size: usize,
 }
 
 impl Scatter {
@@ -28,14 +29,18 @@ impl Scatter {
         if all.len() > MAX_PIECES || all.iter().any(|piece| piece.len() != piece_len) {
             return Err(EINVAL);
         }
-        let pieces = all;
-        Ok(Arc::new(Self { pieces, piece_len }, GFP_KERNEL)?)
+        let this = Self {
+            size: all.len() * piece_len,
+            pieces: all,
+            piece_len,
+        };
+        Ok(Arc::new(this, GFP_KERNEL)?)
     }
 
     /// Its size in bytes.
     #[inline]
     pub fn size(&self) -> usize {
-        self.pieces.len() * self.piece_len
+        self.size
     }
 
     /// Calls `f` for each part of `range`, with its piece, that piece's number, and its place
@@ -46,6 +51,11 @@ impl Scatter {
         range: Range<usize>,
         mut f: impl FnMut(&Pages, usize, Range<usize>) -> Result,
     ) -> Result {
+        if let Some(first) = self.pieces.first() {
+            if range.start < range.end && range.end <= self.piece_len {
+                return f(first, 0, range);
+            }
+        }
         if range.start > range.end || range.end > self.size() {
             return Err(EINVAL);
         }

@@ -63,6 +63,9 @@ impl Outbox {
             let coming = mailer.unanswered;
             (mailer.mailbox).flush(queue, coming.saturating_sub(1), Some(coming))?;
         }
+        if self.list(Class::Light).is_empty() && self.list(Class::Bulk).is_empty() {
+            return Ok(());
+        }
         while let Some((_, len)) = self
             .sending
             .front()
@@ -72,8 +75,8 @@ impl Outbox {
             self.sending_bytes -= len;
         }
         loop {
-            let light = self.list(Class::Light).front().is_some();
-            let bulk = self.list(Class::Bulk).front().is_some() && self.sending_bytes < WINDOW;
+            let light = !self.list(Class::Light).is_empty();
+            let bulk = !self.list(Class::Bulk).is_empty() && self.sending_bytes < WINDOW;
             if !light && !bulk {
                 return Ok(());
             }

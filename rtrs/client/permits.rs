@@ -10,7 +10,7 @@ use crate::{
     request::{Limits, Refusal, Share},
 };
 use base::{payload::Payload, prelude::*, sync::raise, time::coarse_ms};
-use core::num::NonZeroU32;
+use core::num::{NonZeroU32, NonZeroUsize};
 use rtrs::proto::mailbox::FIRST_CHUNKS;
 
 const BITS: usize = usize::BITS as usize;
@@ -68,32 +68,39 @@ impl Permits {
     /// Takes the lowest or the highest free id below `end`, if more than `spare` are free there.
     #[inline(always)]
     fn find(&self, end: usize, lowest: bool, spare: usize) -> Result<usize, Refusal> {
-        let count = end.div_ceil(BITS);
+        let words = self.words.get(..end.div_ceil(BITS));
+        let words = words.ok_or(Refusal::Invalid)?;
+        // The last word may have bits that are not below `end`.
+        let (last, tail) = (words.len().wrapping_sub(1), end.wrapping_neg() % BITS);
+        let free_in = |index: usize, used: usize| match index == last {
+            true => !used & (usize::MAX >> tail),
+            false => !used,
+        };
         loop {
-            let (mut free, mut first) = (0, None);
-            for index in (0..count).map(|n| if lowest { n } else { count - 1 - n }) {
-                let word = self.words.get(index).ok_or(Refusal::Invalid)?;
+            let look = |(index, word): (usize, &'_ Atomic<usize>)| {
                 let used = word.load(Relaxed);
-                let bits = !used & (usize::MAX >> (BITS - BITS.min(end - index * BITS)));
-                if bits != 0 {
-                    let bit = if lowest {
-                        bits.trailing_zeros()
-                    } else {
-                        bits.ilog2()
-                    };
-                    first.get_or_insert((word, used, index * BITS + bit as usize));
-                    free += bits.count_ones() as usize;
-                }
-                if free > spare {
-                    break;
+                Some((index, used, NonZeroUsize::new(free_in(index, used))?))
+            };
+            let mut all = words.iter().enumerate();
+            let found = match lowest {
+                true => all.find_map(look),
+                false => all.by_ref().rev().find_map(look),
+            };
+            let (index, used, free) = found.ok_or(Refusal::Busy)?;
+            if spare != 0 {
+                let mut count = free.get().count_ones() as usize;
+                while count <= spare {
+                    let (index, word) = all.next().ok_or(Refusal::OverShare)?;
+                    count += free_in(index, word.load(Relaxed)).count_ones() as usize;
                 }
             }
-            let (word, used, id) = first.ok_or(Refusal::Busy)?;
-            if free <= spare {
-                return Err(Refusal::OverShare);
-            }
-            if word.cmpxchg(used, used | 1 << (id % BITS), Full).is_ok() {
-                return Ok(id);
+            let bit = match lowest {
+                true => free.trailing_zeros(),
+                false => free.ilog2(),
+            };
+            let word = words.get(index).ok_or(Refusal::Invalid)?;
+            if word.cmpxchg(used, used | 1 << bit, Full).is_ok() {
+                return Ok(index * BITS + bit as usize);
             }
         }
     }

@@ -39,6 +39,7 @@ impl PathSelector {
     }
 
     /// Hands a request to the path that the policy picks.
+    #[inline(always)]
     pub(crate) fn dispatch(
         &self,
         epoch: Epoch,

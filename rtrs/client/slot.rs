@@ -85,7 +85,7 @@ impl Slot {
     }
 
     /// Takes the step for which the request was queued.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn advance(
         &mut self,
         id: u16,

@@ -30,23 +30,32 @@ impl<T: Copy + Default> Fifo<T> {
         if self.len == size {
             return Err(ENOSPC);
         }
-        let back = (self.head + self.len) & (size - 1);
+        let back = self.head.wrapping_add(self.len) & size.wrapping_sub(1);
         *self.items.get_mut(back).ok_or(ENOSPC)? = item;
         self.len += 1;
         Ok(())
     }
 
+    /// Whether it has no item.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     /// The item at the front.
     #[inline]
     pub fn front(&self) -> Option<T> {
-        self.items.get(self.head).copied().filter(|_| self.len != 0)
+        match self.len {
+            0 => None,
+            _ => self.items.get(self.head).copied(),
+        }
     }
 
     /// Removes the item at the front.
     #[inline]
     pub fn pop(&mut self) -> Option<T> {
         let item = self.front()?;
-        self.head = (self.head + 1) & (self.items.len() - 1);
+        self.head = self.head.wrapping_add(1) & self.items.len().wrapping_sub(1);
         self.len -= 1;
         Some(item)
     }

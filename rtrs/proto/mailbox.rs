@@ -146,7 +146,7 @@ impl Rings {
     ///
     /// `None` means that the open batch must be sealed first or, if there is none, that the peer
     /// must free some room.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<usize> {
         let units = len.div_ceil(UNIT);
         let free = self.out_size - self.lent - self.open_gap - self.open;
@@ -314,7 +314,7 @@ impl RequestRecord {
     /// The offset of a write's data within the record.
     #[inline]
     pub fn data_at(&self) -> usize {
-        HEADER_LEN + usize::from(self.message_len).next_multiple_of(8)
+        HEADER_LEN + round_up(self.message_len.into(), 8)
     }
 
     /// The whole record's length.
@@ -324,7 +324,7 @@ impl RequestRecord {
             Direction::Read => 0,
             Direction::Write => self.data_len.into(),
         };
-        (self.data_at() + carried).next_multiple_of(UNIT)
+        round_up(self.data_at() + carried, UNIT)
     }
 
     /// The header's bytes.
@@ -374,7 +374,7 @@ impl ReplyRecord {
     /// The whole record's length.
     #[inline]
     pub fn size(&self) -> usize {
-        (HEADER_LEN + usize::from(self.data_len)).next_multiple_of(UNIT)
+        round_up(HEADER_LEN + usize::from(self.data_len), UNIT)
     }
 
     /// The header's bytes.
@@ -400,6 +400,12 @@ impl ReplyRecord {
         check_record(record.data_len, record.size(), room)?;
         Ok(record)
     }
+}
+
+/// `next_multiple_of` for a power of two, which the compiler does not reduce to a mask.
+#[inline(always)]
+fn round_up(len: usize, unit: usize) -> usize {
+    (len + unit - 1) & !(unit - 1)
 }
 
 #[inline]

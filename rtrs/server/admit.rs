@@ -11,7 +11,7 @@ use crate::{
     fence::ABANDONED,
     link::Link,
     outbox::Job,
-    slot::{Arrival, Incoming, Phase, State, Storage},
+    slot::{Arrival, Incoming, MessageCopy, Phase, State, Storage},
 };
 use base::{prelude::*, thread::without_io};
 use rdma::{Completion, QueuePair};
@@ -78,8 +78,10 @@ fn resume(
     state: SpinLockIrqGuard<'_, State>,
     next: (Phase, &Arrival),
 ) -> Result<(), Cause> {
-    let message = state.message.clone();
-    enter(qp, established, state, next, message.as_bytes())
+    let mut copy = MessageCopy::default();
+    let message = copy.room(state.message.as_bytes().len())?;
+    message.copy_from_slice(state.message.as_bytes());
+    enter(qp, established, state, next, message)
 }
 
 /// Puts a request into `phase`, and sets off what happens there. May sleep.

@@ -52,7 +52,7 @@ pub(crate) fn read<'a>(
 
 /// Adds a reply and its `data` to the next batch, beside that many `others` in progress, or sends
 /// it at once if it is `alone`. Returns false if there is no room.
-#[inline]
+#[inline(always)]
 pub(crate) fn reply(
     queue: &mut SendQueue<'_>,
     Reply { id, errno, .. }: Reply,

@@ -57,7 +57,7 @@ impl Outbox {
         job: Job,
         waits: &Atomic<u64>,
     ) -> Result<(), Cause> {
-        if self.list(job.by_mail).front().is_some() || !self.attempt(queue, cx, job, true)? {
+        if !self.list(job.by_mail).is_empty() || !self.attempt(queue, cx, job, true)? {
             // Whatever brings room back pumps.
             self.list(job.by_mail).push(job)?;
             if queue.room() < chunk::MAX_REPLY_COST {
