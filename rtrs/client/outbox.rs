@@ -48,7 +48,24 @@ impl Outbox {
     }
 
     /// Sends all that can be sent.
+    #[inline(always)]
     pub(crate) fn pump(
+        &mut self,
+        link: &LinkState,
+        health: &Health,
+        queue: &mut SendQueue<'_>,
+    ) -> Result<(), Cause> {
+        let mail = (self.mailer.as_ref()).is_some_and(|mailer| !mailer.mailbox.is_idle());
+        if mail || self.fence.is_some() || !self.list(Class::Mail).is_empty() {
+            self.pump_mail(link, health, queue)?;
+        }
+        if !self.list(Class::Light).is_empty() || !self.list(Class::Bulk).is_empty() {
+            self.pump_chunks(link, health, queue)?;
+        }
+        Ok(())
+    }
+
+    fn pump_mail(
         &mut self,
         link: &LinkState,
         health: &Health,
@@ -63,9 +80,15 @@ impl Outbox {
             let coming = mailer.unanswered;
             (mailer.mailbox).flush(queue, coming.saturating_sub(1), Some(coming))?;
         }
-        if self.list(Class::Light).is_empty() && self.list(Class::Bulk).is_empty() {
-            return Ok(());
-        }
+        Ok(())
+    }
+
+    fn pump_chunks(
+        &mut self,
+        link: &LinkState,
+        health: &Health,
+        queue: &mut SendQueue<'_>,
+    ) -> Result<(), Cause> {
         while let Some((_, len)) = self
             .sending
             .front()

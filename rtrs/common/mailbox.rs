@@ -131,6 +131,12 @@ impl Mailbox {
         Ok(())
     }
 
+    /// Whether [`Mailbox::flush`] is sure to have nothing to send.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.rings.open_len() == 0 && !self.rings.owes_room()
+    }
+
     /// Sends the next batch if its time has come, or the peer needs to hear of free room.
     ///
     /// A client knows how many records are `coming` before it next sends one itself.

@@ -26,8 +26,16 @@ impl Signals {
     }
 
     /// Sends what fits.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, queue: &mut SendQueue<'_>) -> Result {
+        match self.pending {
+            [None, ..] => Ok(()),
+            [Some(_), ..] => self.send(queue),
+        }
+    }
+
+    #[cold]
+    fn send(&mut self, queue: &mut SendQueue<'_>) -> Result {
         while let [Some(signal), second, third, fourth] = self.pending {
             if queue.room() == 0 {
                 break;

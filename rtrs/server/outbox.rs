@@ -68,8 +68,12 @@ impl Outbox {
     }
 
     /// Sends all that can be sent.
+    #[inline(always)]
     pub(crate) fn pump(&mut self, queue: &mut SendQueue<'_>, cx: Context<'_>) -> Result<(), Cause> {
         self.signals.flush(queue)?;
+        if self.waiting.iter().all(Fifo::is_empty) {
+            return self.flush_mail(queue, cx);
+        }
         // A batch takes one entry of the queue, and goes first or it might never get that.
         self.work_off(queue, cx, true)?;
         self.flush_mail(queue, cx)?;
@@ -81,7 +85,7 @@ impl Outbox {
         &mut self.waiting[usize::from(by_mail)]
     }
 
-    #[inline]
+    #[inline(never)]
     fn work_off(
         &mut self,
         queue: &mut SendQueue<'_>,
