@@ -68,7 +68,7 @@ proptest! {
 
     #[test]
     fn only_known_types_decode(value: u32) {
-        prop_assert_eq!(Imm::decode(value).is_ok(), matches!(value >> 28, 0..=2 | 8..=15));
+        prop_assert_eq!(Imm::decode(value).is_ok(), matches!(value >> 28, 0..=2 | 7..=15));
     }
 
     #[test]

@@ -10,7 +10,7 @@ pub fn case<'r, D: Driver<Note = ()>>(
     request: Request<'r, D>,
     send: fn(Payload) -> Result<(), (Error, Payload)>,
 ) -> Verdict<'r> {
-    match request.lend((), send) {
+    match request.lend((), true, send) {
         #[cfg(not(broken))]
         Ok(verdict) => verdict,
         #[cfg(broken)]

@@ -80,7 +80,7 @@ fn max_paths_and_max_connections() {
 fn max_memory_mb_refuses_a_path() {
     case(|| {
         start();
-        params::max_memory_mb.set(8 + sched::cpus());
+        params::max_memory_mb.set(12 + sched::cpus());
         let [_, second] = ["a1", "a2"].map(|name| map_one(name, DEVICE).unwrap());
         refused("max_memory_mb", ENOBUFS, || map_one("a3", DEVICE));
         end_session(second);

@@ -38,7 +38,7 @@ fn a_greedy_client_leaves_room_for_another() {
             "max_sessions" => params::max_sessions.set(16),
             "max_paths" => params::max_paths.set(16),
             "max_connections" => params::max_connections.set(16 * (sched::cpus() + 1)),
-            "max_memory_mb" => params::max_memory_mb.set(80),
+            "max_memory_mb" => params::max_memory_mb.set(112),
             _ => rnbd_server::params::max_devices.set(16),
         }
         let attempt = |host: char, n| try_map(&format!("{host}{n}"), DEVICE, "access_mode=ro");
@@ -61,7 +61,7 @@ fn a_greedy_client_leaves_room_for_another() {
 fn twenty_bursts_are_served_by_a_small_server_and_their_memory_returns() {
     case(|| {
         start();
-        params::max_memory_mb.set(400);
+        params::max_memory_mb.set(460);
         let session = |n| map(&format!("a{n}"), DEVICE, "access_mode=ro no_path_timeout=0");
         let disks = Vec::from_iter((0..20).map(session));
         let idle = mapped_bytes();
@@ -110,6 +110,8 @@ fn chunks_need_no_contiguous_memory() {
             params::always_invalidate.set(invalidates);
             rdma::params::max_queue_entries.set(entries);
             rdma::params::bounce.set(true);
+            // The mailboxes' rings are contiguous, and at this depth larger than a chunk.
+            params::sess_queue_depth.set(64);
             device("disk");
             server::load();
             fail_pages(64 << 10..129 << 10);
