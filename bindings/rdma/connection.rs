@@ -163,7 +163,7 @@ impl<H: Handler> Queues<H> {
         let context = Arc::as_ptr(&this.shared).cast_mut().cast();
 
         let segments = config.send_segments.min(domain.limits().send_segments);
-        let mut capacity = sys::ib_qp_cap {
+        let capacity = sys::ib_qp_cap {
             max_send_wr: send_depth as u32 + 1,
             max_recv_wr: receive_depth as u32 + 2,
             max_send_sge: segments.clamp(1, MAX_SEGMENTS) as u32,
@@ -211,13 +211,12 @@ impl<H: Handler> Queues<H> {
         };
         // No attribute says whether a driver takes inline data from the kernel, or whether the
         // most gather entries still fit a work request beside what a registration needs.
-        let (segments, inline) = create(capacity).or_else(|_| {
-            capacity.max_inline_data = 0;
-            capacity.max_send_sge = capacity
-                .max_send_sge
-                .min(domain.limits().sure_segments() as u32);
-            create(capacity)
-        })?;
+        let mut modest = capacity;
+        modest.max_send_sge = (capacity.max_send_sge).min(domain.limits().sure_segments() as u32);
+        let mut least = modest;
+        least.max_inline_data = 0;
+        let (segments, inline) =
+            (create(capacity).or_else(|_| create(modest))).or_else(|_| create(least))?;
         // SAFETY: The id is live, and only we change its queue pair.
         this.qp = unsafe { (*id).qp };
 

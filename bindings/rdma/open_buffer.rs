@@ -23,6 +23,7 @@ use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 /// # Invariants
 ///
 /// - `pieces` are of one length, have no clones, and are the pages of `memory` and of `region`.
+/// - No span of one leaves this file, or becomes a [`Piece`](crate::Piece).
 /// - Every work request that names one of them or the region is at or before a place in `uses`.
 pub struct OpenBuffer {
     pieces: KVec<DmaBuffer>,

@@ -172,7 +172,8 @@ impl<'a> SendQueue<'a> {
             return Err(EINVAL);
         }
         let (domain, (address, len)) = (self.domain.serial, self.source(span)?);
-        // INVARIANT: `source` has checked the domain, which keeps every buffer that has a `Span`.
+        // INVARIANT: `source` has checked the domain. That keeps every buffer but the pieces of an
+        // `OpenBuffer`, whose spans never get here.
         Ok(Piece {
             domain,
             address,

@@ -187,8 +187,8 @@ fn set_cache(server: &Server, input: &[u8]) -> Result {
     };
     let (key, mut names) = (name.path_digest(), server.exporter.write_through.lock());
     match through {
-        true => drop(names.try_create_and_insert(key, name, GFP_KERNEL)?),
-        false => drop(names.remove(&key)),
+        true => _ = names.try_create_and_insert(key, name, GFP_KERNEL)?,
+        false => _ = names.remove(&key),
     }
     Ok(())
 }

@@ -19,8 +19,9 @@ use rdma::{
 /// The tag of a batch whose completion belongs in [`Mailbox::completed`]. It is above every id.
 pub const MAIL_TAG: Tag = 1 << 16;
 
-/// The most pieces that one work request of a batch gathers.
-pub const MAIL_SEGMENTS: usize = 30;
+/// The most pieces that one work request of a batch gathers. More would double the size of
+/// a send queue's entries.
+pub const MAIL_SEGMENTS: usize = 18;
 /// Less data than this is cheaper to copy than to gather.
 const MIN_GATHERED: usize = 1024;
 

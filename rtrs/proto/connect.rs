@@ -206,7 +206,7 @@ pub struct Accept {
     pub geometry: Geometry,
     /// The part of a chunk that is not for data.
     pub max_header_size: u32,
-    /// Whether each reply brings the chunk's next key (`always_invalidate`).
+    /// Whether a reply may change its chunk's key (`always_invalidate`).
     pub new_keys: bool,
     /// The extensions agreed on.
     pub features: Features,

@@ -120,7 +120,11 @@ pub(crate) fn reply(
         return Ok(false);
     }
     let rest = core::mem::take(sent)..len;
-    chunk.sync_for_device(rest.start..used as usize, queue.domain())?;
+    let untouched = match is_private && arrival.direction == Direction::Read {
+        true => arrival.data_len as usize,
+        false => rest.start,
+    };
+    chunk.sync_for_device(untouched..used as usize, queue.domain())?;
 
     let reply = Imm::Reply {
         id: id.into(),

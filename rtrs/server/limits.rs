@@ -24,6 +24,9 @@ const RECEIVE_BYTES: u64 = 512;
 /// A request id's slot and region, and its state in the session.
 const ID_BYTES: u64 = 3 << 10;
 
+/// The most memory that a link spends on [`read_buffers`].
+const READ_BUFFER_BYTES: usize = 2 << 20;
+
 /// How long the client may take to get to the handshake, and each step of it.
 pub(crate) fn handshake_timeout() -> Millis {
     params::handshake_timeout_ms.get().into()
@@ -64,8 +67,10 @@ pub(crate) fn first_chunks(terms: &Accept) -> usize {
 
 /// How many of a link's private buffers are as large as a chunk, to spare reads its invalidation.
 pub(crate) fn read_buffers(terms: &Accept) -> usize {
+    let (depth, size) = (terms.geometry.queue_depth(), terms.geometry.chunk_size());
+    let fitting = READ_BUFFER_BYTES.checked_div(size as usize).unwrap_or(0);
     match terms.new_keys {
-        true => mailbox::FIRST_CHUNKS.min(terms.geometry.queue_depth().into()),
+        true => mailbox::FIRST_CHUNKS.min(depth.into()).min(fitting),
         false => 0,
     }
 }

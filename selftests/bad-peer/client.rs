@@ -200,7 +200,7 @@ impl Client {
             immediate,
             imm::REPLY | (errno << imm::ERRNO_SHIFT) | id as u32,
         )?;
-        if self.new_keys {
+        if self.new_keys && !(self.wire == Wire::Extended && reply.data.is_empty()) {
             self.chunks[id].key = reply.data.field(4, 4) as u32;
         }
         let len = if errno == 0 { transfer.read_len() } else { 0 };
