@@ -234,8 +234,9 @@ pub fn replies(runner: &mut Runner) {
         Extended,
         LARGE,
         &[
-            ("reply without its key", "lacks its key", |s, r| {
-                s.path.signal(r.cid, imm::REPLY | r.id as u32)
+            ("reply with half a key", "lacks its key", |s, r| {
+                let key = wire::new_key(r.id, 0).resized(6);
+                s.path.send(r.cid, &key, Some(imm::REPLY | r.id as u32))
             }),
             ("reply with another chunk's key", "another chunk", |s, r| {
                 s.path.send(
