@@ -15,7 +15,7 @@ use crate::{
     config::Editor,
     error::{bail, Error, Result, Status},
     output::Format,
-    rules::{self, Lookup},
+    rules::{self, Change, Lookup},
     state::Host,
     steps::{Outcome, Steps},
 };
@@ -218,6 +218,7 @@ pub fn allow(host: &Host, command: &cli::Allow, format: Format) -> Result<Status
         return List::read(host)?.show(format).map(|()| Status::Success);
     };
     let (rule, mut steps) = (rules::rule(client, device, access), Steps::default());
+    rules::check_literal(&rule.subject).map_err(Error::usage)?;
     let result = add_rule(host, &rule, command, &mut steps);
     let action = format!("allow {}", rules::words(&rule).join(" "));
     conclude(steps, action, result, format)
@@ -315,6 +316,7 @@ fn revoke_in_kernel(
 /// off also if the file cannot be edited.
 pub fn revoke(host: &Host, command: &cli::Revoke, format: Format) -> Result<Status> {
     let subject = rules::subject(command.client, &command.device);
+    rules::check_literal(&subject).map_err(Error::usage)?;
     let mut steps = Steps::default();
     let file = revoke_in_file(&command.config, &subject, &mut steps).unwrap_or_else(|error| {
         let why = error.hint("until the file is edited, `apply` or a reboot lets the client in");
@@ -371,5 +373,15 @@ pub fn apply(
 ) {
     if let Err(error) = load(host, lock, wanted, force, steps) {
         steps.cannot(Outcome::Failed, LOAD.into(), error);
+    }
+    for rule in wanted.unwrap_or_default() {
+        if let Err(why) = rules::check_literal(&rule.subject) {
+            // A grant that matches nothing keeps a client out, but such a denial lets it in.
+            let outcome = match rule.right {
+                Right::None => Outcome::Failed,
+                Right::Read | Right::Write => Outcome::Ignored,
+            };
+            steps.cannot(outcome, Change::Put(rule).to_string(), why);
+        }
     }
 }

@@ -39,9 +39,14 @@ impl Address {
             None => (text, None),
         };
         let ip: IpAddr = ip.parse().ok()?;
-        let takes_scope = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local() && !is_gid);
+        let takes_scope = is_link_local(ip, is_gid);
         let scope_fits = scope.as_deref().is_none_or(|s| takes_scope && is_label(s));
         (scope_fits && (ip.is_ipv6() || !is_gid)).then_some(Self { is_gid, ip, scope })
+    }
+
+    /// Whether it means something only with an interface.
+    pub fn needs_scope(&self) -> bool {
+        is_link_local(self.ip, self.is_gid)
     }
 
     /// Whether sysfs, which leaves the scope out, would show it as `shown`.
@@ -75,6 +80,10 @@ impl fmt::Display for Address {
             .iter()
             .try_for_each(|scope| write!(f, "%{scope}"))
     }
+}
+
+fn is_link_local(ip: IpAddr, is_gid: bool) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local() && !is_gid)
 }
 
 fn is_label(text: &str) -> bool {
@@ -137,12 +146,18 @@ pub struct PathSpec {
 }
 
 impl PathSpec {
-    /// The server as it was named, without `ip:` or `gid:`.
+    /// The server as it was named, without `ip:` or `gid:`, and with the path's scope.
     pub fn server(&self) -> String {
-        match &self.destination {
+        let server = match &self.destination {
             End::Address(address) => address.ip.to_string(),
             End::Host(host) => host.clone(),
-        }
+        };
+        let mut ends = [&self.destination].into_iter().chain(&self.source);
+        let scope = ends.find_map(|end| match end {
+            End::Address(address) => address.scope.as_ref(),
+            End::Host(_) => None,
+        });
+        scope.map_or(server.clone(), |scope| format!("{server}%{scope}"))
     }
 
     pub fn resolve(&self) -> Result<Route> {
@@ -214,6 +229,12 @@ impl Route {
         self.choices.iter().any(|(from, to)| {
             to.is(destination) && from.as_ref().is_none_or(|from| from.is(source))
         })
+    }
+
+    /// The name or number of the interface, if an end is link-local and has one.
+    pub fn scope(&self) -> Option<&str> {
+        let mut ends = [&self.destination].into_iter().chain(&self.source);
+        ends.find_map(|end| end.scope.as_deref())
     }
 
     pub fn leads_to(&self, destination: &str) -> bool {

@@ -5,7 +5,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     panic::resume_unwind,
-    thread::{self, sleep},
+    thread::{self, sleep, ScopedJoinHandle},
     time::Duration,
 };
 
@@ -21,7 +21,7 @@ use crate::{
     options::Setting,
     output::{self, Format},
     path,
-    state::{self, Disk, Host},
+    state::{self, Disk, Host, Implementation},
     steps::{Outcome, Steps},
     sysfs::Dir,
     write_through,
@@ -77,34 +77,56 @@ impl Attempt<'_> {
         }
     }
 
+    /// Adds them all at once, since each silent one takes long to fail.
     fn add_paths(&mut self, session: &state::Session) {
-        for route in std::mem::take(&mut self.routes) {
+        let (routes, dry_run) = (std::mem::take(&mut self.routes), self.steps.dry_run);
+        let is_missing =
+            |route: &Route| !self.settled.paths.contains(&route.to_string()) && !session.has(route);
+        let results: Vec<_> = thread::scope(|scope| {
+            let start = |route| scope.spawn(move || (!dry_run).then(|| path::add(session, route)));
+            let threads = routes
+                .iter()
+                .map(|route| is_missing(route).then(|| start(route)));
+            let threads: Vec<_> = threads.collect();
+            threads.into_iter().map(|thread| thread.map(join)).collect()
+        });
+        for (route, result) in routes.into_iter().zip(results) {
             let action = format!("add path {route} to {}", session.name);
-            if self.settled.paths.contains(&route.to_string())
-                || session.has(&route)
-                || self
-                    .steps
-                    .run_or(Outcome::Deferred, action, || path::add(session, &route))
-            {
+            let record = |result: Option<Result>| {
+                (self.steps).run_or(Outcome::Deferred, action, || result.unwrap_or(Ok(())))
+            };
+            if result.is_none_or(record) {
                 self.settled.paths.insert(route.to_string());
                 self.routes.push(route);
             }
         }
     }
 
+    fn request<'r>(&'r self, disk: &'r config::Disk, route: &'r Route) -> Request<'r> {
+        Request {
+            session: &self.wanted.name,
+            device: &disk.device,
+            routes: std::slice::from_ref(route),
+            session_options: &self.wanted.options,
+            disk_options: &disk.options,
+            takes_over: false,
+        }
+    }
+
     /// Maps over the first path that connects, since the kernel wants all that it is given.
     fn map_new(&mut self, disk: &config::Disk) -> Result<Disk> {
         let joins = !self.disks.is_empty();
+        // The C client cannot be interrupted.
+        let is_rust = self.host.implementation("rnbd_client") == Implementation::Rust;
+        if !joins && is_rust && self.routes.len() > 1 {
+            for route in &self.routes {
+                if let Some(mapped) = self.request(disk, route).send_if_quick(self.host)? {
+                    return Ok(mapped);
+                }
+            }
+        }
         while let Some(route) = self.routes.first() {
-            let request = Request {
-                session: &self.wanted.name,
-                device: &disk.device,
-                routes: std::slice::from_ref(route),
-                session_options: &self.wanted.options,
-                disk_options: &disk.options,
-                takes_over: false,
-            };
-            match request.send(self.host) {
+            match self.request(disk, route).send(self.host) {
                 Err(error) if !joins && map::is_unreachable(&error) => {
                     self.dead.push((self.routes.remove(0).to_string(), error));
                 }
@@ -208,6 +230,10 @@ impl Attempt<'_> {
     }
 }
 
+fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+}
+
 /// Works on all sessions at once, so that a dead server holds up no other.
 fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, steps: &mut Steps) {
     if let (Err(error), [_, ..]) = (host.client_ctl(), sessions) {
@@ -229,7 +255,7 @@ fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, s
             threads.push((&wanted.name, scope.spawn(move || attempt.run())));
         }
         for (name, thread) in threads {
-            let (done, settled) = thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+            let (done, settled) = join(thread);
             steps.append(done);
             progress.insert(name.clone(), settled);
         }

@@ -17,10 +17,10 @@ use std::{
 };
 
 use crate::{
-    disk,
     error::{bail, Result},
     output,
     state::{Disk, Host},
+    users,
     values::{components, PROBE_PREFIX},
 };
 
@@ -89,7 +89,7 @@ pub fn await_disks(host: &Host, endless: bool) -> Result {
             // Its unmount may not have begun yet.
             let is_waiting = disk.io.as_deref() == Some("waiting");
             let in_use =
-                || (is_waiting && !disk::users(&disk).is_empty()).then(|| "its last writes".into());
+                || (is_waiting && !users::all(&disk).is_empty()).then(|| "its last writes".into());
             let Some(what) = unfinished(&disk).or_else(in_use) else {
                 continue;
             };

@@ -10,7 +10,7 @@ use crate::sysfs::Causes;
 pub const CONNECT: Causes<'_> = &[
     (EHOSTUNREACH, "the server's address does not answer; check the address and the link"),
     (ENETUNREACH, "there is no route to the server; see `ip route`"),
-    (ETIMEDOUT, "the server does not answer; check its RDMA link, and that UDP port 4791 is open for RoCE"),
+    (ETIMEDOUT, "the server does not answer; check that it has loaded rnbd_server, that its RDMA link is up, and that UDP port 4791 is open for RoCE"),
     (ENODEV, "no RDMA device leads to the server; see `rdma link`"),
     (ENETDOWN, "the link is down; see `rdma link`"),
     (EADDRNOTAVAIL, "the source is not an address of an RDMA device of this host; see `ip address` and `rdma link`"),

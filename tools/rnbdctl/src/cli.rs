@@ -2,7 +2,7 @@
 
 //! The command line. The help texts are also the man page.
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 use clap_complete::Shell;
@@ -168,6 +168,9 @@ pub struct Resize {
     /// Allow the disk to become smaller
     #[arg(long)]
     pub shrink: bool,
+    /// Let the disk grow without asking the server whether its device is that large
+    #[arg(long, requires = "size")]
+    pub force: bool,
     /// The port on which to ask the server
     #[arg(long, default_value_t = DEFAULT_PORT)]
     pub port: u16,
@@ -275,6 +278,8 @@ pub struct Apply {
 pub enum Internal {
     /// Print the udev properties of a disk or partition
     UdevId { kernel_name: String },
+    /// Write a line to map_device, and exit with the errno
+    MapDevice { line: OsString },
     /// Wait while a disk has I/O or copies for a server that is away, and say so
     AwaitDisks {
         /// Go on watching when no disk waits

@@ -207,6 +207,31 @@ impl ServerTable {
     }
 }
 
+/// Shows how to make a list of the table or the value at byte `at`.
+fn list_form(text: &str, at: usize) -> Option<String> {
+    let (before, rest) = text.split_at_checked(at)?;
+    let before = before.rsplit(['\n', '{', ',']).next()?;
+    if let Some((key, _)) = before.split_once('=') {
+        let form = "[\"one\", \"another\"]";
+        let form = if rest.starts_with('{') {
+            "[{ ... }]"
+        } else {
+            form
+        };
+        return Some(format!("this must be a list: {} = {form}", key.trim()));
+    }
+    let line = format!("{before}{}", rest.lines().next()?);
+    let name = line.split(']').next()?.rsplit_once('[')?.1.trim();
+    // In a name with a dot, the mistake may be in the part before it.
+    let name = match name.split_once('.') {
+        Some(("session", _)) if !text.contains("[[session]]") => "session",
+        _ => name,
+    };
+    Some(format!(
+        "there can be several of these, so each begins with [[{name}]]"
+    ))
+}
+
 fn parse(bytes: &[u8]) -> Checked<Config> {
     let text = std::str::from_utf8(bytes).map_err(|error| {
         Mistake(
@@ -214,8 +239,12 @@ fn parse(bytes: &[u8]) -> Checked<Config> {
             "this is not UTF-8; save the file so".into(),
         )
     })?;
-    let file: File = toml::from_str(text)
-        .or_else(|error| mistake(error.span().unwrap_or_default(), error.message()))?;
+    let file: File = toml::from_str(text).or_else(|error| {
+        let (span, message) = (error.span().unwrap_or_default(), error.message());
+        let form = message.ends_with("expected a sequence");
+        let form = form.then(|| list_form(text, span.start)).flatten();
+        mistake(span, form.as_deref().unwrap_or(message))
+    })?;
     let key = |session: &SessionTable| session.name.get_ref().0.clone();
     if let Some(SessionTable { name, .. }) = repeated(&file.session, key) {
         return mistake(

@@ -3,44 +3,22 @@
 //! Commands on a mapped disk.
 
 use std::{
-    fs,
-    os::unix::fs::OpenOptionsExt,
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use crate::{
-    address::PathSpec,
     causes, cli,
     error::{bail, Result, Status},
     map,
-    name::plain,
     output::{self, Format},
     state::{Disk, Host, SECTOR},
     steps::Steps,
+    users,
 };
 
 /// How long to wait for a disk that is open for no visible reason, as while udev reads it.
 const BUSY_GRACE: Duration = Duration::from_secs(3);
-
-/// What is mounted or stacked on the disk or its partitions.
-pub fn users(disk: &Disk) -> Vec<String> {
-    let mounts = fs::read("/proc/self/mountinfo").unwrap_or_default();
-    let partitions = disk.dir.children().into_iter().map(|(_, dir)| dir);
-    let partitions = partitions.filter(|dir| dir.join("partition").exists());
-    let mut users = Vec::new();
-    for dir in partitions.chain([disk.dir.clone()]) {
-        let number = dir.text("dev").unwrap_or_default();
-        for mount in mounts.split(|&byte| byte == b'\n').map(plain) {
-            if let [_, _, device, _, point, ..] = mount.split(' ').collect::<Vec<_>>()[..] {
-                users.extend((device == number).then(|| format!("mounted on {point}")));
-            }
-        }
-        let holders = dir.join("holders").entries().into_iter();
-        users.extend(holders.map(|holder| format!("held by {holder}")));
-    }
-    users
-}
 
 pub fn unmap(disk: &Disk, force: bool) -> Result {
     let (start, how) = (Instant::now(), if force { "force" } else { "normal" });
@@ -50,7 +28,7 @@ pub fn unmap(disk: &Disk, force: bool) -> Result {
             Err(error) if error.is(libc::EBUSY) => error,
             result => return result,
         };
-        let users = users(disk);
+        let users = users::all(disk);
         if !users.is_empty() {
             return Err(error.hint(format_args!("it is {}", users.join(", "))));
         }
@@ -77,39 +55,18 @@ pub fn unmap_all(host: &Host, names: &[String], force: bool, format: Format) -> 
     }
 }
 
-/// Fails if the kernel keeps content of the disk, as a filesystem, an array or swap does.
-pub fn check_unused(disk: &Disk) -> Result {
-    let mut users = users(disk);
-    // This also finds a mount in another namespace.
-    let mut exclusive = fs::File::options();
-    let opened = exclusive
-        .read(true)
-        .custom_flags(libc::O_EXCL)
-        .open(&disk.node);
-    if users.is_empty() && opened.is_err_and(|e| e.raw_os_error() == Some(libc::EBUSY)) {
-        users.push("in exclusive use".into());
-    }
-    if !users.is_empty() {
-        bail!(
-            "it is {}, and what that has cached could corrupt it; unmount or stop that first",
-            users.join(", ")
-        );
-    }
-    Ok(())
-}
-
 /// Only an open tells a device's size, and a session cannot open a device twice.
 fn size_on_server(host: &Host, disk: &Disk, port: u16) -> Result<u64> {
     let session = host.find_session(&disk.session)?;
     let Some(path) = session.paths.iter().find(|path| path.is_up()) else {
         bail!("the session has no path up; try `rnbdctl recover`");
     };
-    let route = path.label().parse::<PathSpec>()?.resolve()?;
+    let route = path.route()?;
     map::probe(host, &route, port, &disk.device).map_err(|error| {
         let advice = match error.errno {
-            Some(libc::ECONNRESET) => "give --port, or the size",
-            Some(libc::ENOENT) => "if that has %SESSNAME%, give the size",
-            _ => "give the size",
+            Some(libc::ECONNRESET) => "give --port, or the size with --force",
+            Some(libc::ENOENT) => "if that has %SESSNAME%, give the size with --force",
+            _ => "give the size with --force",
         };
         error.context("cannot ask the server").hint(advice)
     })
@@ -130,6 +87,15 @@ fn set_size(host: &Host, disk: &Disk, command: &cli::Resize) -> Result<u64> {
     if size < disk.size_bytes && !command.shrink {
         let old = disk.size_bytes;
         bail!("it would shrink from {old} to {size} bytes; add --shrink if that is meant");
+    }
+    if command.size.is_some() && size > disk.size_bytes && !command.force {
+        let most = size_on_server(host, disk, command.port)?;
+        if size > most {
+            bail!(
+                "the server's device has only {most} bytes, and I/O past that fails; \
+                 grow it first, or add --force"
+            );
+        }
     }
     if size != disk.size_bytes {
         disk.dir

@@ -27,19 +27,22 @@ mod output;
 mod path;
 mod recover;
 mod rules;
+mod scope;
 mod state;
 mod steps;
 mod sysfs;
 mod top;
+mod users;
 mod values;
 mod write_through;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use serde_json::json;
 
 use cli::{Cli, Command, Internal};
-use error::{Result, Status};
+use error::{Error, Result, Status};
 use output::Format;
 
 fn run(cli: Cli) -> Result<Status> {
@@ -73,15 +76,38 @@ fn run(cli: Cli) -> Result<Status> {
         Command::Completions { shell } => manual::completions(shell)?,
         Command::Man => manual::man()?,
         Command::Internal(Internal::UdevId { kernel_name }) => boot::udev_id(host, &kernel_name)?,
+        Command::Internal(Internal::MapDevice { line }) => map::write_for_parent(host, &line),
         Command::Internal(Internal::AwaitDisks { endless }) => boot::await_disks(host, endless)?,
     }
     Ok(Status::Success)
 }
 
+/// With `--json`, a mistake in it is reported as any other error.
+fn parse() -> Result<Cli> {
+    Cli::try_parse().map_err(|mistake| {
+        if !mistake.use_stderr() || !wants_json() {
+            mistake.exit();
+        }
+        let text = mistake.to_string();
+        let cause = text.split("\n\n").next().unwrap_or_default();
+        let words: Vec<_> = cause.split_whitespace().skip(1).collect();
+        Error::usage(name::plain(words.join(" ").as_bytes()))
+    })
+}
+
+fn wants_json() -> bool {
+    let mut options = std::env::args_os().take_while(|word| word != "--");
+    options.any(|word| word == "--json")
+}
+
 fn main() -> ExitCode {
-    let status = run(Cli::parse()).unwrap_or_else(|error| {
+    let status = parse().and_then(run).unwrap_or_else(|error| {
         if error.status != Status::BrokenPipe {
             output::complain(&error);
+            if wants_json() {
+                // There is nowhere left to report a failure.
+                let _ = output::json(&json!({ "error": error.to_string() }));
+            }
         }
         error.status
     });

@@ -4,9 +4,13 @@
 
 use std::{
     collections::HashMap,
+    ffi::OsStr,
     fs,
     hash::{BuildHasher, RandomState},
+    io,
+    os::unix::ffi::OsStrExt,
     path::Path,
+    process::{self, Command},
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -22,11 +26,15 @@ use crate::{
     output::{self, Format},
     path,
     state::{Disk, Host, Session},
+    sysfs,
     values::{normal, Mode, SessionName, Timeout, DEFAULT_PORT, PROBE_PREFIX},
 };
 
 /// The server frees a session's name only a moment after its last unmap.
 const NAME_RETRIES_MS: [u64; 3] = [100, 400, 1000];
+
+/// How long a path gets to connect while others wait for their turn.
+const PATIENCE: Duration = Duration::from_millis(1500);
 
 const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -77,8 +85,45 @@ impl Request<'_> {
         let causes = [causes::OPEN, causes::CONNECT].concat();
         host.client_ctl()?
             .write("map_device", self.line(host), &causes)?;
+        self.disk(host)
+    }
+
+    fn disk(&self, host: &Host) -> Result<Disk> {
         host.disk_of(self.session, self.device)
             .ok_or_else(|| Error::new("somebody unmapped the disk at once"))
+    }
+
+    /// Opens a new session, unless its path does not connect at once.
+    ///
+    /// Only a fatal signal ends a write to `map_device`, so a child process makes it.
+    pub fn send_if_quick(&self, host: &Host) -> Result<Option<Disk>> {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg("--sysfs").arg(host.sysfs.path());
+        command.args(["internal", "map-device"]);
+        let mut child = command.arg(OsStr::from_bytes(&self.line(host))).spawn()?;
+        let start = Instant::now();
+        let connected = || {
+            let session = host.session_without_disks(self.session);
+            session.is_some_and(|session| !session.paths.is_empty())
+        };
+        while child.try_wait()?.is_none() && !connected() {
+            if start.elapsed() > PATIENCE {
+                child.kill()?;
+                break;
+            }
+            sleep(Duration::from_millis(5));
+        }
+        match child.wait()?.code() {
+            Some(0) => self.disk(host).map(Some),
+            // The signal may have come just too late.
+            None => Ok(self.disk(host).ok()),
+            Some(NOT_WRITTEN) => Ok(None),
+            Some(errno) => {
+                let error = io::Error::from_raw_os_error(errno);
+                let error = sysfs::refusal(&error, &[causes::OPEN, causes::CONNECT].concat());
+                is_unreachable(&error).then_some(None).ok_or(error)
+            }
+        }
     }
 
     pub fn send(&self, host: &Host) -> Result<Disk> {
@@ -90,6 +135,15 @@ impl Request<'_> {
         }
         self.send_once(host)
     }
+}
+
+/// The exit status of that child if the kernel has not seen the line. It is no errno.
+const NOT_WRITTEN: i32 = 255;
+
+/// What the child of [`Request::send_if_quick`] does.
+pub fn write_for_parent(host: &Host, line: &OsStr) -> ! {
+    let write = || host.client_ctl()?.write("map_device", line.as_bytes(), &[]);
+    process::exit(write().map_or_else(|error| error.errno.unwrap_or(NOT_WRITTEN), |()| 0))
 }
 
 /// Whether a map failed before it reached the server, so that another path may do better.
@@ -174,7 +228,7 @@ fn join(session: &Session, request: &Request<'_>) -> Result {
     if request.disk_options.polls() || session.disks.iter().any(polls) {
         bail!("a disk with poll queues needs a session to itself; give another --session");
     }
-    let leads_to = |route: &Route| session.paths.iter().any(|p| route.leads_to(&p.destination));
+    let leads_to = |route: &Route| session.paths.iter().any(|path| path.leads_where(route));
     if !request.routes.iter().any(leads_to) {
         bail!("the session exists, with no path to this server; give another --session");
     }

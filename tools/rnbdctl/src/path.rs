@@ -32,8 +32,10 @@ fn choose<'a>(paths: &'a [Path], wanted: &OnePath) -> Result<&'a Path> {
         force,
     } = wanted;
     let route = spec.resolve()?;
-    let is_named =
-        |path: &&Path| path.is(&route) || (route.source.is_none() && route.leads_to(&path.source));
+    let starts_there = |path: &Path| {
+        route.source.is_none() && route.leads_to(&path.source) && path.is_in_scope_of(&route)
+    };
+    let is_named = |path: &&Path| path.is(&route) || starts_there(path);
     let named: Vec<_> = paths.iter().filter(is_named).collect();
     let path = match named.as_slice() {
         [] => bail!("session {session} has no path {spec}; `rnbdctl list` shows them"),

@@ -5,12 +5,13 @@
 use std::{thread::sleep, time::Duration};
 
 use crate::{
-    advice, causes, disk,
+    advice, causes,
     error::{bail, Error, Result},
     name::Name,
     output, path,
     state::{Disk, Host, Session},
     steps::{Outcome, Steps},
+    users,
 };
 
 /// The disk as it is now.
@@ -57,7 +58,7 @@ fn force(host: &Host, disk: &Disk) -> Result {
     if disk.io.is_none() {
         bail!("this client has no --force; unmap the disk, and map it again");
     }
-    disk::check_unused(disk)?;
+    users::check_unused(disk)?;
     if disk.trouble().is_some() {
         output::complain(advice::at_stake(&disk.node, disk.cause.as_deref()));
     }
@@ -69,7 +70,7 @@ pub fn remap(host: &Host, disk: &Disk, by_force: bool) -> Result {
         true => force(host, disk),
         // Its users have seen errors, and cannot know which of their writes have landed.
         false if disk.has_cause("timed-out") => {
-            disk::check_unused(disk).and_then(|()| reopen(host, disk, "1"))
+            users::check_unused(disk).and_then(|()| reopen(host, disk, "1"))
         }
         false => reopen(host, disk, "1"),
     };
@@ -111,7 +112,7 @@ fn recover_disk(host: &Host, disk: &Disk, accept_lost_writes: bool, steps: &mut 
     let mut result = reopen();
     // Only the reopen has shown whether writes were lost.
     if accept_lost_writes && refresh(host, disk)?.lost_writes == Some(true) {
-        disk::check_unused(disk)?;
+        users::check_unused(disk)?;
         disk.dir.write("rnbd/lost_writes", "0", &[])?;
         steps.record(format!("accept the lost writes of {}", disk.node));
         result = reopen();

@@ -44,6 +44,14 @@ pub fn rule(clients: Clients, device: &DeviceName, access: Access) -> Rule {
     }
 }
 
+/// Fails if the subject's device looks like a pattern, which no rule takes it for.
+pub fn check_literal(subject: &Subject) -> Result {
+    if (subject.device.as_ref()).is_some_and(|name| name.as_bytes().contains(&b'*')) {
+        bail!("a rule takes no pattern; write one for each device, or * alone for all");
+    }
+    Ok(())
+}
+
 pub fn everybody() -> Rule {
     rule(Clients::ALL, &DeviceName(Name::new("*")), Access::Rw)
 }

@@ -7,11 +7,12 @@ use std::{collections::BTreeMap, fs, path};
 use serde::Serialize;
 
 use crate::{
-    address::Route,
+    address::{PathSpec, Route},
     advice,
     claim::Claim,
     error::{bail, Result},
     name::Name,
+    scope::Scope,
     sysfs::Dir,
 };
 
@@ -119,6 +120,8 @@ pub struct Path {
     pub failovers: Option<u64>,
     pub reconnects: Option<u64>,
     pub failed_reconnects: Option<u64>,
+    /// The interface that its addresses are on, if they are link-local.
+    pub interface: Option<Scope>,
     #[serde(skip)]
     pub dir: Dir,
 }
@@ -243,7 +246,7 @@ impl Host {
         let sessions = self.sysfs.join("class/rtrs-client").children().into_iter();
         let sessions = sessions.map(|(name, dir)| {
             let own = disks.remove(&name).unwrap_or_default();
-            Session::read(name, dir, own)
+            Session::read(self, name, dir, own)
         });
         sessions.collect()
     }
@@ -257,7 +260,7 @@ impl Host {
     pub fn session_without_disks(&self, name: &Name) -> Option<Session> {
         let sessions = self.sysfs.join("class/rtrs-client");
         let dir = sessions.child(name.as_bytes())?;
-        Some(Session::read(name.clone(), dir, Vec::new()))
+        Some(Session::read(self, name.clone(), dir, Vec::new()))
     }
 
     pub fn find_session(&self, name: &Name) -> Result<Session> {
@@ -286,7 +289,7 @@ impl Host {
             sessions.entry(name).or_default();
         }
         let sessions = sessions.into_iter().map(|(name, exports)| ServerSession {
-            paths: paths(&dirs.join(name.as_path())),
+            paths: paths(self, &dirs.join(name.as_path())),
             name,
             exports,
         });
@@ -314,11 +317,11 @@ impl Server {
 }
 
 impl Session {
-    fn read(name: Name, dir: Dir, disks: Vec<Disk>) -> Self {
+    fn read(host: &Host, name: Name, dir: Dir, disks: Vec<Disk>) -> Self {
         Self {
             policy: setting(&dir, "mpath_policy").unwrap_or_default(),
             disks,
-            paths: paths(&dir),
+            paths: paths(host, &dir),
             name,
             dir,
         }
@@ -449,7 +452,7 @@ impl Export {
 }
 
 impl Path {
-    fn read(dir: Dir) -> Option<Self> {
+    fn read(host: &Host, dir: Dir) -> Option<Self> {
         let [reads, read_bytes, writes, write_bytes] = dir.numbers("stats/rdma")?;
         let client_only = dir.numbers::<6>("stats/rdma");
         let attempts = dir.numbers::<2>("stats/reconnects");
@@ -474,6 +477,7 @@ impl Path {
             failovers: client_only.map(|[.., failovers]| failovers),
             reconnects: attempts.map(|[succeeded, _]| succeeded),
             failed_reconnects: attempts.map(|[_, failed]| failed),
+            interface: Scope::of_path(&host.sysfs, &dir, client_only.is_some()),
             dir,
         })
     }
@@ -487,13 +491,32 @@ impl Path {
     }
 
     pub fn is(&self, route: &Route) -> bool {
-        route.matches(&self.source, &self.destination)
+        route.matches(&self.source, &self.destination) && self.is_in_scope_of(route)
+    }
+
+    /// Whether it leads to the same address as `route`, from any source.
+    pub fn leads_where(&self, route: &Route) -> bool {
+        route.leads_to(&self.destination) && self.is_in_scope_of(route)
+    }
+
+    /// True unless both have a scope, and those differ.
+    pub fn is_in_scope_of(&self, route: &Route) -> bool {
+        let scopes = self.interface.as_ref().zip(route.scope());
+        scopes.is_none_or(|(own, other)| own.is(other))
+    }
+
+    /// What makes another path like it.
+    pub fn route(&self) -> Result<Route> {
+        let scope = self.interface.as_ref().map(|scope| format!("%{scope}"));
+        let scope = scope.unwrap_or_default();
+        let text = format!("{}{scope}@{}{scope}", self.source, self.destination);
+        text.parse::<PathSpec>()?.resolve()
     }
 }
 
-fn paths(session: &Dir) -> Vec<Path> {
+fn paths(host: &Host, session: &Dir) -> Vec<Path> {
     let dirs = session.join("paths").children().into_iter();
-    dirs.filter_map(|(_, dir)| Path::read(dir)).collect()
+    dirs.filter_map(|(_, dir)| Path::read(host, dir)).collect()
 }
 
 fn exports(ctl: &Dir) -> Vec<Export> {

@@ -36,6 +36,10 @@ impl Dir {
         Self(self.0.join(path))
     }
 
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
     pub fn exists(&self) -> bool {
         self.0.exists()
     }
@@ -161,7 +165,7 @@ fn shown(path: &Path) -> String {
     plain(path.as_os_str().as_bytes())
 }
 
-fn refusal(error: &io::Error, causes: Causes<'_>) -> Error {
+pub fn refusal(error: &io::Error, causes: Causes<'_>) -> Error {
     let errno = error.raw_os_error();
     let mut refusal = match causes.iter().find(|(known, _)| Some(*known) == errno) {
         Some((_, cause)) => Error::new(cause),

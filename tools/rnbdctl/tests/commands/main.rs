@@ -4,6 +4,7 @@
 //! answers is in selftests/guest/rnbdctl and selftests/guest/rules.
 
 mod editing;
+mod everyday;
 mod health;
 mod rules;
 mod scale;
@@ -186,7 +187,7 @@ fn the_last_path_and_the_size_are_guarded() {
     tree.fails("resize rnbd0 512M", 1, "--shrink");
     tree.fails("resize rnbd0 2147484160", 1, "whole blocks of 4096");
     assert_eq!(
-        tree.ok("resize /vg/vm1@one 2G"),
+        tree.ok("resize /vg/vm1@one 2G --force"),
         "/dev/rnbd0: 1 GiB -> 2 GiB\n"
     );
     assert_eq!(tree.get("block/rnbd0/rnbd/resize"), "4194304");

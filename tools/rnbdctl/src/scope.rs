@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The interface of a path between link-local addresses, which its own files leave out.
+
+use std::{fmt, net::IpAddr};
+
+use serde::{Serialize, Serializer};
+
+use crate::{address::Address, sysfs::Dir};
+
+pub struct Scope {
+    name: String,
+    index: Option<String>,
+}
+
+impl Scope {
+    /// Finds the interface by this host's address, in the table of the adapter's port.
+    pub fn of_path(sysfs: &Dir, path: &Dir, is_client: bool) -> Option<Self> {
+        let end = |file| Address::parse(&path.text(file)?).filter(Address::needs_scope);
+        let (client, server) = (end("src_addr")?, end("dst_addr")?);
+        let own = if is_client { client.ip } else { server.ip };
+        let adapters = sysfs.join("class/infiniband");
+        let adapter = adapters.child(path.name("hca_name")?.as_bytes())?;
+        let port = adapter.join(format!("ports/{}", path.number("hca_port")?));
+        let has_own = |entry: &String| {
+            let gid = port.text(&format!("gids/{entry}"));
+            gid.and_then(|gid| gid.parse::<IpAddr>().ok()) == Some(own)
+        };
+        let entries = port.join("gids").entries().into_iter().filter(has_own);
+        let mut names: Vec<_> = entries
+            .filter_map(|entry| port.text(&format!("gid_attrs/ndevs/{entry}")))
+            .collect();
+        names.sort();
+        names.dedup();
+        // The VLANs of one port can share an address, and then it does not tell.
+        let [name] = names.try_into().ok()?;
+        let index = sysfs.text(&format!("class/net/{name}/ifindex"));
+        Some(Self { name, index })
+    }
+
+    /// Whether `text` is its name or its number.
+    pub fn is(&self, text: &str) -> bool {
+        self.name == text || self.index.as_deref() == Some(text)
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+impl Serialize for Scope {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.name)
+    }
+}

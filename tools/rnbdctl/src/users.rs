@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Who uses a mapped disk.
+
+use std::{
+    collections::HashSet,
+    fs,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    error::{bail, Result},
+    name::plain,
+    state::Disk,
+    sysfs::Dir,
+};
+
+/// The mounts of one namespace.
+struct Mounts {
+    /// The content of `mountinfo`.
+    table: Vec<u8>,
+    /// Words that name the namespace, unless it is ours.
+    place: String,
+}
+
+/// Our namespace first, and then each other one that has a process.
+fn namespaces() -> Vec<Mounts> {
+    let proc = Path::new("/proc");
+    let entries = fs::read_dir(proc).into_iter().flatten().flatten();
+    let mut ids: Vec<u32> = entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect();
+    ids.sort_unstable();
+    let mut seen = HashSet::<PathBuf>::new();
+    let processes = [None].into_iter().chain(ids.into_iter().map(Some));
+    let read = |id: Option<u32>| {
+        let dir = proc.join(id.map_or("self".into(), |id| id.to_string()));
+        let is_new = seen.insert(fs::read_link(dir.join("ns/mnt")).ok()?);
+        let table = is_new.then(|| fs::read(dir.join("mountinfo")))?.ok()?;
+        let name = Dir::new(dir).text("comm").unwrap_or_default();
+        let place = id.map(|id| format!(" in the mount namespace of process {id} ({name})"));
+        let place = place.unwrap_or_default();
+        Some(Mounts { table, place })
+    };
+    processes.filter_map(read).collect()
+}
+
+impl Mounts {
+    /// Where the device with that `number` is mounted.
+    fn of(&self, number: &str) -> Vec<String> {
+        let lines = self.table.split(|&byte| byte == b'\n').map(plain);
+        let mount = |line: String| match line.split(' ').collect::<Vec<_>>()[..] {
+            [_, _, device, _, point, ..] if device == number => {
+                Some(format!("mounted on {point}{}", self.place))
+            }
+            _ => None,
+        };
+        lines.filter_map(mount).collect()
+    }
+}
+
+/// What is mounted or stacked on the disk or its partitions.
+pub fn all(disk: &Disk) -> Vec<String> {
+    let namespaces = namespaces();
+    let partitions = disk.dir.children().into_iter().map(|(_, dir)| dir);
+    let partitions = partitions.filter(|dir| dir.join("partition").exists());
+    let mut users = Vec::new();
+    for dir in partitions.chain([disk.dir.clone()]) {
+        let number = dir.text("dev").unwrap_or_default();
+        // Every sandboxed service has a copy of our mounts, which goes when they do.
+        let mut mounts = namespaces.iter().map(|mounts| mounts.of(&number));
+        users.extend(mounts.find(|found| !found.is_empty()).unwrap_or_default());
+        let holders = dir.join("holders").entries().into_iter();
+        users.extend(holders.map(|holder| format!("held by {holder}")));
+    }
+    users
+}
+
+/// Fails if the kernel keeps content of the disk, as a filesystem, an array or swap does.
+pub fn check_unused(disk: &Disk) -> Result {
+    let mut users = all(disk);
+    // This also finds swap, and a mount that no process can see.
+    let mut exclusive = fs::File::options();
+    let opened = exclusive
+        .read(true)
+        .custom_flags(libc::O_EXCL)
+        .open(&disk.node);
+    if users.is_empty() && opened.is_err_and(|e| e.raw_os_error() == Some(libc::EBUSY)) {
+        users.push("in exclusive use".into());
+    }
+    if !users.is_empty() {
+        bail!(
+            "it is {}, and what that has cached could corrupt it; unmount or stop that first",
+            users.join(", ")
+        );
+    }
+    Ok(())
+}
