@@ -15,7 +15,7 @@ use crate::{
     config::Editor,
     error::{bail, Error, Result, Status},
     output::Format,
-    rules::{self, Change, Lookup},
+    rules::{self, Lookup},
     state::Host,
     steps::{Outcome, Steps},
 };
@@ -316,7 +316,10 @@ fn revoke_in_kernel(
 /// off also if the file cannot be edited.
 pub fn revoke(host: &Host, command: &cli::Revoke, format: Format) -> Result<Status> {
     let subject = rules::subject(command.client, &command.device);
-    rules::check_literal(&subject).map_err(Error::usage)?;
+    let is_listed = |list: List| list.rules.iter().any(|rule| rule.subject == subject);
+    if let Err(why) = rules::check_literal(&subject) {
+        (List::read(host).is_ok_and(is_listed).then_some(())).ok_or(Error::usage(why))?;
+    }
     let mut steps = Steps::default();
     let file = revoke_in_file(&command.config, &subject, &mut steps).unwrap_or_else(|error| {
         let why = error.hint("until the file is edited, `apply` or a reboot lets the client in");
@@ -381,7 +384,11 @@ pub fn apply(
                 Right::None => Outcome::Failed,
                 Right::Read | Right::Write => Outcome::Ignored,
             };
-            steps.cannot(outcome, Change::Put(rule).to_string(), why);
+            steps.cannot(
+                outcome,
+                format!("expand {}", rules::label(&rule.subject)),
+                why,
+            );
         }
     }
 }

@@ -5,7 +5,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     panic::resume_unwind,
-    thread::{self, sleep, ScopedJoinHandle},
+    thread::{self, sleep},
     time::Duration,
 };
 
@@ -77,25 +77,15 @@ impl Attempt<'_> {
         }
     }
 
-    /// Adds them all at once, since each silent one takes long to fail.
     fn add_paths(&mut self, session: &state::Session) {
-        let (routes, dry_run) = (std::mem::take(&mut self.routes), self.steps.dry_run);
-        let is_missing =
-            |route: &Route| !self.settled.paths.contains(&route.to_string()) && !session.has(route);
-        let results: Vec<_> = thread::scope(|scope| {
-            let start = |route| scope.spawn(move || (!dry_run).then(|| path::add(session, route)));
-            let threads = routes
-                .iter()
-                .map(|route| is_missing(route).then(|| start(route)));
-            let threads: Vec<_> = threads.collect();
-            threads.into_iter().map(|thread| thread.map(join)).collect()
-        });
-        for (route, result) in routes.into_iter().zip(results) {
+        for route in std::mem::take(&mut self.routes) {
             let action = format!("add path {route} to {}", session.name);
-            let record = |result: Option<Result>| {
-                (self.steps).run_or(Outcome::Deferred, action, || result.unwrap_or(Ok(())))
-            };
-            if result.is_none_or(record) {
+            if self.settled.paths.contains(&route.to_string())
+                || session.has(&route)
+                || self
+                    .steps
+                    .run_or(Outcome::Deferred, action, || path::add(session, &route))
+            {
                 self.settled.paths.insert(route.to_string());
                 self.routes.push(route);
             }
@@ -119,10 +109,10 @@ impl Attempt<'_> {
         // The C client cannot be interrupted.
         let is_rust = self.host.implementation("rnbd_client") == Implementation::Rust;
         if !joins && is_rust && self.routes.len() > 1 {
-            for route in &self.routes {
-                if let Some(mapped) = self.request(disk, route).send_if_quick(self.host)? {
-                    return Ok(mapped);
-                }
+            // A refusal is left to the patient tries, since a slow path before may be let in.
+            let mut quick = self.routes.iter().map(|route| self.request(disk, route));
+            if let Some(mapped) = quick.find_map(|request| request.send_if_quick(self.host)) {
+                return Ok(mapped);
             }
         }
         while let Some(route) = self.routes.first() {
@@ -230,10 +220,6 @@ impl Attempt<'_> {
     }
 }
 
-fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
-    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
-}
-
 /// Works on all sessions at once, so that a dead server holds up no other.
 fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, steps: &mut Steps) {
     if let (Err(error), [_, ..]) = (host.client_ctl(), sessions) {
@@ -255,7 +241,7 @@ fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, s
             threads.push((&wanted.name, scope.spawn(move || attempt.run())));
         }
         for (name, thread) in threads {
-            let (done, settled) = join(thread);
+            let (done, settled) = thread.join().unwrap_or_else(|panic| resume_unwind(panic));
             steps.append(done);
             progress.insert(name.clone(), settled);
         }

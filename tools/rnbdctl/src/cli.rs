@@ -278,7 +278,7 @@ pub struct Apply {
 pub enum Internal {
     /// Print the udev properties of a disk or partition
     UdevId { kernel_name: String },
-    /// Write a line to map_device, and exit with the errno
+    /// Write a line to map_device, unless the parent process ends first
     MapDevice { line: OsString },
     /// Wait while a disk has I/O or copies for a server that is away, and say so
     AwaitDisks {

@@ -38,7 +38,7 @@ mod write_through;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{error::ErrorKind, Parser};
 use serde_json::json;
 
 use cli::{Cli, Command, Internal};
@@ -76,7 +76,7 @@ fn run(cli: Cli) -> Result<Status> {
         Command::Completions { shell } => manual::completions(shell)?,
         Command::Man => manual::man()?,
         Command::Internal(Internal::UdevId { kernel_name }) => boot::udev_id(host, &kernel_name)?,
-        Command::Internal(Internal::MapDevice { line }) => map::write_for_parent(host, &line),
+        Command::Internal(Internal::MapDevice { line }) => map::write_for_parent(host, &line)?,
         Command::Internal(Internal::AwaitDisks { endless }) => boot::await_disks(host, endless)?,
     }
     Ok(Status::Success)
@@ -87,6 +87,9 @@ fn parse() -> Result<Cli> {
     Cli::try_parse().map_err(|mistake| {
         if !mistake.use_stderr() || !wants_json() {
             mistake.exit();
+        }
+        if mistake.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+            return Error::usage("a command is missing; see --help");
         }
         let text = mistake.to_string();
         let cause = text.split("\n\n").next().unwrap_or_default();

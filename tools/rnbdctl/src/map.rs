@@ -10,12 +10,13 @@ use std::{
     io,
     os::unix::ffi::OsStrExt,
     path::Path,
-    process::{self, Command},
+    process::{Command, Stdio},
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use rnbd_proto::options::MAX_PATHS;
+use rustix::process::{set_parent_process_death_signal, Signal};
 
 use crate::{
     address::{PathSpec, Route},
@@ -26,7 +27,6 @@ use crate::{
     output::{self, Format},
     path,
     state::{Disk, Host, Session},
-    sysfs,
     values::{normal, Mode, SessionName, Timeout, DEFAULT_PORT, PROBE_PREFIX},
 };
 
@@ -85,45 +85,33 @@ impl Request<'_> {
         let causes = [causes::OPEN, causes::CONNECT].concat();
         host.client_ctl()?
             .write("map_device", self.line(host), &causes)?;
-        self.disk(host)
-    }
-
-    fn disk(&self, host: &Host) -> Result<Disk> {
         host.disk_of(self.session, self.device)
             .ok_or_else(|| Error::new("somebody unmapped the disk at once"))
     }
 
-    /// Opens a new session, unless its path does not connect at once.
+    /// Maps the disk in a new session, if its path connects at once and nothing else fails.
     ///
     /// Only a fatal signal ends a write to `map_device`, so a child process makes it.
-    pub fn send_if_quick(&self, host: &Host) -> Result<Option<Disk>> {
+    pub fn send_if_quick(&self, host: &Host) -> Option<Disk> {
         let mut command = Command::new("/proc/self/exe");
         command.arg("--sysfs").arg(host.sysfs.path());
         command.args(["internal", "map-device"]);
-        let mut child = command.arg(OsStr::from_bytes(&self.line(host))).spawn()?;
-        let start = Instant::now();
+        command.arg(OsStr::from_bytes(&self.line(host)));
+        let silenced = command.stdout(Stdio::null()).stderr(Stdio::null());
+        let (mut child, start) = (silenced.spawn().ok()?, Instant::now());
         let connected = || {
             let session = host.session_without_disks(self.session);
             session.is_some_and(|session| !session.paths.is_empty())
         };
-        while child.try_wait()?.is_none() && !connected() {
-            if start.elapsed() > PATIENCE {
-                child.kill()?;
+        while matches!(child.try_wait(), Ok(None)) && !connected() {
+            if start.elapsed() > PATIENCE && child.kill().is_ok() {
                 break;
             }
             sleep(Duration::from_millis(5));
         }
-        match child.wait()?.code() {
-            Some(0) => self.disk(host).map(Some),
-            // The signal may have come just too late.
-            None => Ok(self.disk(host).ok()),
-            Some(NOT_WRITTEN) => Ok(None),
-            Some(errno) => {
-                let error = io::Error::from_raw_os_error(errno);
-                let error = sysfs::refusal(&error, &[causes::OPEN, causes::CONNECT].concat());
-                is_unreachable(&error).then_some(None).ok_or(error)
-            }
-        }
+        // However it has ended, the disk tells whether it has worked.
+        let _ = child.wait();
+        host.disk_of(self.session, self.device)
     }
 
     pub fn send(&self, host: &Host) -> Result<Disk> {
@@ -137,13 +125,10 @@ impl Request<'_> {
     }
 }
 
-/// The exit status of that child if the kernel has not seen the line. It is no errno.
-const NOT_WRITTEN: i32 = 255;
-
 /// What the child of [`Request::send_if_quick`] does.
-pub fn write_for_parent(host: &Host, line: &OsStr) -> ! {
-    let write = || host.client_ctl()?.write("map_device", line.as_bytes(), &[]);
-    process::exit(write().map_or_else(|error| error.errno.unwrap_or(NOT_WRITTEN), |()| 0))
+pub fn write_for_parent(host: &Host, line: &OsStr) -> Result {
+    set_parent_process_death_signal(Some(Signal::KILL)).map_err(io::Error::from)?;
+    host.client_ctl()?.write("map_device", line.as_bytes(), &[])
 }
 
 /// Whether a map failed before it reached the server, so that another path may do better.

@@ -10,7 +10,8 @@ use crate::{address::Address, sysfs::Dir};
 
 pub struct Scope {
     name: String,
-    index: Option<String>,
+    /// `/sys/class/net`.
+    interfaces: Dir,
 }
 
 impl Scope {
@@ -34,13 +35,16 @@ impl Scope {
         names.dedup();
         // The VLANs of one port can share an address, and then it does not tell.
         let [name] = names.try_into().ok()?;
-        let index = sysfs.text(&format!("class/net/{name}/ifindex"));
-        Some(Self { name, index })
+        let interfaces = sysfs.join("class/net");
+        Some(Self { name, interfaces })
     }
 
-    /// Whether `text` is its name or its number.
-    pub fn is(&self, text: &str) -> bool {
-        self.name == text || self.index.as_deref() == Some(text)
+    /// Whether `text`, a name or a number, is known to be another interface. sysfs does not have
+    /// an interface's alternative names.
+    pub fn is_other(&self, text: &str) -> bool {
+        let index = |name: &str| self.interfaces.number(&format!("{name}/ifindex"));
+        let indices = index(&self.name).zip(index(text).or(text.parse().ok()));
+        indices.is_some_and(|(own, other)| own != other)
     }
 }
 

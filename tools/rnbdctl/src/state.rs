@@ -120,7 +120,7 @@ pub struct Path {
     pub failovers: Option<u64>,
     pub reconnects: Option<u64>,
     pub failed_reconnects: Option<u64>,
-    /// The interface that its addresses are on, if they are link-local.
+    /// The interface that its addresses are on, if they are link-local and it is connected.
     pub interface: Option<Scope>,
     #[serde(skip)]
     pub dir: Dir,
@@ -456,14 +456,18 @@ impl Path {
         let [reads, read_bytes, writes, write_bytes] = dir.numbers("stats/rdma")?;
         let client_only = dir.numbers::<6>("stats/rdma");
         let attempts = dir.numbers::<2>("stats/reconnects");
+        // The server shows a path only while it is connected.
+        let state = match client_only {
+            Some(_) => dir.text("state")?,
+            None => "connected".into(),
+        };
+        // A VLAN that is down would be taken for its parent.
+        let interface = Scope::of_path(&host.sysfs, &dir, client_only.is_some());
+        let interface = interface.filter(|_| state == "connected");
         Some(Self {
             source: dir.text("src_addr")?,
             destination: dir.text("dst_addr")?,
-            // The server shows a path only while it is connected.
-            state: match client_only {
-                Some(_) => dir.text("state")?,
-                None => "connected".into(),
-            },
+            state,
             hca: dir.text("hca_name").unwrap_or_default(),
             hca_port: dir.number("hca_port").unwrap_or_default(),
             extensions: dir.text("extensions"),
@@ -477,7 +481,7 @@ impl Path {
             failovers: client_only.map(|[.., failovers]| failovers),
             reconnects: attempts.map(|[succeeded, _]| succeeded),
             failed_reconnects: attempts.map(|[_, failed]| failed),
-            interface: Scope::of_path(&host.sysfs, &dir, client_only.is_some()),
+            interface,
             dir,
         })
     }
@@ -502,7 +506,7 @@ impl Path {
     /// True unless both have a scope, and those differ.
     pub fn is_in_scope_of(&self, route: &Route) -> bool {
         let scopes = self.interface.as_ref().zip(route.scope());
-        scopes.is_none_or(|(own, other)| own.is(other))
+        scopes.is_none_or(|(own, other)| !own.is_other(other))
     }
 
     /// What makes another path like it.

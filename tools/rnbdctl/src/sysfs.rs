@@ -165,7 +165,7 @@ fn shown(path: &Path) -> String {
     plain(path.as_os_str().as_bytes())
 }
 
-pub fn refusal(error: &io::Error, causes: Causes<'_>) -> Error {
+fn refusal(error: &io::Error, causes: Causes<'_>) -> Error {
     let errno = error.raw_os_error();
     let mut refusal = match causes.iter().find(|(known, _)| Some(*known) == errno) {
         Some((_, cause)) => Error::new(cause),

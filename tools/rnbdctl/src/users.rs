@@ -2,12 +2,7 @@
 
 //! Who uses a mapped disk.
 
-use std::{
-    collections::HashSet,
-    fs,
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
-};
+use std::{collections::HashSet, fs, os::unix::fs::OpenOptionsExt, path::Path};
 
 use crate::{
     error::{bail, Result},
@@ -32,12 +27,16 @@ fn namespaces() -> Vec<Mounts> {
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
         .collect();
     ids.sort_unstable();
-    let mut seen = HashSet::<PathBuf>::new();
+    let mut seen = HashSet::new();
     let processes = [None].into_iter().chain(ids.into_iter().map(Some));
     let read = |id: Option<u32>| {
         let dir = proc.join(id.map_or("self".into(), |id| id.to_string()));
-        let is_new = seen.insert(fs::read_link(dir.join("ns/mnt")).ok()?);
-        let table = is_new.then(|| fs::read(dir.join("mountinfo")))?.ok()?;
+        // A process sees only the mounts beneath its root.
+        let [namespace, root] = ["ns/mnt", "root"].map(|link| fs::read_link(dir.join(link)).ok());
+        let view = (namespace?, root?);
+        let table = (!seen.contains(&view)).then(|| fs::read(dir.join("mountinfo")));
+        let table = table?.ok()?;
+        seen.insert(view);
         let name = Dir::new(dir).text("comm").unwrap_or_default();
         let place = id.map(|id| format!(" in the mount namespace of process {id} ({name})"));
         let place = place.unwrap_or_default();

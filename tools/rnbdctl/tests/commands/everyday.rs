@@ -19,6 +19,7 @@ fn link_local() -> Tree {
         (port, "gids/1", "fe80:0000:0000:0000:0000:0000:0000:0001"),
         (port, "gid_attrs/ndevs/1", "eth0"),
         ("class/net/eth0", "ifindex", "7"),
+        ("class/net/eth1", "ifindex", "8"),
     ] {
         let file = tree.0.join(dir).join(file);
         std::fs::create_dir_all(file.parent().unwrap()).unwrap();
@@ -36,7 +37,7 @@ fn a_scope_is_part_of_an_address() {
 
     assert!(map_line(&tree, "map fe80::2%eth1 b").contains("-fe80__2_eth1 "));
     tree.fails("map fe80::2%eth1 b -s one", 1, "no path to this server");
-    for scope in ["eth0", "7"] {
+    for scope in ["eth0", "7", "an-altname"] {
         assert_ne!(
             map_line(&tree, &format!("map fe80::2%{scope} b -s one")),
             ""
@@ -120,6 +121,7 @@ fn with_json_an_error_is_json() {
         ("apply --json -c missing.toml", 2, "missing.toml"),
         ("map 192.0.2.2 --json", 2, "<DEVICE>"),
         ("--json lsit", 2, "lsit"),
+        ("--json path", 2, "a command is missing"),
     ] {
         let (out, error) = tree.run(line, status);
         let document: Value = serde_json::from_str(&out).unwrap();
