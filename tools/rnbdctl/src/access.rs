@@ -318,7 +318,9 @@ pub fn revoke(host: &Host, command: &cli::Revoke, format: Format) -> Result<Stat
     let subject = rules::subject(command.client, &command.device);
     let is_listed = |list: List| list.rules.iter().any(|rule| rule.subject == subject);
     if let Err(why) = rules::check_literal(&subject) {
-        (List::read(host).is_ok_and(is_listed).then_some(())).ok_or(Error::usage(why))?;
+        if !List::read(host).is_ok_and(is_listed) {
+            return Err(Error::usage(why));
+        }
     }
     let mut steps = Steps::default();
     let file = revoke_in_file(&command.config, &subject, &mut steps).unwrap_or_else(|error| {

@@ -107,8 +107,8 @@ impl Attempt<'_> {
     fn map_new(&mut self, disk: &config::Disk) -> Result<Disk> {
         let joins = !self.disks.is_empty();
         // The C client cannot be interrupted.
-        let is_rust = self.host.implementation("rnbd_client") == Implementation::Rust;
-        if !joins && is_rust && self.routes.len() > 1 {
+        let is_rust = || self.host.implementation("rnbd_client") == Implementation::Rust;
+        if !joins && self.routes.len() > 1 && is_rust() {
             // A refusal is left to the patient tries, since a slow path before may be let in.
             let mut quick = self.routes.iter().map(|route| self.request(disk, route));
             if let Some(mapped) = quick.find_map(|request| request.send_if_quick(self.host)) {

@@ -16,10 +16,9 @@ pub struct Scope {
 
 impl Scope {
     /// Finds the interface by this host's address, in the table of the adapter's port.
-    pub fn of_path(sysfs: &Dir, path: &Dir, is_client: bool) -> Option<Self> {
-        let end = |file| Address::parse(&path.text(file)?).filter(Address::needs_scope);
-        let (client, server) = (end("src_addr")?, end("dst_addr")?);
-        let own = if is_client { client.ip } else { server.ip };
+    pub fn of_path(sysfs: &Dir, path: &Dir, own: &str, peer: &str) -> Option<Self> {
+        let link_local = |text| Address::parse(text).filter(Address::needs_scope);
+        let own = link_local(peer).and(link_local(own))?.ip;
         let adapters = sysfs.join("class/infiniband");
         let adapter = adapters.child(path.name("hca_name")?.as_bytes())?;
         let port = adapter.join(format!("ports/{}", path.number("hca_port")?));

@@ -461,12 +461,16 @@ impl Path {
             Some(_) => dir.text("state")?,
             None => "connected".into(),
         };
-        // A VLAN that is down would be taken for its parent.
-        let interface = Scope::of_path(&host.sysfs, &dir, client_only.is_some());
-        let interface = interface.filter(|_| state == "connected");
+        let (source, destination) = (dir.text("src_addr")?, dir.text("dst_addr")?);
+        let interface = match client_only {
+            // A VLAN that is down would be taken for its parent.
+            _ if state != "connected" => None,
+            Some(_) => Scope::of_path(&host.sysfs, &dir, &source, &destination),
+            None => Scope::of_path(&host.sysfs, &dir, &destination, &source),
+        };
         Some(Self {
-            source: dir.text("src_addr")?,
-            destination: dir.text("dst_addr")?,
+            source,
+            destination,
             state,
             hca: dir.text("hca_name").unwrap_or_default(),
             hca_port: dir.number("hca_port").unwrap_or_default(),
