@@ -11,10 +11,17 @@ pub enum AccessMode {
     ReadWrite = 1,
     /// One of at most two writers, while a virtual machine moves.
     Migration = 2,
+    /// Extension: one of any number of writers, all in this mode.
+    Shared = 3,
 }
 
 impl AccessMode {
-    const ALL: [Self; 3] = [Self::ReadOnly, Self::ReadWrite, Self::Migration];
+    const ALL: [Self; 4] = [
+        Self::ReadOnly,
+        Self::ReadWrite,
+        Self::Migration,
+        Self::Shared,
+    ];
 
     /// Decodes the mode of an open message.
     pub fn from_wire(code: u8) -> Option<Self> {
@@ -34,6 +41,7 @@ impl AccessMode {
             Self::ReadOnly => "ro",
             Self::ReadWrite => "rw",
             Self::Migration => "migration",
+            Self::Shared => "shared",
         }
     }
 
@@ -42,12 +50,18 @@ impl AccessMode {
         self != Self::ReadOnly
     }
 
-    /// Whether a device that has `writers` may be opened in this mode.
-    pub fn admits(self, writers: usize) -> bool {
+    /// Whether a device whose other `writers` have these modes may be had in this one.
+    pub fn admits(self, mut writers: impl Iterator<Item = Self>) -> bool {
         match self {
             Self::ReadOnly => true,
-            Self::ReadWrite => writers == 0,
-            Self::Migration => writers < 2,
+            Self::ReadWrite => writers.next().is_none(),
+            Self::Migration => writers.next() != Some(Self::Shared) && writers.next().is_none(),
+            Self::Shared => writers.all(|mode| mode == self),
         }
+    }
+
+    /// Whether writers in these two modes can have been let in together.
+    pub fn goes_with(self, other: Self) -> bool {
+        self.admits([other].into_iter()) || other.admits([self].into_iter())
     }
 }

@@ -110,6 +110,11 @@ impl KnownDevice {
         self.current && self.marks.is_some_and(|marks| marks.identity.is_some())
     }
 
+    /// The device's identity, as last given.
+    pub fn identity(&self) -> Option<Digest> {
+        self.marks?.identity
+    }
+
     /// Judges a later open of a disk that relies on `sectors`. A refusal changes nothing.
     ///
     /// A server that gives no marks is trusted.

@@ -21,7 +21,7 @@ pub(super) const OPEN_REPLY_LEN: usize = 56;
 const SESSION_INFO_LEN: usize = 36;
 
 /// Announces that the server takes the extension's messages.
-const MAGIC: [u8; 8] = *b"RNBD-ID2";
+const MAGIC: [u8; 8] = *b"RNBD-ID3";
 const CACHE_FUA: u8 = 1;
 const CACHE_WRITE_BACK: u8 = 2;
 
@@ -116,25 +116,20 @@ pub struct Open {
 
 impl Open {
     pub(super) fn encode_as(&self, kind: Kind, intent: u8) -> [u8; OPEN_LEN] {
-        let mut name = [0; name::MAX_LEN + 1];
-        for (to, from) in name.iter_mut().zip(self.name.as_bytes()) {
-            *to = *from;
-        }
         zerocopy::transmute!(OpenWire {
             header: Header::new(kind),
             mode: self.mode as u8,
             intent,
-            name,
+            name: self.name.to_wire(),
             padding: [0; 3],
         })
     }
 
     pub(super) fn decode_as(kind: Kind, message: &[u8]) -> Result<(Self, u8), Malformed> {
         let wire: OpenWire = kind.read(message)?;
-        let name = wire.name.split(|&byte| byte == 0).next();
         let open = Self {
             mode: AccessMode::from_wire(wire.mode).ok_or(Malformed::Mode)?,
-            name: name.and_then(Name::new).ok_or(Malformed::Name)?,
+            name: Name::from_wire(&wire.name).ok_or(Malformed::Name)?,
         };
         Ok((open, wire.intent))
     }
@@ -149,7 +144,10 @@ impl Call for Open {
     }
 
     fn decode(message: &[u8]) -> Result<Self, Malformed> {
-        Ok(Self::decode_as(Kind::Open, message)?.0)
+        let (open, _) = Self::decode_as(Kind::Open, message)?;
+        (open.mode != AccessMode::Shared)
+            .then_some(open)
+            .ok_or(Malformed::Mode)
     }
 }
 
@@ -314,7 +312,7 @@ impl Call for Close {
     }
 }
 
-/// Extension: asks whether a device is still open as it was. The errno is the answer.
+/// Extension: asks whether a device is still open as it was. If it is closed, the errno says why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Check {
     /// The id from the open reply.
@@ -325,31 +323,120 @@ pub struct Check {
 
 #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
 #[repr(C)]
-struct CheckWire {
+struct DeviceCallWire {
     header: Header,
     device: U32,
-    consents: u8,
+    value: u8,
     padding: [u8; 3],
 }
 
+impl DeviceCallWire {
+    fn encode(kind: Kind, device: u32, value: u8) -> [u8; size_of::<Self>()] {
+        zerocopy::transmute!(Self {
+            header: Header::new(kind),
+            device: device.into(),
+            value,
+            padding: [0; 3],
+        })
+    }
+}
+
 impl Call for Check {
-    type Bytes = [u8; size_of::<CheckWire>()];
-    type Reply = ();
+    type Bytes = [u8; size_of::<DeviceCallWire>()];
+    type Reply = CheckReply;
 
     fn encode(&self) -> Self::Bytes {
-        zerocopy::transmute!(CheckWire {
+        DeviceCallWire::encode(Kind::Check, self.device, self.consents.into())
+    }
+
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        let wire: DeviceCallWire = Kind::Check.read(message)?;
+        Ok(Self {
+            device: wire.device.get(),
+            consents: wire.value != 0,
+        })
+    }
+}
+
+/// How a mapping stands to a device that it has open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// It has no other writer, or the mapping is not one.
+    Alone = 0,
+    /// It has another writer, or one that waits, or may have at any time.
+    Shared = 1,
+    /// It was opened for writes, which are refused.
+    ReadOnly = 2,
+}
+
+/// The answer to [`Check`] for a device that is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CheckReply {
+    /// Its present size.
+    pub sectors: u64,
+    /// How the mapping stands.
+    pub standing: Standing,
+}
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
+#[repr(C)]
+struct CheckReplyWire {
+    header: Header,
+    standing: u8,
+    padding: [u8; 3],
+    sectors: U64,
+}
+
+impl Reply for CheckReply {
+    const NAME: &'static str = "check";
+    type Bytes = [u8; size_of::<CheckReplyWire>()];
+
+    fn encode(&self) -> Self::Bytes {
+        zerocopy::transmute!(CheckReplyWire {
             header: Header::new(Kind::Check),
-            device: self.device.into(),
-            consents: self.consents.into(),
+            standing: self.standing as u8,
             padding: [0; 3],
+            sectors: self.sectors.into(),
         })
     }
 
     fn decode(message: &[u8]) -> Result<Self, Malformed> {
-        let wire: CheckWire = Kind::Check.read(message)?;
+        let wire: CheckReplyWire = Kind::Check.read(message)?;
+        Ok(Self {
+            sectors: wire.sectors.get(),
+            standing: match wire.standing {
+                0 => Standing::Alone,
+                2 => Standing::ReadOnly,
+                // To keep no copies is safe whatever is meant.
+                _ => Standing::Shared,
+            },
+        })
+    }
+}
+
+/// Extension: changes from one mode that writes to another. The I/O goes on meanwhile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SetMode {
+    /// The id from the open reply.
+    pub device: u32,
+    /// The new mode.
+    pub mode: AccessMode,
+}
+
+impl Call for SetMode {
+    type Bytes = [u8; size_of::<DeviceCallWire>()];
+    type Reply = ();
+
+    fn encode(&self) -> Self::Bytes {
+        DeviceCallWire::encode(Kind::SetMode, self.device, self.mode as u8)
+    }
+
+    fn decode(message: &[u8]) -> Result<Self, Malformed> {
+        let wire: DeviceCallWire = Kind::SetMode.read(message)?;
+        let mode = AccessMode::from_wire(wire.value).filter(|mode| mode.writes());
         Ok(Self {
             device: wire.device.get(),
-            consents: wire.consents != 0,
+            mode: mode.ok_or(Malformed::Mode)?,
         })
     }
 }

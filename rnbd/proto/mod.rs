@@ -8,11 +8,15 @@
 pub mod access;
 pub mod allow;
 pub mod attach;
+pub mod clients;
 pub mod digest;
 pub mod flush;
+#[path = "../../rtrs/proto/host.rs"]
+pub mod host;
 pub mod identity;
 pub mod io;
 pub mod latency;
+pub mod list;
 pub mod message;
 pub mod name;
 pub mod options;

@@ -32,6 +32,16 @@ impl Name {
         self.bytes.get(..self.len.into()).unwrap_or_default()
     }
 
+    /// The name, and then zeros.
+    pub(super) fn to_wire(&self) -> [u8; MAX_LEN + 1] {
+        core::array::from_fn(|n| self.as_bytes().get(n).copied().unwrap_or(0))
+    }
+
+    /// Reads a field up to its terminator, if it has one.
+    pub(super) fn from_wire(field: &[u8; MAX_LEN + 1]) -> Option<Self> {
+        field.split(|&byte| byte == 0).next().and_then(Self::new)
+    }
+
     /// Whether both spell one path, apart from repeated slashes and `.` components.
     pub fn same_path(&self, other: &Self) -> bool {
         self.components().eq(other.components())
@@ -53,6 +63,14 @@ impl Name {
         self.as_bytes()
             .split(|&byte| byte == b'/')
             .filter(|part| !matches!(part, [] | [b'.']))
+    }
+}
+
+/// The empty name.
+impl Default for Name {
+    fn default() -> Self {
+        let (bytes, len) = ([0; MAX_LEN], 0);
+        Self { bytes, len }
     }
 }
 

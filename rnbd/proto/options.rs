@@ -1,8 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The line that is written to `map_device`.
+//! The line that is written to `map_device` or `discover`.
 
-use super::{access::AccessMode, name::Name, outage::NoPathTimeout, text};
+use super::{
+    access::AccessMode,
+    host::{KeyText, KEY_MARK},
+    name::Name,
+    outage::NoPathTimeout,
+    text,
+};
 use core::fmt;
 
 /// The server's port unless `dest_port` says otherwise.
@@ -29,6 +35,8 @@ pub enum Problem {
     TooMany,
     /// The line fills a page.
     LineTooLong,
+    /// A key stands in a word other than option `key`, from where it could reach the log.
+    StrayKey,
 }
 
 /// A refused line.
@@ -51,6 +59,7 @@ impl fmt::Display for BadOption<'_> {
             Problem::Conflict => write!(f, "option '{option}' is given with different values"),
             Problem::TooMany => write!(f, "option '{option}' is given more than {MAX_PATHS} times"),
             Problem::LineTooLong => write!(f, "the line has {MAX_LINE} bytes or more"),
+            Problem::StrayKey => f.write_str("a key must follow 'key=', with no space"),
         }
     }
 }
@@ -69,7 +78,9 @@ pub struct PathOption<'a> {
 pub struct MapOptions<'a> {
     /// `sessname`.
     pub session: Name,
-    /// `device_path`.
+    /// `key`.
+    pub key: Option<KeyText<'a>>,
+    /// `device_path`, which only a line for `discover` may leave empty.
     pub device: Name,
     /// The port for paths that are added later.
     pub port: u16,
@@ -97,6 +108,15 @@ pub struct MapOptions<'a> {
 impl<'a> MapOptions<'a> {
     /// Parses `line` on a machine that has `cpus` possible CPUs.
     pub fn parse(line: &'a [u8], cpus: u32) -> Result<Self, BadOption<'a>> {
+        let options = Self::parse_discover(line, cpus)?;
+        let (option, problem) = (b"device_path", Problem::Missing);
+        (options.device != Name::default())
+            .then_some(options)
+            .ok_or(BadOption { option, problem })
+    }
+
+    /// The same, for a line that need name no device.
+    pub fn parse_discover(line: &'a [u8], cpus: u32) -> Result<Self, BadOption<'a>> {
         let refuse = |option, problem| BadOption { option, problem };
         if line.len() >= MAX_LINE {
             return Err(refuse(b"", Problem::LineTooLong));
@@ -105,6 +125,10 @@ impl<'a> MapOptions<'a> {
         let mut seen = Seen::default();
         for word in text::words(line) {
             let (option, value) = text::split_once(word, b'=').unwrap_or((word, b""));
+            let is_mark = |part: &[u8]| part.eq_ignore_ascii_case(KEY_MARK.as_bytes());
+            if option != b"key" && word.windows(KEY_MARK.len()).any(is_mark) {
+                return Err(refuse(b"", Problem::StrayKey));
+            }
             seen.take(option, value, cpus)
                 .map_err(|problem| refuse(option, problem))?;
         }
@@ -113,9 +137,8 @@ impl<'a> MapOptions<'a> {
 
         Ok(Self {
             session: seen.session.ok_or(refuse(b"sessname", Problem::Missing))?,
-            device: seen
-                .device
-                .ok_or(refuse(b"device_path", Problem::Missing))?,
+            key: seen.key,
+            device: seen.device.unwrap_or_default(),
             port: seen.port.unwrap_or(DEFAULT_PORT),
             mode: seen.mode.unwrap_or(AccessMode::ReadWrite),
             poll_queues: seen.poll_queues.unwrap_or(0),
@@ -148,6 +171,7 @@ pub fn io_timeout(word: &[u8]) -> Option<u32> {
 #[derive(Default)]
 struct Seen<'a> {
     session: Option<Name>,
+    key: Option<KeyText<'a>>,
     device: Option<Name>,
     paths: [Option<PathOption<'a>>; MAX_PATHS],
     port: Option<u16>,
@@ -181,12 +205,17 @@ impl<'a> Seen<'a> {
                 "at most 254 bytes, without '/' or '.'",
             ),
             b"device_path" => set(&mut self.device, Name::new(value), "at most 254 bytes"),
+            b"key" => set(
+                &mut self.key,
+                KeyText::parse(value).ok(),
+                "the line of a key file: rtrs-key-1:HOST:SECRET",
+            ),
             b"path" => self.add_path(value),
             b"dest_port" => self.set_port(up_to(u32::MAX).and_then(|port| port.try_into().ok())),
             b"access_mode" => set(
                 &mut self.mode,
                 AccessMode::parse(value),
-                "ro, rw or migration",
+                "ro, rw, migration or shared",
             ),
             b"nr_poll_queues" => set(
                 &mut self.poll_queues,

@@ -4,12 +4,14 @@
 
 use super::{
     access::AccessMode,
-    allow::Clients,
     attach::{Bar, Intent},
+    clients::{Client, Clients},
     digest::Digest,
+    host::Host,
     identity::Marks,
     name::Name,
 };
+use core::ops::DerefMut;
 use ClaimState::{Attached, Away, Ended};
 
 pub mod stored;
@@ -45,21 +47,32 @@ pub struct Writer {
     pub write_through: bool,
     /// Where its paths have come from, the latest first.
     pub addresses: [Option<Clients>; MAX_ADDRESSES],
-    /// Its session's name.
+    /// The server's name for its session, which ends in that of its host if it has one.
     pub session: Name,
     /// Its name for the device.
     pub device: Name,
 }
 
 /// Names the mapping of `device` in the session that has that `uuid`.
-pub fn mapping_of(uuid: &[u8; 16], device: &Name) -> Digest {
-    Digest::of(&[uuid, device.as_bytes()])
+///
+/// The wire shows a UUID to anybody, so a `host` is part of its mappings' names.
+pub fn mapping_of(uuid: &[u8; 16], host: Option<&Host>, device: &Name) -> Digest {
+    match host {
+        Some(host) => Digest::of(&[uuid, device.as_bytes(), host.as_bytes()]),
+        None => Digest::of(&[uuid, device.as_bytes()]),
+    }
 }
 
 impl Writer {
     /// The addresses that are remembered.
     pub fn addresses(&self) -> impl Iterator<Item = &Clients> {
         self.addresses.iter().flatten()
+    }
+
+    /// Who it is at each of those.
+    pub fn clients(&self) -> impl Iterator<Item = Client> + '_ {
+        let (_, host) = Host::split_session(self.session.as_bytes());
+        (self.addresses()).map(move |&address| Client { address, host })
     }
 
     /// Remembers `address`, and returns whether it is new.
@@ -72,10 +85,27 @@ impl Writer {
         new
     }
 
-    /// Hosts that stand in for each other may share a configuration or an address, but not both.
-    fn is_on_host_of(&self, other: &Self) -> bool {
-        self.session == other.session
-            && (self.addresses()).any(|address| other.addresses.contains(&Some(*address)))
+    /// Whether `new` comes from its host.
+    ///
+    /// Without a name, hosts that stand in for each other may share a configuration or an address,
+    /// but not both.
+    fn is_on_host_of(&self, new: &Self) -> bool {
+        let [(own, host), (other, new_host)] =
+            [self, new].map(|writer| Host::split_session(writer.session.as_bytes()));
+        match host {
+            Some(_) => host == new_host,
+            None => {
+                own == other
+                    && self
+                        .addresses()
+                        .any(|it| new.addresses.contains(&Some(*it)))
+            }
+        }
+    }
+
+    /// Whether `new` is the same line of its host's configuration, mapped anew.
+    fn is_renewed_by(&self, new: &Self) -> bool {
+        self.is_on_host_of(new) && (&self.session, &self.device) == (&new.session, &new.device)
     }
 }
 
@@ -144,6 +174,8 @@ pub enum Denial {
     Claimed,
     /// Another host's claim may have stood in the damaged part of the record.
     Damaged,
+    /// The record has no place for another writer.
+    Full,
 }
 
 /// What a look at the device shows.
@@ -157,9 +189,16 @@ pub struct Observation {
     pub counts_from_zero: bool,
 }
 
+/// The places that a record has for writers: an even number, and at least two.
+///
+/// Its owner adds more when `shared` writers need them. A writer keeps its place.
+pub trait Places: DerefMut<Target = [Option<Writer>]> {}
+
+impl<T: DerefMut<Target = [Option<Writer>]>> Places for T {}
+
 /// What the server knows of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Record {
+pub struct Record<P> {
     /// The device as it was last seen. [`Marks::key`] names the record.
     pub marks: Marks,
     /// Whether the server keeps its own users off the device while a claim stands.
@@ -168,32 +207,42 @@ pub struct Record {
     changed: Option<u64>,
     /// A writer has come by a map, or has left. Nobody from before the record can be the last.
     settled: bool,
-    writers: [Option<Writer>; 2],
+    /// For its owner to add empty ones to.
+    pub places: P,
     /// The latest first.
     evicted: [Option<Evicted>; MAX_EVICTED],
 }
 
-impl Record {
-    /// For a device that has had no writer.
-    pub fn new(marks: Marks) -> Self {
+impl<P: Places> Record<P> {
+    /// For a device that has had no writer, with `places` that are empty.
+    pub fn new(marks: Marks, places: P) -> Self {
         Self {
             marks,
             exclusive: false,
             changed: None,
             settled: false,
-            writers: [None, None],
+            places,
             evicted: [None; MAX_EVICTED],
+        }
+    }
+
+    /// Becomes like `other`, which must have no more places.
+    pub fn copy_from(&mut self, other: &Self) {
+        (self.marks, self.exclusive) = (other.marks, other.exclusive);
+        (self.changed, self.settled, self.evicted) = (other.changed, other.settled, other.evicted);
+        for (n, place) in self.places.iter_mut().enumerate() {
+            *place = other.places.get(n).cloned().flatten();
         }
     }
 
     /// The mappings that may go on writing.
     pub fn writers(&self) -> impl Iterator<Item = &Writer> {
-        self.writers.iter().flatten()
+        self.places.iter().flatten()
     }
 
     /// The writer that is `mapping`.
     pub fn writer(&mut self, mapping: &Digest) -> Option<&mut Writer> {
-        (self.writers.iter_mut().flatten()).find(|writer| writer.mapping == *mapping)
+        (self.places.iter_mut().flatten()).find(|writer| writer.mapping == *mapping)
     }
 
     /// Whether any claim stands.
@@ -240,10 +289,15 @@ impl Record {
         use {Intent::*, OpenReason::*};
 
         let continues = matches!(reason, Stated(Resume | Adopt) | Plain { .. });
+        // The client has not heard that its mode was changed, and goes on in the old one.
+        let reverts = matches!(reason, Stated(Resume | Adopt))
+            && self
+                .rivals_of(&new.mapping)
+                .all(|mode| new.mode.goes_with(mode));
         if let Some(own) = self.writer(&new.mapping) {
             // A map that is sent twice finds itself attached.
-            if own.mode == new.mode && (continues || own.claim == Attached) {
-                own.claim = Attached;
+            if reverts || own.mode == new.mode && (continues || own.claim == Attached) {
+                (own.claim, own.mode) = (Attached, new.mode);
                 own.plain = new.plain;
                 own.write_through |= new.write_through;
                 for address in new.addresses() {
@@ -272,17 +326,25 @@ impl Record {
             (Plain { returning }, None) => !returning,
         };
 
+        // Those who share a device never stop each other, even while they are away.
+        let stays = |old: &Writer| match old.claim {
+            Away => [old.mode, new.mode] == [AccessMode::Shared; 2] && !old.is_renewed_by(new),
+            claim => claim == Attached,
+        };
         let others = || self.writers().filter(|old| old.mapping != new.mapping);
-        let attached = others().filter(|old| old.claim == Attached);
-        if !new.mode.admits(attached.count()) {
+        let staying = || others().filter(|old| stays(old));
+        if !new.mode.admits(staying().map(|old| old.mode)) {
             return Err(Denial::InUse);
         }
-        let claimed = |old: &Writer| old.claim == Away && !old.is_on_host_of(new);
+        let claimed = |old: &Writer| old.claim == Away && !stays(old) && !old.is_on_host_of(new);
         if !takes_over && others().any(claimed) {
             return Err(Denial::Claimed);
         }
+        if staying().count() == self.places.len() {
+            return Err(Denial::Full);
+        }
         self.forget(&new.mapping);
-        self.evict(Eviction::AnotherWriter, |old| old.claim != Attached);
+        self.evict(Eviction::AnotherWriter, |old| !stays(old));
         for evicted in self.evicted.iter_mut().flatten() {
             evicted.why = Eviction::AnotherWriter;
         }
@@ -293,8 +355,9 @@ impl Record {
 
     /// Takes the word of a mapping that is older than the record, while nothing contradicts it.
     fn adopt(&mut self, new: &Writer) -> Result<(), Denial> {
-        let migrates = |old: &Writer| [old.mode, new.mode].contains(&AccessMode::Migration);
-        let room = self.writers.contains(&None) && self.writers().all(migrates);
+        let pairs = new.mode == AccessMode::Shared || self.writers().count() < 2;
+        let fits = self.writers().all(|old| old.mode.goes_with(new.mode));
+        let room = self.places.contains(&None) && pairs && fits;
         if self.settled || !room {
             return Err(Denial::Barred(Bar::AnotherWriter));
         }
@@ -302,16 +365,32 @@ impl Record {
         Ok(())
     }
 
+    /// The modes of the other writers whose claims stand.
+    fn rivals_of<'a>(&'a self, mapping: &'a Digest) -> impl Iterator<Item = AccessMode> + 'a {
+        let others = self.writers().filter(move |old| old.mapping != *mapping);
+        others.filter(|old| old.claim != Ended).map(|old| old.mode)
+    }
+
+    /// Gives the writer `mapping` another `mode` that writes, unless a claim stands against that.
+    pub fn set_mode(&mut self, mapping: &Digest, mode: AccessMode) -> Result<(), Denial> {
+        if !mode.admits(self.rivals_of(mapping)) {
+            return Err(Denial::InUse);
+        }
+        let own = self.writer(mapping).ok_or(Denial::Barred(Bar::NoRecord))?;
+        own.mode = mode;
+        Ok(())
+    }
+
     fn insert(&mut self, new: &Writer) {
         self.forget_eviction(&new.mapping);
-        if let Some(place) = self.writers.iter_mut().find(|place| place.is_none()) {
+        if let Some(place) = self.places.iter_mut().find(|place| place.is_none()) {
             place.insert(new.clone()).claim = Attached;
         }
     }
 
     fn evict(&mut self, why: Eviction, chosen: impl Fn(&Writer) -> bool) -> bool {
         let mut any = false;
-        for place in &mut self.writers {
+        for place in self.places.iter_mut() {
             let Some(&Writer { mapping, plain, .. }) = place.as_ref().filter(|w| chosen(w)) else {
                 continue;
             };
@@ -342,7 +421,7 @@ impl Record {
     /// `mapping` has been unmapped. Returns whether it was known.
     pub fn forget(&mut self, mapping: &Digest) -> bool {
         let known = self.knows(mapping);
-        for place in &mut self.writers {
+        for place in self.places.iter_mut() {
             place.take_if(|old| old.mapping == *mapping);
         }
         self.forget_eviction(mapping);
@@ -361,13 +440,13 @@ impl Record {
     /// Ends the claims of the writers that are away and `chosen`. Returns whether there were any.
     pub fn end_claims(&mut self, chosen: impl Fn(&Writer) -> bool) -> bool {
         let mut any = false;
-        for writer in self.writers.iter_mut().flatten() {
+        for writer in self.places.iter_mut().flatten() {
             if writer.claim == Away && chosen(writer) {
                 writer.claim = Ended;
                 any = true;
             }
         }
-        // The other one writes on, and from now on alone.
+        // The others write on without them.
         if self.is_claimed() {
             any |= self.evict(Eviction::AnotherWriter, |old| old.claim == Ended);
         }

@@ -7,6 +7,7 @@
 
 use super::{
     attach::{Bar, Intent},
+    digest::Digest,
     identity::{Cache, Changed, KnownDevice, Marks},
     message::OpenReply,
     outage::{Event, NoPathTimeout, Outage, Phase},
@@ -217,6 +218,11 @@ impl DiskStatus {
     /// Whether a reboot of the server would leave a record, and a way to recognise the device.
     pub fn protection(&self) -> (bool, bool) {
         (self.recorded, self.device.is_recognisable())
+    }
+
+    /// The identity of its device, if a server has given one.
+    pub fn identity(&self) -> Option<Digest> {
+        self.device.identity()
     }
 
     fn is_stopped(&self) -> bool {

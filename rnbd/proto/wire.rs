@@ -107,6 +107,10 @@ pub enum Kind {
     Leave = 0x102,
     /// Extension: [`Check`](super::message::Check).
     Check = 0x103,
+    /// Extension: [`SetMode`](super::message::SetMode).
+    SetMode = 0x104,
+    /// Extension: [`List`](super::list::List).
+    List = 0x105,
 }
 
 impl Kind {
@@ -124,6 +128,8 @@ impl Kind {
             0x101 => Self::Attach,
             0x102 => Self::Leave,
             0x103 => Self::Check,
+            0x104 => Self::SetMode,
+            0x105 => Self::List,
             _ => return Err(Malformed::Kind),
         })
     }

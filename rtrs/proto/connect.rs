@@ -16,6 +16,9 @@ pub const MAX_CONNECTIONS: u16 = 4096;
 /// The most paths that a session may have.
 pub const MAX_PATHS: usize = 128;
 
+/// A server's fresh number.
+pub type ServerNonce = [u8; 24];
+
 const MAGIC: u16 = 0x1bbd;
 const VERSION: u16 = 0x0200;
 const EXTENSION_MAGIC: [u8; 4] = *b"RsX1";
@@ -31,14 +34,26 @@ pub struct Features {
     /// Small requests travel in batches through mailboxes, chunks come and go on demand,
     /// and every connection answers heartbeats.
     pub mailbox: bool,
+    /// Both ends of every connection prove that they know a host's secret. It needs `fence`.
+    pub proof: bool,
 }
 
 impl Features {
-    /// Every extension, or none.
+    /// Every extension that needs no key, or none.
     pub const fn all(on: bool) -> Self {
         Self {
             fence: on,
             mailbox: on,
+            proof: false,
+        }
+    }
+
+    /// The same, with the proof and what it needs if `proof` is set.
+    pub const fn with_proof(self, proof: bool) -> Self {
+        Self {
+            fence: self.fence || proof,
+            proof,
+            ..self
         }
     }
 
@@ -47,12 +62,15 @@ impl Features {
         Self {
             fence: self.fence && other.fence,
             mailbox: self.mailbox && other.mailbox,
+            proof: self.proof && other.proof,
         }
     }
 
     /// Their names, for sysfs.
     pub const fn names(self) -> &'static str {
         match (self.fence, self.mailbox) {
+            (_, true) if self.proof => "fence mailbox proof",
+            (_, false) if self.proof => "fence proof",
             (true, true) => "fence mailbox",
             (true, false) => "fence",
             (false, true) => "mailbox",
@@ -61,7 +79,7 @@ impl Features {
     }
 
     fn encode(self) -> RawFeatures {
-        match u8::from(self.fence) | u8::from(self.mailbox) << 2 {
+        match u8::from(self.fence) | u8::from(self.mailbox) << 2 | u8::from(self.proof) << 3 {
             0 => RawFeatures::new_zeroed(),
             bits => RawFeatures {
                 magic: EXTENSION_MAGIC,
@@ -84,6 +102,7 @@ impl RawFeatures {
         Features {
             fence: has(1),
             mailbox: has(4),
+            proof: has(1) && has(8),
         }
     }
 }
@@ -188,7 +207,8 @@ struct RawResponse {
     max_header_size: U32,
     flags: U32,
     features: RawFeatures,
-    free: [u8; 31],
+    free: [u8; 7],
+    nonce: ServerNonce,
 }
 
 impl RawResponse {
@@ -226,6 +246,11 @@ impl Accept {
 
     /// The response's bytes.
     pub fn encode(&self) -> [u8; LEN] {
+        self.encode_with(ServerNonce::default())
+    }
+
+    /// The same, with the server's `nonce` for the proof of one connection.
+    pub fn encode_with(&self, nonce: ServerNonce) -> [u8; LEN] {
         transmute!(RawResponse {
             greeting: Greeting::OURS,
             errno: I16::ZERO,
@@ -234,7 +259,8 @@ impl Accept {
             max_header_size: self.max_header_size.into(),
             flags: if self.new_keys { NEW_KEYS } else { 0 }.into(),
             features: self.features.encode(),
-            free: [0; 31],
+            free: [0; 7],
+            nonce,
         })
     }
 

@@ -10,12 +10,14 @@ pub mod connect;
 pub mod failover;
 pub mod gate;
 pub mod heartbeat;
+pub mod host;
 pub mod imm;
 pub mod info;
 pub mod io;
 pub mod mailbox;
 pub mod path;
 pub mod policy;
+pub mod proof;
 
 /// A point in time, or a span, in milliseconds.
 pub type Millis = u64;

@@ -1,15 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A record as the claims file holds it. The file is a row of such slots, and nothing else.
+//!
+//! A record's first slot has its first two places for writers. Each further pair is in a *sequel*,
+//! anywhere in the file. A crash may store only some slots of a change, which is safe: a writer
+//! stays in its slot, and nobody is told of a change until all of it is stored.
 
 use super::super::{
     access::AccessMode,
-    allow::Clients,
+    clients::Clients,
     digest::Digest,
     identity::Marks,
     name::{self, Name},
 };
-use super::{ClaimState, Evicted, Eviction, Record, Writer, MAX_ADDRESSES, MAX_EVICTED};
+use super::{ClaimState, Evicted, Eviction, Places, Record, Writer, MAX_ADDRESSES, MAX_EVICTED};
 use zerocopy::{
     little_endian::{U32, U64},
     FromBytes as _, FromZeros as _, IntoBytes as _,
@@ -20,6 +24,8 @@ use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout};
 pub const SLOT_LEN: usize = 2048;
 
 const MAGIC: [u8; 8] = *b"RNBDCLAM";
+/// Only `writers` counts in a sequel, and `instance`, which has the key of its record.
+const SEQUEL_MAGIC: [u8; 8] = *b"RNBDMORE";
 const VERSION: u32 = 1;
 
 const IN_USE: u8 = 1;
@@ -92,13 +98,42 @@ fn bit(on: bool, flag: u8) -> u8 {
     u8::from(on) * flag
 }
 
-/// Fills `bytes`, which must be a slot long, with `record` or as a free slot.
-pub fn encode(record: Option<&Record>, bytes: &mut [u8]) -> Result<(), Damaged> {
+/// What a slot holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// Nothing.
+    Free,
+    /// A record.
+    Record,
+    /// More writers of the record with this key.
+    Sequel(Digest),
+}
+
+fn seal(bytes: &mut [u8], fill: impl FnOnce(&mut Body)) -> Result<(), Damaged> {
     let slot = Slot::mut_from_bytes(bytes).map_err(|_| Damaged)?;
     slot.zero();
-    let body = &mut slot.body;
-    (body.magic, body.version) = (MAGIC, VERSION.into());
-    if let Some(record) = record {
+    (slot.body.magic, slot.body.version) = (MAGIC, VERSION.into());
+    fill(&mut slot.body);
+    slot.checksum = Digest::of(&[slot.body.as_bytes()]).0;
+    Ok(())
+}
+
+/// Fills `bytes`, which must be a slot long, as a free slot.
+pub fn encode_free(bytes: &mut [u8]) -> Result<(), Damaged> {
+    seal(bytes, |_| ())
+}
+
+/// Fills them with a `part` of `record`: its first slot for 0, and otherwise that sequel.
+pub fn encode(record: &Record<impl Places>, part: usize, bytes: &mut [u8]) -> Result<(), Damaged> {
+    seal(bytes, |body| {
+        let pair = record.places.chunks(2).nth(part).unwrap_or_default();
+        for (to, place) in body.writers.iter_mut().zip(pair) {
+            place.iter().for_each(|writer| to.set(writer));
+        }
+        if part != 0 {
+            (body.magic, body.instance) = (SEQUEL_MAGIC, record.marks.key().0);
+            return;
+        }
         body.flags = IN_USE
             | bit(record.exclusive, EXCLUSIVE)
             | bit(record.settled, SETTLED)
@@ -107,22 +142,19 @@ pub fn encode(record: Option<&Record>, bytes: &mut [u8]) -> Result<(), Damaged> 
         body.identity = record.marks.identity.unwrap_or_default().0;
         body.changed = record.changed.unwrap_or(0).into();
         body.failed_flushes = record.marks.failed_flushes.into();
-        for (to, writer) in body.writers.iter_mut().zip(record.writers()) {
-            to.set(writer);
-        }
         for (to, evicted) in body.evicted.iter_mut().zip(record.evicted.iter().flatten()) {
             (to.why, to.plain, to.mapping) =
                 (evicted.why as u8, evicted.plain.into(), evicted.mapping.0);
         }
-    }
-    slot.checksum = Digest::of(&[slot.body.as_bytes()]).0;
-    Ok(())
+    })
 }
 
-/// Reads a slot into `record`, and returns whether it is in use. No writer is attached then.
-pub fn decode(bytes: &[u8], record: &mut Record) -> Result<bool, Damaged> {
+/// Reads a slot into `record`, of which a sequel fills only the first two places. No writer is
+/// attached then.
+pub fn decode(bytes: &[u8], record: &mut Record<impl Places>) -> Result<Content, Damaged> {
     let Slot { body, checksum } = Slot::ref_from_bytes(bytes).map_err(|_| Damaged)?;
-    if (body.magic, body.version.get()) != (MAGIC, VERSION)
+    if ![MAGIC, SEQUEL_MAGIC].contains(&body.magic)
+        || body.version.get() != VERSION
         || *checksum != Digest::of(&[body.as_bytes()]).0
     {
         return Err(Damaged);
@@ -136,7 +168,7 @@ pub fn decode(bytes: &[u8], record: &mut Record) -> Result<bool, Damaged> {
     record.exclusive = body.flags & EXCLUSIVE != 0;
     record.settled = body.flags & SETTLED != 0;
     record.changed = (body.flags & COUNTED != 0).then(|| body.changed.get());
-    for (to, writer) in record.writers.iter_mut().zip(&body.writers) {
+    for (to, writer) in record.places.iter_mut().zip(&body.writers) {
         *to = (writer.flags & IN_USE != 0)
             .then(|| writer.get().ok_or(Damaged))
             .transpose()?;
@@ -146,7 +178,11 @@ pub fn decode(bytes: &[u8], record: &mut Record) -> Result<bool, Damaged> {
             .then(|| evicted.get().ok_or(Damaged))
             .transpose()?;
     }
-    Ok(body.flags & IN_USE != 0)
+    Ok(match body.magic {
+        SEQUEL_MAGIC if record.writers().next().is_some() => Content::Sequel(Digest(body.instance)),
+        MAGIC if body.flags & IN_USE != 0 => Content::Record,
+        _ => Content::Free,
+    })
 }
 
 impl StoredName {
