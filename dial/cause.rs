@@ -57,6 +57,12 @@ impl Cause {
         Self::with_text(ECONNRESET, "the connection was refused", reason)
     }
 
+    /// The same cause, as a rejection with that `code`.
+    pub const fn rejected_with(self, code: u16) -> Self {
+        let rejection = Some(code);
+        Self { rejection, ..self }
+    }
+
     /// The peer has broken the protocol, as `text` says.
     pub const fn violation(text: &'static str) -> Self {
         Self::with_text(ECONNRESET, "the peer broke the protocol", text)

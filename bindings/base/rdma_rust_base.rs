@@ -25,6 +25,7 @@ pub mod prelude;
 pub mod random;
 pub mod reserve;
 pub mod scatter;
+pub mod secret;
 pub mod sync;
 #[path = "../sys/base.rs"]
 mod sys;
@@ -40,13 +41,17 @@ crate::module! {
     description: "Kernel services for the Rust RDMA modules",
 }
 
-struct Base;
+struct Base {
+    _keyring: secret::Key,
+}
 
 impl kernel::Module for Base {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         // SAFETY: This runs once, and before any module that uses this one can load.
         unsafe { sysfs::init() };
-        Ok(Self)
+        // SAFETY: Likewise, and those modules are gone before this one.
+        let _keyring = unsafe { secret::Key::keyring() }?;
+        Ok(Self { _keyring })
     }
 }
 

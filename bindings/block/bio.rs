@@ -23,7 +23,7 @@ use kernel::{
 };
 
 pub use crate::submitter::{plugged, Submitter};
-use crate::{sys, Io, Operation};
+use crate::{device::BlockDevice, sys, Io, Operation};
 
 /// Takes the outcome of a bio.
 pub trait Completion: Send + 'static {
@@ -358,6 +358,11 @@ unsafe extern "C" fn end_io<C: Completion>(bio: *mut sys::bio) {
     }
     // SAFETY: As above, and it is not used again until the next `submit`.
     let held = unsafe { (*(*slot).held.get()).assume_init_read() };
+    let status = match status {
+        sys::RUST_BLK_STS_OK => status,
+        _ if is_withdrawn(&held.shape, &held.submitter.device) => sys::RUST_BLK_STS_NOTSUPP,
+        _ => status,
+    };
     drop((held.submitter, held.shape));
     // SAFETY: The claim is ours, and this is the last use of the slot.
     unsafe { Slot::release(slot) };
@@ -367,6 +372,14 @@ unsafe extern "C" fn end_io<C: Completion>(bio: *mut sys::bio) {
         // SAFETY: The function only looks the status up.
         _ => to_result(unsafe { sys::blk_status_to_errno(status) }).and(Err(EIO)),
     });
+}
+
+/// A SCSI disk learns only from a failure that it cannot write zeroes, and then says so in its
+/// limits. Whoever asked must hear that, to write them as data instead.
+#[cold]
+fn is_withdrawn(shape: &Shape, device: &BlockDevice) -> bool {
+    shape.flags & sys::RUST_REQ_OP_MASK == sys::req_op_REQ_OP_WRITE_ZEROES
+        && device.limits().max_write_zeroes_sectors == 0
 }
 
 /// # Safety

@@ -9,7 +9,7 @@ use kernel::prelude::*;
 
 mod backlog;
 mod disk;
-mod major;
+mod names;
 mod node;
 mod queue_data;
 mod request;
@@ -17,7 +17,7 @@ mod tag_set;
 
 pub use backlog::Backlog;
 pub use disk::{Disk, DiskConfig};
-pub use major::Major;
+pub use names::DiskNames;
 pub(crate) use node::wait_for_nodes;
 pub use request::{Command, Request, Verdict};
 

@@ -4,7 +4,7 @@
 
 use crate::{
     dma_buffer::DmaBuffer,
-    receive::{ReceiveRing, BATCH},
+    receive::{ReceiveRing, BATCH, MAX_FIRST},
     send::MAX_SEGMENTS,
     sys, Handler, Id, ProtectionDomain, QueuePair,
 };
@@ -72,8 +72,8 @@ impl<'a> Config<'a> {
     /// The depths of the send queue and of the receive ring.
     pub fn depths(&self) -> Result<(usize, usize)> {
         let limits = self.domain.limits();
-        // Each queue keeps a slot for its drain, and the receive queue one for its first buffer.
-        let most = limits.entries_per_queue().saturating_sub(2);
+        // Each queue keeps a slot for its drain, and the receive queue some for its first buffers.
+        let most = limits.entries_per_queue().saturating_sub(1 + MAX_FIRST);
         let sends = self.send_depth.max(BATCH).min(most);
         let receives = self.receive_depth.saturating_add(2 * BATCH - 1).min(most);
         if sends < BATCH {
@@ -165,7 +165,7 @@ impl<H: Handler> Queues<H> {
         let segments = config.send_segments.min(domain.limits().send_segments);
         let capacity = sys::ib_qp_cap {
             max_send_wr: send_depth as u32 + 1,
-            max_recv_wr: receive_depth as u32 + 2,
+            max_recv_wr: (receive_depth + 1 + MAX_FIRST) as u32,
             max_send_sge: segments.clamp(1, MAX_SEGMENTS) as u32,
             max_recv_sge: 1,
             max_inline_data: config.inline_len,
@@ -360,9 +360,14 @@ impl<H: Handler> Connection<H> {
     ///
     /// Unless `first_len` is zero, it is the limit for the very first message.
     pub fn receive(&self, first_len: usize, len: usize) -> Result {
+        self.receive_after([first_len, 0], len)
+    }
+
+    /// The same, with a limit for each of the first two messages. A zero is passed over.
+    pub fn receive_after(&self, first: [usize; MAX_FIRST], len: usize) -> Result {
         let queues = &self.queues;
         let (domain, count) = (&queues.domain, queues.receive_depth);
-        let ring = ReceiveRing::new(domain, QueuePair::<H>::RECEIVE_DONE, first_len, count, len)?;
+        let ring = ReceiveRing::new(domain, QueuePair::<H>::RECEIVE_DONE, first, count, len)?;
         queues.shared.receive(ring)
     }
 

@@ -19,6 +19,9 @@ use kernel::{
 /// Buffers are reposted this many at a time, so up to this many less one are off the queue.
 pub const BATCH: usize = 16;
 
+/// How many of a connection's first messages can have a length of their own.
+pub(crate) const MAX_FIRST: usize = 2;
+
 /// A message, or the announcement of an RDMA write.
 #[non_exhaustive]
 pub struct Received<'a> {
@@ -57,8 +60,8 @@ impl Received<'_> {
 /// buffer each has filled.
 pub(crate) struct ReceiveRing {
     cqe: sys::ib_cqe,
-    /// The buffer of the very first message, which is not posted again.
-    first: Option<DmaBuffer>,
+    /// The buffers of the very first messages, which are not posted again.
+    first: KVec<DmaBuffer>,
     /// `count` buffers of `len` bytes, unless that is none. A block is a page or a single buffer,
     /// since a reconnect may find memory fragmented.
     blocks: KVVec<DmaBuffer>,
@@ -76,7 +79,7 @@ impl ReceiveRing {
     pub(crate) fn new(
         domain: &ProtectionDomain,
         done: sys::ib_cqe,
-        first_len: usize,
+        first_lens: [usize; MAX_FIRST],
         count: usize,
         len: usize,
     ) -> Result<Self> {
@@ -86,9 +89,13 @@ impl ReceiveRing {
         while len != 0 && blocks.len() << block_order < count {
             blocks.push(buffer(len << block_order)?, GFP_KERNEL)?;
         }
+        let mut first = KVec::new();
+        for len in first_lens.into_iter().filter(|len| *len != 0) {
+            first.push(buffer(len)?, GFP_KERNEL)?;
+        }
         Ok(Self {
             cqe: done,
-            first: (first_len != 0).then(|| buffer(first_len)).transpose()?,
+            first,
             blocks,
             block_order,
             count,
@@ -105,7 +112,7 @@ impl ReceiveRing {
     pub(crate) unsafe fn over(done: sys::ib_cqe, buffers: KVVec<DmaBuffer>) -> Self {
         Self {
             cqe: done,
-            first: None,
+            first: KVec::new(),
             block_order: 0,
             count: buffers.len(),
             len: buffers.iter().map(DmaBuffer::size).min().unwrap_or(0),
@@ -128,7 +135,7 @@ impl ReceiveRing {
     /// As for `post`. This must be the queue's first post, and a completion that comes before it
     /// has ended must not repost.
     pub(crate) unsafe fn fill(&self, qp: *mut sys::ib_qp, domain: &ProtectionDomain) -> Result {
-        if let Some(first) = &self.first {
+        for first in &self.first {
             // SAFETY: By the caller's promise.
             unsafe { self.post(qp, domain, 1, |_| Some(first.whole())) }?;
         }
@@ -204,14 +211,13 @@ impl ReceiveRing {
     ) -> Option<usize> {
         let number = self.received.load(Relaxed);
         self.received.store(number + 1, Relaxed);
-        let index = (number.checked_sub(self.first.is_some().into()))
-            .and_then(|n| n.checked_rem(self.count));
+        let index = (number.checked_sub(self.first.len())).and_then(|n| n.checked_rem(self.count));
 
         let mut data = &[][..];
         if completion.opcode == sys::ib_wc_opcode_IB_WC_RECV {
             let buffer = match index {
                 Some(index) => self.buffer(index),
-                None => self.first.as_ref().map(DmaBuffer::whole),
+                None => self.first.get(number).map(DmaBuffer::whole),
             };
             if let Some(span) = buffer.filter(|span| span.sync_for_cpu(domain).is_ok()) {
                 let len = span.len.min(completion.byte_len as usize);

@@ -165,3 +165,35 @@ void rdma_rust_attribute_group_set(struct attribute_group *group, struct attribu
 {
 	*group = (struct attribute_group){ .attrs = attrs };
 }
+
+struct key *rdma_rust_root_keyring_alloc(const char *name)
+{
+	return keyring_alloc(name, GLOBAL_ROOT_UID, GLOBAL_ROOT_GID, current_cred(),
+			     KEY_USR_VIEW | KEY_USR_READ, KEY_ALLOC_NOT_IN_QUOTA, NULL, NULL);
+}
+
+struct key *rdma_rust_root_logon_key_alloc(const char *name)
+{
+	return key_alloc(&key_type_logon, name, GLOBAL_ROOT_UID, GLOBAL_ROOT_GID, current_cred(),
+			 KEY_USR_VIEW, KEY_ALLOC_NOT_IN_QUOTA, NULL);
+}
+
+const struct user_key_payload *rdma_rust_key_payload(const struct key *key)
+{
+	return user_key_payload_rcu(key);
+}
+
+void rdma_rust_payload_hmac(const struct user_key_payload *key, const u8 *data, size_t len, u8 *mac)
+{
+	hmac_sha256_usingrawkey(key->data, key->datalen, data, len, mac);
+}
+
+int rdma_rust_crypto_memneq(const void *a, const void *b, size_t size)
+{
+	return crypto_memneq(a, b, size);
+}
+
+void rdma_rust_memzero_explicit(void *bytes, size_t size)
+{
+	memzero_explicit(bytes, size);
+}

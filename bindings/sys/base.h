@@ -1,9 +1,14 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 
+#include <crypto/sha2.h>
+#include <crypto/utils.h>
+#include <keys/user-type.h>
 #include <linux/cpumask.h>
+#include <linux/cred.h>
 #include <linux/device.h>
 #include <linux/gfp.h>
 #include <linux/jiffies.h>
+#include <linux/key-type.h>
 #include <linux/kobject.h>
 #include <linux/kthread.h>
 #include <linux/module.h>

@@ -38,11 +38,6 @@ void rdma_rust_percpu_ref_put(struct percpu_ref *ref)
 	percpu_ref_put(ref);
 }
 
-int rdma_rust_register_blkdev(const char *name)
-{
-	return register_blkdev(0, name);
-}
-
 void rdma_rust_disk_set_strict_limit(struct gendisk *disk)
 {
 	set_mask_bits(&disk->bdi->capabilities, 0, BDI_CAP_STRICTLIMIT);

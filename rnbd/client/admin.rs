@@ -7,7 +7,7 @@ use crate::{
     proto::{
         access::AccessMode,
         attach::Attach,
-        message::{self, Check, Close, Leave, Open, OpenReply, SessionInfo},
+        message::{self, Check, CheckReply, Close, Leave, Open, OpenReply, SessionInfo, SetMode},
         name::Name,
         status::Offer,
         wire::{Call, Reply},
@@ -159,6 +159,9 @@ impl AdminClient {
     /// Opens a device in the present epoch. `ECONNABORTED` if there is none, or it ends.
     pub(crate) fn open(&mut self, attach: &Attach) -> Result<Opened> {
         let Greeting { epoch, extended } = self.greet()?;
+        if !extended && attach.open.mode == AccessMode::Shared {
+            return Err(EOPNOTSUPP);
+        }
         if !extended {
             return self.open_plainly(epoch, &attach.open);
         }
@@ -185,7 +188,11 @@ impl AdminClient {
     }
 
     /// Asks whether `handle` is open as it was. `None` if the server cannot say.
-    pub(crate) fn check(&mut self, handle: DeviceHandle, consents: bool) -> Option<Result> {
+    pub(crate) fn check(
+        &mut self,
+        handle: DeviceHandle,
+        consents: bool,
+    ) -> Option<Result<CheckReply>> {
         let (greeting, DeviceHandle { epoch, device }) = (self.greeting?, handle);
         (greeting.epoch == epoch && greeting.extended)
             .then(|| self.call(epoch, &Check { device, consents }))
@@ -193,6 +200,17 @@ impl AdminClient {
 
     pub(crate) fn close(&mut self, DeviceHandle { epoch, device }: DeviceHandle) -> Result {
         self.call(epoch, &Close { device })
+    }
+
+    pub(crate) fn set_mode(&mut self, handle: DeviceHandle, mode: AccessMode) -> Result {
+        let DeviceHandle { epoch, device } = handle;
+        self.call(epoch, &SetMode { device, mode })
+    }
+
+    /// The present epoch. `EOPNOTSUPP` if its server lacks the extension.
+    pub(crate) fn extended_epoch(&mut self) -> Result<Epoch> {
+        let Greeting { epoch, extended } = self.greet()?;
+        extended.then_some(epoch).ok_or(EOPNOTSUPP)
     }
 
     fn greet(&mut self) -> Result<Greeting> {
@@ -206,16 +224,31 @@ impl AdminClient {
     }
 
     fn call<C: Call>(&mut self, epoch: Epoch, call: &C) -> Result<C::Reply> {
-        let (message, mut reply) = (call.encode(), <C::Reply as Reply>::Bytes::new_zeroed());
-        (self.transport).call(epoch, message.as_ref(), reply.as_mut())?;
-        C::Reply::decode(reply.as_ref()).map_err(|malformed| {
-            // The server has opened a device that nobody will use.
-            if let Some(device) = OpenReply::device_of(reply.as_ref()) {
-                // The reply's fault is the one to report.
-                let _ = self.close(DeviceHandle { epoch, device });
-            }
-            base::err_limited!("bad {} reply: {}\n", C::Reply::NAME, malformed.reason());
-            EINVAL
-        })
+        let mut opened = None;
+        let result = exchange(&self.transport, epoch, call, |bad| {
+            opened = OpenReply::device_of(bad)
+        });
+        // The server has opened a device that nobody will use.
+        if let Some(device) = opened {
+            // The reply's fault is the one to report.
+            let _ = self.close(DeviceHandle { epoch, device });
+        }
+        result
     }
+}
+
+/// Sends `call` and sleeps until it is answered. A reply that is malformed is shown to `refused`.
+pub(crate) fn exchange<C: Call>(
+    transport: &Transport,
+    epoch: Epoch,
+    call: &C,
+    refused: impl FnOnce(&[u8]),
+) -> Result<C::Reply> {
+    let (message, mut reply) = (call.encode(), <C::Reply as Reply>::Bytes::new_zeroed());
+    transport.call(epoch, message.as_ref(), reply.as_mut())?;
+    C::Reply::decode(reply.as_ref()).map_err(|malformed| {
+        refused(reply.as_ref());
+        base::err_limited!("bad {} reply: {}\n", C::Reply::NAME, malformed.reason());
+        EINVAL
+    })
 }

@@ -10,11 +10,12 @@ use crate::{
     admin::{AdminClient, Opened, Orphan, OrphanNode},
     channel::DeviceHandle,
     device::Device,
-    proto::{attach::Attach, name::Name},
+    proto::{access::AccessMode, attach::Attach, name::Name},
     wakeups::Wakeups,
 };
 use base::{prelude::*, sync::Promise};
 use core::num::NonZeroU32;
+use rtrs_client::Epoch;
 
 /// How soon an admin's operation is tried again that has met a device which is slow.
 const RETRY_MS: u64 = 100;
@@ -24,6 +25,8 @@ enum AdminOp {
     Close(Name, Orphan, OrphanNode),
     /// By force, if it says so.
     Reopen(Arc<Device>, bool, Arc<Promise<()>>),
+    ChangeMode(Arc<Device>, AccessMode, Arc<Promise<()>>),
+    Greet(Arc<Promise<Epoch>>),
 }
 
 /// The memory for one operation.
@@ -117,6 +120,17 @@ impl AdminQueue {
         )
     }
 
+    /// Sleeps until the device has `mode`.
+    pub(crate) fn change_mode(&self, device: &Arc<Device>, mode: AccessMode) -> Result {
+        let make = |answer| AdminOp::ChangeMode(device.clone(), mode, answer);
+        (self.carry_out(make, |result| result)).inspect_err(|_| device.settle_mode())
+    }
+
+    /// See [`AdminClient::extended_epoch`].
+    pub(crate) fn extended_epoch(&self) -> Result<Epoch> {
+        self.add(Reservation::new()?, AdminOp::Greet)?.wait(None)
+    }
+
     /// Repeats an operation while it gets `EINPROGRESS`. `retried` sees the result of a repetition.
     fn carry_out<T: Copy>(
         &self,
@@ -156,6 +170,10 @@ impl AdminQueue {
                 AdminOp::Open(attach, answer) => answer.give(admin.open_afresh(&attach)),
                 AdminOp::Close(name, orphan, node) => admin.give_up(name, orphan, node),
                 AdminOp::Reopen(device, force, answer) => answer.give(device.remap(admin, force)),
+                AdminOp::ChangeMode(device, mode, answer) => {
+                    answer.give(device.change_mode(admin, mode))
+                }
+                AdminOp::Greet(answer) => answer.give(admin.extended_epoch()),
             }
         }
     }

@@ -155,6 +155,11 @@ impl Channel {
         self.known_sectors.load(Relaxed)
     }
 
+    /// The server says that the device has grown to that size.
+    pub(crate) fn has_sectors(&self, sectors: u64) {
+        raise(&self.known_sectors, sectors);
+    }
+
     /// Requests may no longer be held, or writes may have been lost.
     pub(crate) fn gate_changed(&self) {
         self.wakeups.backlog.restart_one();

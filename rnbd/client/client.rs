@@ -12,8 +12,12 @@ use crate::{
     wakeups::Wakeups,
     workers::Running,
 };
-use base::{prelude::*, sysfs::Dir, work::WorkQueue};
-use block::mq::Major;
+use base::{
+    prelude::*,
+    sysfs::{Dir, Lines},
+    work::WorkQueue,
+};
+use block::mq::DiskNames;
 use rtrs_client::{Config, PathAddress};
 
 /// From its start, how long a forced unmap waits for the server to confirm.
@@ -23,15 +27,31 @@ const UNLOAD_FLUSH_MS: u64 = 3000;
 /// No pair of addresses is longer.
 const MAX_PATH_TEXT: usize = 192;
 
-/// Logs why a map is refused, and evaluates to the error.
+/// Logs why a write is refused, and evaluates to the error.
 macro_rules! refused {
-    ($error:expr, $($why:tt)+) => {{
+    ($purpose:expr, $error:expr, $($why:tt)+) => {{
         let error: Error = $error;
-        base::err_limited!("map_device refused: {} ({:?})\n", fmt!($($why)+), error);
+        base::err_limited!("{} refused: {} ({:?})\n", $purpose.file(), fmt!($($why)+), error);
         error
     }};
 }
 pub(crate) use refused;
+
+/// What a session is wanted for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Map,
+    Discover,
+}
+
+impl Purpose {
+    pub(crate) fn file(self) -> &'static str {
+        match self {
+            Self::Map => "map_device",
+            Self::Discover => "discover",
+        }
+    }
+}
 
 enum Entry {
     /// Connecting or closing.
@@ -43,13 +63,16 @@ enum Entry {
 #[pin_data]
 pub(crate) struct Client {
     pub(crate) module: &'static ThisModule,
-    pub(crate) major: Major,
+    pub(crate) names: DiskNames,
     pub(crate) pool: Arc<LazyPool>,
     /// Runs the disks' keepers.
     pub(crate) keepers: WorkQueue,
     /// `ctl/devices`.
     #[pin]
     pub(crate) links: Mutex<Option<Dir>>,
+    /// `ctl/discovered`.
+    #[pin]
+    pub(crate) discovered: Mutex<Lines>,
     #[pin]
     sessions: Mutex<RBTree<Name, Entry>>,
     /// An entry has stopped changing.
@@ -61,39 +84,44 @@ impl Client {
     pub(crate) fn new(module: &'static ThisModule) -> Result<Arc<Self>> {
         let this = try_pin_init!(Self {
             module,
-            major: Major::register(c"rnbd", module)?,
+            names: DiskNames::new(c"rnbd", module)?,
             pool: LazyPool::new()?,
             keepers: WorkQueue::for_reclaim(c"rnbd_keeper")?,
             links <- new_mutex!(None),
+            discovered <- new_mutex!(Lines::default()),
             sessions <- new_mutex!(RBTree::new()),
             settled <- Condition::new(),
         });
         Arc::pin_init(this, GFP_KERNEL)
     }
 
-    /// Finds or connects the session for a map.
-    pub(crate) fn acquire(&self, options: &MapOptions<'_>) -> Result<Lease<'_>> {
-        let (name, paths) = (&options.session, addresses(options)?);
+    /// Finds or connects the session of `options`.
+    pub(crate) fn acquire(&self, options: &MapOptions<'_>, purpose: Purpose) -> Result<Lease<'_>> {
+        let (name, paths) = (&options.session, addresses(options, purpose)?);
         let is_settled = |sessions: &MutexGuard<'_, RBTree<_, _>>| {
             !matches!(sessions.get(name), Some(Entry::Changing))
         };
         let mut sessions = (self.settled)
             .wait_for(None, || Some(self.sessions.lock()).filter(is_settled))
-            .map_err(|error| refused!(error, "interrupted while waiting for {name}"))?;
+            .map_err(|error| refused!(purpose, error, "interrupted while waiting for {name}"))?;
         if let Some(Entry::Ready { running, users }) = sessions.get_mut(name) {
-            may_join(&running.session, options)?;
+            may_join(running, options, purpose)?;
             *users += 1;
             return Ok(self.lease(&running.session));
         }
         if paths.is_empty() {
-            return Err(refused!(ENXIO, "new session {name} needs option 'path'"));
+            return Err(refused!(
+                purpose,
+                ENXIO,
+                "new session {name} needs option 'path'"
+            ));
         }
         sessions.try_create_and_insert(name.clone(), Entry::Changing, GFP_KERNEL)?;
         drop(sessions);
 
         let running = connect(options, &paths).map_err(|error| {
             self.forget(name);
-            refused!(error, "session {name}: {}", explain_connect(error))
+            refused!(purpose, error, "session {name}: {}", explain_connect(error))
         })?;
         let session = running.session.clone();
         if let Some(entry) = self.sessions.lock().get_mut(name) {
@@ -177,7 +205,7 @@ impl Client {
     }
 }
 
-/// A map or an unmap that is under way. Only its holder adds or removes a name of the session.
+/// A map, an unmap or a discovery that is under way. Only its holder adds or removes a name of the session.
 ///
 /// Dropping it may close the session, and sleeps.
 pub(crate) struct Lease<'a> {
@@ -191,7 +219,7 @@ impl Drop for Lease<'_> {
     }
 }
 
-fn addresses(options: &MapOptions<'_>) -> Result<KVec<PathAddress>> {
+fn addresses(options: &MapOptions<'_>, purpose: Purpose) -> Result<KVec<PathAddress>> {
     let mut addresses = KVec::new();
     for path in options.paths() {
         let text = path.text.get(..MAX_PATH_TEXT).unwrap_or(path.text);
@@ -200,20 +228,42 @@ fn addresses(options: &MapOptions<'_>) -> Result<KVec<PathAddress>> {
             false => Err(EINVAL),
         };
         let address = address.map_err(|error| {
-            refused!(error, "option 'path' has a bad address: {}", Escaped(text))
+            refused!(
+                purpose,
+                error,
+                "option 'path' has a bad address: {}",
+                Escaped(text)
+            )
         })?;
         addresses.push(address, GFP_KERNEL)?;
     }
     Ok(addresses)
 }
 
-fn may_join(session: &Session, options: &MapOptions<'_>) -> Result {
-    let (name, device) = (&session.name, &options.device);
+fn may_join(running: &Running, options: &MapOptions<'_>, purpose: Purpose) -> Result {
+    let (session, name, device) = (&running.session, &options.session, &options.device);
+    if let Some(key) = options.key {
+        if !running.connection.has_key(key.reveal())? {
+            return Err(refused!(
+                purpose,
+                EKEYREJECTED,
+                "session {name} exists, and has no such key"
+            ));
+        }
+    }
+    if purpose == Purpose::Discover {
+        return Ok(());
+    }
     if session.has(device) {
-        return Err(refused!(EEXIST, "{device} is already mapped on {name}"));
+        return Err(refused!(
+            purpose,
+            EEXIST,
+            "{device} is already mapped on {name}"
+        ));
     }
     if session.poll_queues != 0 || options.poll_queues != 0 {
         return Err(refused!(
+            purpose,
             EINVAL,
             "option 'nr_poll_queues' needs a session to itself, and {name} is in use"
         ));
@@ -235,6 +285,7 @@ fn connect(options: &MapOptions<'_>, paths: &[PathAddress]) -> Result<Running> {
     config.heartbeat_timeout_ms = options.heartbeat_timeout_ms;
     config.retry_delay_ms = options.retry_delay_ms;
     config.tos = options.tos;
+    config.key = options.key.map(|key| key.reveal());
 
     let wakeups = Wakeups::new()?;
     let connection = rtrs_client::Session::open(&config, wakeups.clone())?;

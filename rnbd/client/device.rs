@@ -4,6 +4,8 @@
 //!
 //! [`DiskStatus`] decides. This asks the server for it, and makes the I/O path follow.
 
+mod mode;
+
 use crate::{
     admin::{AdminClient, Opened},
     channel::{Channel, DeviceHandle},
@@ -15,7 +17,7 @@ use crate::{
         access::AccessMode,
         attach::{Attach, Intent},
         flush::Writes,
-        message::Open,
+        message::{Open, Standing},
         name::Name,
         options::MapOptions,
         outage::{NoPathTimeout, Phase},
@@ -51,7 +53,10 @@ struct Mapped {
 
 struct State {
     status: DiskStatus,
+    mode: AccessMode,
     protection: Protection,
+    /// The size that the server last gave.
+    offered: u64,
     /// The epoch in which the server last answered about the device.
     answered_in: Epoch,
     /// In seconds; 0 for none.
@@ -76,7 +81,6 @@ impl State {
 pub(crate) struct Device {
     pub(crate) session: Name,
     pub(crate) name: Name,
-    pub(crate) mode: AccessMode,
     pub(crate) channel: Arc<Channel>,
     index: u32,
     /// Never held while waiting for the server or for I/O, so sysfs can always be read.
@@ -96,7 +100,9 @@ impl Device {
         let (link, dir, index) = (None, None, disk.index());
         let state = State {
             status: DiskStatus::new(&opened.offer),
+            mode: options.mode,
             protection,
+            offered: opened.offer.reply.sectors,
             answered_in: opened.epoch,
             io_timeout: 0,
             abandons: false,
@@ -112,7 +118,6 @@ impl Device {
         let this = pin_init!(Self {
             session: options.session.clone(),
             name: options.device.clone(),
-            mode: options.mode,
             channel,
             index,
             state <- new_mutex!(state),
@@ -294,23 +299,44 @@ impl Device {
         };
         let consents = self.state.lock().protection.begin_check(&self.channel);
         let answer = admin.check(handle, consents);
-        let answer = answer.unwrap_or_else(|| self.channel.last_refusal(handle));
         let mut state = self.state.lock();
         if self.channel.handle() != Some(handle) {
             return Ok(());
         }
-        match answer {
-            Ok(()) | Err(EUSERS) => {
-                state.protection.set_shared(&self.channel, answer.is_err());
+        if let Some(Ok(reply)) = answer {
+            self.grow(&mut state, reply.sectors);
+        }
+        let standing = match answer {
+            Some(answer) => answer.map(|reply| reply.standing),
+            None => self.channel.last_refusal(handle).map(|()| Standing::Alone),
+        };
+        match standing {
+            Ok(Standing::ReadOnly) | Err(EROFS) => {
+                self.change(&mut state, |status| status.confirmed(false))
+            }
+            Ok(standing) => {
+                state
+                    .protection
+                    .set_shared(&self.channel, standing == Standing::Shared);
                 self.change(&mut state, |status| status.confirmed(true));
             }
-            Err(EROFS) => self.change(&mut state, |status| status.confirmed(false)),
             Err(error @ (ECONNABORTED | ENOMEM)) => return Err(error),
             Err(error) => self.change(&mut state, |status| {
                 status.refused(cause_of(error), true, now_ms())
             }),
         }
         Ok(())
+    }
+
+    /// Follows a device that has grown to `sectors`. A size that `resize` has set stands till then.
+    fn grow(&self, state: &mut State, sectors: u64) {
+        let has_grown = core::mem::replace(&mut state.offered, sectors) < sectors;
+        if let Some(Mapped { disk, .. }) = &state.mapped {
+            if has_grown && disk.sectors() < sectors {
+                disk.resize(sectors);
+                self.channel.has_sectors(sectors);
+            }
+        }
     }
 
     /// When to [`Self::check`] without a word from the server.
@@ -397,9 +423,9 @@ impl Device {
         if force && self.channel.handle().is_some() {
             self.channel.cache.drop_copies();
         }
+        let (mode, name) = (state.mode, self.name.clone());
         drop(state);
 
-        let (mode, name) = (self.mode, self.name.clone());
         let open = Open { mode, name };
         let attach = Attach { open, intent };
         let result = admin.open(&attach);
@@ -449,7 +475,7 @@ impl Device {
             disk.resize(offer.reply.sectors);
             let reopen = (attach.intent, cache, status.protection());
             state.protection.reopened(&self.channel, offer, reopen);
-            state.abandons = false;
+            (state.abandons, state.offered) = (false, offer.reply.sectors);
             self.channel.connect(opened.epoch, &offer.reply);
         }
         state.answered_in = opened.epoch;

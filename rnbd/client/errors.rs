@@ -13,7 +13,7 @@ pub(crate) fn cause_of(error: Error) -> Cause {
         EBUSY => Cause::DeviceBusy,
         EINPROGRESS => Cause::Stalled,
         EREMOTEIO => Cause::RecordUnwritable,
-        EACCES => Cause::NotAllowed,
+        EACCES | ENOKEY => Cause::NotAllowed,
         ENOTCONN => Cause::ClosedByServer,
         // Even a server without a record knows who is writing now.
         EPERM => Cause::Barred(Bar::AnotherWriter),
@@ -30,6 +30,9 @@ pub(crate) fn explain_open(error: Error) -> &'static str {
 
     match error {
         EACCES | EREMOTEIO => cause_of(error).reason(),
+        ENOKEY => "this session has no key, and the server has no rule for its address",
+        EOPNOTSUPP => "the server lacks the extension for this, or the block size is too large",
+        ENOSPC => "the device has all the writers that it may",
         ECONNABORTED => "no path to the server",
         EINTR => "interrupted by a signal",
         ENOMEM => "this host or the server is out of memory",
@@ -54,7 +57,11 @@ pub(crate) fn explain_connect(error: Error) -> &'static str {
 
     match error {
         EINTR | ENOMEM => explain_open(error),
-        EINVAL => "an address, 'heartbeat_timeout_ms' or 'retry_delay_ms' is not usable",
+        EINVAL => "an address, a name, 'heartbeat_timeout_ms' or 'retry_delay_ms' is not usable",
+        ENOKEY => "the server does not know the key's host",
+        EKEYREJECTED => "the server has another key for this host",
+        EBADE => "the server does not prove that it knows the key",
+        EAGAIN => "the server is starting, and does not know the key's host yet",
         EEXIST => "option 'path' gives the same path twice",
         EHOSTUNREACH => "this host has no RDMA route to the server",
         ENETUNREACH => "this host has no route to the server",

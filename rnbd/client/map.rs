@@ -5,8 +5,9 @@
 use crate::{
     admin::Opened,
     channel::Channel,
-    client::{refused, Client},
+    client::{refused, Client, Purpose::Map},
     device::Device,
+    discover::{discover, holder},
     errors::explain_open,
     keeper::Keeper,
     protection::Protection,
@@ -14,6 +15,7 @@ use crate::{
         access::AccessMode,
         attach::{Attach, Intent},
         io::SECTOR_SIZE,
+        list::Holder,
         message::{Open, OpenReply},
         options::{MapOptions, Problem},
     },
@@ -35,10 +37,15 @@ const MAP_USAGE: &[u8] = b"Usage: echo \"[dest_port=server port number] \
     [nr_poll_queues=<number of queues>]\" > map_device\n\n\
     addr ::= [ ip:<ipv4> | ip:<ipv6> | gid:<gid> ]\n";
 
-pub(crate) static CTL: [Attr<Arc<Client>>; 2] = [
+pub(crate) static CTL: [Attr<Arc<Client>>; 3] = [
     Attr::ro(c"features", |_, page| {
-        page.put(b"takeover io_timeout protect_writes\n")
+        page.put(b"takeover io_timeout protect_writes key shared\n")
     }),
+    Attr::rw_detached(
+        c"discover",
+        |_, page| page.put(b"Usage: write the options of map_device, and read discovered\n"),
+        |client, line| without_io(|| discover(client, line)),
+    ),
     Attr::rw_detached(
         c"map_device",
         |_, page| page.put(MAP_USAGE),
@@ -49,16 +56,16 @@ pub(crate) static CTL: [Attr<Arc<Client>>; 2] = [
 fn map(client: &Arc<Client>, line: &[u8]) -> Result {
     let options = &MapOptions::parse(line, base::cpu::ids() as u32).map_err(|bad| {
         let too_many = bad.problem == Problem::TooMany;
-        refused!(if too_many { ENOMEM } else { EINVAL }, "{bad}")
+        refused!(Map, if too_many { ENOMEM } else { EINVAL }, "{bad}")
     })?;
-    let lease = client.acquire(options)?;
+    let lease = client.acquire(options, Map)?;
     let (session, name) = (&lease.session, &options.device);
     let refuse = |error, why| {
         let why = match error {
             ENOMEM | EINTR => explain_open(error),
             _ => why,
         };
-        refused!(error, "{name}@{}: {why}", session.name)
+        refused!(Map, error, "{name}@{}: {why}", session.name)
     };
 
     session
@@ -83,7 +90,21 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
     };
     let opened = (session.admin_queue.open(&Attach { open, intent })).map_err(|error| {
         abandon(error == EINTR || error == ECONNABORTED);
-        refuse(error, explain_open(error))
+        match (error == EPERM).then(|| holder(session, name)).flatten() {
+            Some(Holder {
+                session: other,
+                address,
+                mode,
+            }) => {
+                let (own, mode) = (&session.name, mode.keyword());
+                refused!(
+                    Map,
+                    error,
+                    "{name}@{own}: the server has another writer: {other} at {address}, {mode}"
+                )
+            }
+            None => refuse(error, explain_open(error)),
+        }
     })?;
     let device = new_device(client, session, options, &opened).map_err(|error| {
         abandon(true);
@@ -124,14 +145,15 @@ fn new_device(
 ) -> Result<Arc<Device>> {
     let reply = &opened.offer.reply;
     let (transport, wakeups) = (session.transport.clone(), session.wakeups.clone());
-    let is_kept = reply.write_cache && options.mode.writes();
+    // Even a disk that is read-only may become a writer.
+    let is_kept = reply.write_cache;
     let channel = Channel::new(transport, wakeups, client.pool.clone(), is_kept)?;
     let keeper = is_kept.then(|| Keeper::start(&client.keepers, &channel));
     let keeper = keeper.transpose()?;
     let protection = Protection::new(&channel, &opened.offer, options, client.module);
     channel.connect(opened.epoch, reply);
     let config = disk_config(session, reply, options.mode)?;
-    let add = || Disk::add(&client.major, &config, channel.clone());
+    let add = || Disk::add(&client.names, &config, channel.clone());
     let disk = session.scanning(&options.device, &channel, add)?;
     Device::new((disk, keeper), channel, protection, options, opened)
 }
@@ -153,7 +175,8 @@ fn disk_config(session: &Session, reply: &OpenReply, mode: AccessMode) -> Result
             write_cache: reply.write_cache,
             fua: reply.write_cache && reply.fua,
         },
-        optimal_io_size: max_io_size,
+        // LVM and parted align to it, and a chunk less its header is no power of two.
+        optimal_io_size: max_io_size.checked_next_power_of_two().ok_or(EINVAL)?,
         virtual_boundary_mask: VIRTUAL_BOUNDARY_MASK,
         sectors: reply.sectors,
         read_only: !mode.writes(),

@@ -5,6 +5,7 @@
 use crate::{
     channel::Channel,
     proto::{
+        access::AccessMode,
         attach::Intent,
         flush::{Terms, Writes},
         identity::Cache,
@@ -14,7 +15,7 @@ use crate::{
 };
 use base::{pin::ModulePin, prelude::*};
 
-/// How often a writer asks whether it is alone, if it is not or would not be told.
+/// How often a disk checks that is not alone, or that would not be told of a change.
 const CHECK_MS: u64 = 2000;
 /// How often it looks whether it can give its consent to another writer.
 const CONSENT_MS: u64 = 100;
@@ -28,9 +29,12 @@ pub(crate) struct Protection {
     lasting: (bool, bool),
     /// Whether a block fits a page of the pool.
     fits: bool,
-    is_writer: bool,
-    /// Whether the server asks before it lets another writer in.
-    is_asked: bool,
+    /// The disk's, or the one that it is about to have.
+    mode: AccessMode,
+    /// The server has said that the device has another writer, or may have.
+    has_company: bool,
+    /// Whether the server answers checks.
+    can_check: bool,
     /// When the server was last asked whether the disk is alone, and whether it had consent then.
     checked: (u64, bool),
     module: &'static ThisModule,
@@ -44,7 +48,6 @@ impl Protection {
         options: &MapOptions<'_>,
         module: &'static ThisModule,
     ) -> Self {
-        let is_writer = options.mode.writes();
         let mut this = Self {
             terms: Terms {
                 takes_flushes: offer.reply.write_cache,
@@ -54,8 +57,9 @@ impl Protection {
             writes: Writes::Durable,
             lasting: (false, false),
             fits: usize::from(offer.reply.logical_block_size) <= PAGE_SIZE,
-            is_writer,
-            is_asked: false,
+            mode: options.mode,
+            has_company: false,
+            can_check: false,
             checked: (0, false),
             module,
             pin: None,
@@ -65,9 +69,9 @@ impl Protection {
     }
 
     fn take(&mut self, channel: &Channel, offer: &Offer, lasting: (bool, bool)) {
-        self.terms.server_caches = self.is_writer && offer.reply.write_cache;
-        self.terms.shared = offer.shared;
-        self.is_asked = self.is_writer && offer.marks.is_some();
+        self.terms.server_caches = self.mode.writes() && offer.reply.write_cache;
+        self.terms.shared = offer.shared || self.mode == AccessMode::Shared;
+        (self.has_company, self.can_check) = (offer.shared, offer.marks.is_some());
         (self.lasting, self.checked) = (lasting, (now_ms(), offer.shared));
         self.apply(channel);
     }
@@ -104,6 +108,14 @@ impl Protection {
 
     /// The server says whether the device has another writer, or is about to.
     pub(crate) fn set_shared(&mut self, channel: &Channel, shared: bool) {
+        self.has_company = shared;
+        self.set_mode(channel, self.mode);
+    }
+
+    /// A change to or from `ro` counts only from the next open.
+    pub(crate) fn set_mode(&mut self, channel: &Channel, mode: AccessMode) {
+        self.mode = mode;
+        let shared = self.has_company || mode == AccessMode::Shared;
         if core::mem::replace(&mut self.terms.shared, shared) != shared {
             self.apply(channel);
             if shared {
@@ -123,8 +135,10 @@ impl Protection {
     pub(crate) fn next_check(&self, channel: &Channel) -> Option<u64> {
         let (last, consented) = self.checked;
         match self.terms.shared {
-            _ if !self.is_asked || channel.handle().is_none() => None,
+            _ if !self.can_check || channel.handle().is_none() => None,
             true if !consented => Some(last + CONSENT_MS),
+            // It never comes to be alone.
+            true if self.mode == AccessMode::Shared && channel.transport.hears_news() => None,
             false if channel.transport.hears_news() => None,
             true | false => Some(last + CHECK_MS),
         }

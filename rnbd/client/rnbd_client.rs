@@ -5,7 +5,7 @@
 //! Locks nest in two chains. One is `Client::sessions`, `Session::devices`, `AdminQueue::queue`. In
 //! the other, `Device::state` comes before `Client::links`, `LazyPool::making` and
 //! `ServerCache::gate`. Only the last is taken for I/O, and only while that is held or stopped. None
-//! is held while waiting for the server. `Session::scans` is taken alone.
+//! is held while waiting for the server. `Session::scans` and `Client::discovered` are taken alone.
 
 #![deny(unsafe_code)]
 
@@ -21,6 +21,7 @@ mod channel;
 mod client;
 mod copies;
 mod device;
+mod discover;
 mod errors;
 mod histogram;
 mod in_flight;
@@ -40,6 +41,7 @@ mod workers;
 use client::Client;
 
 base::display!(proto::name::Name);
+base::display!(proto::clients::Clients);
 base::display!(proto::status::Cause);
 base::display!(proto::options::BadOption<'_>);
 
@@ -67,8 +69,12 @@ impl Module for RnbdClient {
         let class = Class::new(c"rnbd-client", module)?;
         // A udev rule may write to `map_device` as soon as it exists, and then waits here.
         let mut links = client.links.lock();
-        let ctl = class.device(b"ctl", Arc::new(client.clone(), GFP_KERNEL)?, &map::CTL)?;
-        let created = ctl.empty_child(b"devices").map(|dir| *links = Some(dir));
+        let mut ctl = class.device(b"ctl", Arc::new(client.clone(), GFP_KERNEL)?, &map::CTL)?;
+        let of_list = client.clone();
+        let created = (ctl.add_listing(c"discovered", move |lines| {
+            lines.append(&of_list.discovered.lock())
+        }))
+        .and_then(|()| ctl.empty_child(b"devices").map(|dir| *links = Some(dir)));
         // Removing `ctl` would wait for that write.
         drop(links);
         created?;

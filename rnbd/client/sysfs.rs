@@ -8,7 +8,9 @@
 use crate::{
     client::Client,
     device::Device,
+    errors::explain_open,
     proto::{
+        access::AccessMode,
         name::Name,
         options,
         outage::{NoPathTimeout, Phase},
@@ -30,7 +32,7 @@ pub(crate) struct Mapping {
     pub(crate) device: Arc<Device>,
 }
 
-pub(crate) static DISK: [Attr<Mapping>; 22] = [
+pub(crate) static DISK: [Attr<Mapping>; 24] = [
     Attr::ro(c"state", |map, page| {
         page.put(match map.device.status().outage().phase() {
             Phase::Unmapped => b"unmapped\n",
@@ -94,8 +96,19 @@ pub(crate) static DISK: [Attr<Mapping>; 22] = [
     Attr::ro(c"mapping_path", |map, page| {
         show_name(&map.device.name, page)
     }),
-    Attr::ro(c"access_mode", |map, page| {
-        writeln!(page, "{}", map.device.mode.keyword())
+    Attr::rw_detached(
+        c"access_mode",
+        |map, page| writeln!(page, "{}", map.device.mode().keyword()),
+        change_mode,
+    ),
+    Attr::ro(c"serial", |map, page| {
+        match map.device.status().identity() {
+            Some(identity) => writeln!(page, "{identity}"),
+            None => page.put(b"\n"),
+        }
+    }),
+    Attr::ro(c"latency_sum", |map, page| {
+        map.device.channel.latency.show_sum(page)
     }),
     Attr::ro(c"nr_poll_queues", |map, page| {
         writeln!(page, "{}", map.session.poll_queues)
@@ -179,6 +192,26 @@ fn remap(map: &Mapping, input: &[u8]) -> Result {
     map.device.expect_mapped()?;
     let queue = &map.session.admin_queue;
     without_io(|| queue.reopen(&map.device, force))
+}
+
+fn change_mode(map: &Mapping, input: &[u8]) -> Result {
+    let mode = (text::only_word(input).and_then(AccessMode::parse))
+        .ok_or_else(|| invalid(&map.device, "access_mode", "ro, rw, migration or shared"))?;
+    map.device.expect_mapped()?;
+    let changed = without_io(|| map.session.admin_queue.change_mode(&map.device, mode));
+    changed.inspect_err(|&error| {
+        let why = match error {
+            EBUSY => "the disk is open, or the device is in use on the server",
+            ENOTCONN => "the disk is not running",
+            EROFS => "the server refuses its writes",
+            _ => explain_open(error),
+        };
+        base::err_limited!(
+            "{}: cannot change to {}: {why}\n",
+            *map.device,
+            mode.keyword()
+        );
+    })
 }
 
 fn resize(device: &Device, input: &[u8]) -> Result {

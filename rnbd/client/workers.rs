@@ -18,7 +18,7 @@ const RETRY_MS: u64 = 250;
 pub(crate) struct Running {
     pub(crate) session: Arc<Session>,
     /// Dropped before the threads are joined, which ends any call that one of them is in.
-    _connection: rtrs_client::Session,
+    pub(crate) connection: rtrs_client::Session,
     threads: [Option<Thread>; 2],
 }
 
@@ -27,7 +27,7 @@ impl Running {
         let (watched, served) = (session.clone(), session.clone());
         let mut this = Self {
             session,
-            _connection: connection,
+            connection,
             threads: [None, None],
         };
         this.threads[0] = Some(Thread::spawn(fmt!("rnbd_watch"), move || watch(&watched))?);

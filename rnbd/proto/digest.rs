@@ -32,6 +32,13 @@ impl Digest {
         (digits == 32).then_some(Self(value.to_be_bytes()))
     }
 
+    /// The next in order, if there is one.
+    pub fn successor(self) -> Option<Self> {
+        Some(Self(
+            u128::from_be_bytes(self.0).checked_add(1)?.to_be_bytes(),
+        ))
+    }
+
     /// Reads a field in which zeros stand for nothing.
     pub(super) fn unless_zero(bytes: [u8; 16]) -> Option<Self> {
         (bytes != [0; 16]).then_some(Self(bytes))

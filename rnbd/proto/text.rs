@@ -11,13 +11,26 @@ pub enum BadNumber {
     Range,
 }
 
-/// Splits a line at runs of white space. Some programs also write their string's final NUL.
-pub fn words(mut line: &[u8]) -> impl Iterator<Item = &[u8]> {
+/// Some programs also write their string's final NUL.
+fn trim(mut line: &[u8]) -> &[u8] {
     while let [rest @ .., 0] = line {
         line = rest;
     }
-    line.split(u8::is_ascii_whitespace)
-        .filter(|word| !word.is_empty())
+    line.trim_ascii()
+}
+
+/// Splits a line at runs of white space.
+pub fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    (trim(line).split(u8::is_ascii_whitespace)).filter(|word| !word.is_empty())
+}
+
+/// Returns the first word of a line and what follows it, either of which may be empty.
+pub fn word_and_rest(line: &[u8]) -> (&[u8], &[u8]) {
+    let mut parts = trim(line).splitn(2, u8::is_ascii_whitespace);
+    (
+        parts.next().unwrap_or_default(),
+        parts.next().unwrap_or_default().trim_ascii(),
+    )
 }
 
 /// Returns the word of a line that has exactly one.

@@ -3,9 +3,11 @@
 //! The allow-list in force. A look-up costs the same however many rules are about others.
 
 use crate::proto::{
-    allow::{self, Clients, Right, Rule, Subject},
+    allow::{self, Right, Rule, Subject},
+    clients::{Client, Who},
     digest::Digest,
     name::Name,
+    record::Writer,
 };
 use base::prelude::*;
 
@@ -19,7 +21,7 @@ pub(crate) enum Enforcement {
 }
 
 /// The same for equal subjects.
-type Key = (Option<Digest>, Clients);
+type Key = (Option<Digest>, Who);
 
 fn key_of(subject: &Subject) -> Key {
     (
@@ -36,13 +38,17 @@ pub(crate) struct Rules {
     added: u64,
     /// The prefix lengths that rules have had.
     lengths: KVec<u8>,
+    /// How many rules are about a host.
+    pub(crate) for_hosts: usize,
 }
 
 impl Rules {
     pub(crate) fn push(&mut self, rule: &Rule) -> Result {
-        let (key, len) = (key_of(&rule.subject), rule.subject.clients.prefix_len());
-        if !self.lengths.contains(&len) {
-            self.lengths.push(len, GFP_KERNEL)?;
+        let key = key_of(&rule.subject);
+        if let Who::Addresses(set) = rule.subject.clients {
+            if !self.lengths.contains(&set.prefix_len()) {
+                self.lengths.push(set.prefix_len(), GFP_KERNEL)?;
+            }
         }
         let (place, entry) = (
             RBTreeNodeReservation::new(GFP_KERNEL)?,
@@ -57,6 +63,7 @@ impl Rules {
         }
         self.order.insert(place.into_node(self.added, key));
         self.added += 1;
+        self.for_hosts += usize::from(matches!(rule.subject.clients, Who::Host(_)));
         Ok(())
     }
 
@@ -82,6 +89,9 @@ impl Rules {
         alike
             .retain(|(place, rule)| rule.subject != *subject || self.order.remove(place).is_none());
         let result = (alike.len() < before).then_some(()).ok_or(ENOENT);
+        if let Who::Host(_) = subject.clients {
+            self.for_hosts -= before - alike.len();
+        }
         if alike.is_empty() {
             self.by_subject.remove(&key);
         }
@@ -102,13 +112,21 @@ impl Rules {
         all.map(|(_, rule)| rule)
     }
 
-    fn right(&self, client: &Clients, name: &Name) -> Right {
+    /// The first name in a rule whose [`Name::path_digest`] is at least `from`.
+    pub(crate) fn first_name_from(&self, from: Digest) -> Option<Name> {
+        let cursor = self
+            .by_subject
+            .cursor_lower_bound(&(Some(from), Who::ALL))?;
+        let (_, rule) = cursor.current().1.first()?;
+        rule.subject.device.clone()
+    }
+
+    fn right(&self, client: &Client, name: &Name) -> Right {
         let devices = [None, Some(name.path_digest())];
-        let prefixes = self.lengths.iter().flat_map(|&len| {
-            let all = (len == 0).then_some(Clients::ALL);
-            [client.widened(len), all].into_iter().flatten()
-        });
-        let keys = prefixes.flat_map(|clients| devices.map(|device| (device, clients)));
+        let prefixes = (self.lengths.iter()).filter_map(|&len| client.address.widened(len));
+        let named = [Who::ALL].into_iter().chain(client.host.map(Who::Host));
+        let sets = prefixes.map(Who::Addresses).chain(named);
+        let keys = sets.flat_map(|clients| devices.map(|device| (device, clients)));
         let alike = keys.filter_map(|key| self.by_subject.get(&key));
         let rules = alike.flat_map(|alike| alike.iter().map(|(_, rule)| rule));
         allow::right(rules, client, name)
@@ -121,10 +139,16 @@ pub(crate) struct AllowList {
 }
 
 impl AllowList {
-    pub(crate) fn right(&self, client: &Clients, name: &Name) -> Right {
+    pub(crate) fn right(&self, client: &Client, name: &Name) -> Right {
         match self.enforcement {
-            Enforcement::Off => Right::Write,
+            Enforcement::Off => Right::Share,
             Enforcement::Pending | Enforcement::On => self.rules.right(client, name),
         }
+    }
+
+    /// Whether `writer` has the right to its mode from none of its addresses.
+    pub(crate) fn has_revoked(&self, writer: &Writer) -> bool {
+        let needed = Right::needed_for(writer.mode);
+        (writer.clients()).all(|client| self.right(&client, &writer.device) < needed)
     }
 }

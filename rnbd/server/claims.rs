@@ -8,9 +8,11 @@ use crate::{
     backing::BackingDevice,
     params,
     proto::{
-        allow::Clients,
+        access::AccessMode,
         attach::Intent,
+        clients::Clients,
         digest::Digest,
+        list::Holder,
         name::Name,
         record::{ClaimState, Denial, Durability, Observation, OpenReason, Writer},
     },
@@ -30,7 +32,7 @@ pub(crate) struct Grant {
     /// It has at some time been told that the device has no write cache.
     pub(crate) write_through: bool,
     pub(crate) failed_flushes: u32,
-    /// The device has another writer.
+    /// The device has another writer, or may have at any time.
     pub(crate) shared: bool,
 }
 
@@ -69,6 +71,7 @@ impl From<Denial> for Refused {
             Denial::InUse => Self::new(EPERM, "another session has it open for writing"),
             Denial::Claimed => Self::new(EPERM, "another host has a claim on it"),
             Denial::Damaged => Self::new(EUCLEAN, "the record of writers is damaged"),
+            Denial::Full => Self::new(ENOSPC, "it has 1024 writers"),
         }
     }
 }
@@ -115,6 +118,22 @@ impl Inner {
         }
         self.store.save_all();
     }
+}
+
+fn unstored(error: Error) -> Refused {
+    match error {
+        EREMOTEIO => Refused::new(error, "the record of writers cannot be stored"),
+        _ => error.into(),
+    }
+}
+
+/// A `shared` writer never counts as alone, so that others can join it while it is away.
+fn is_shared(entry: &Entry) -> bool {
+    let mut writers = entry.record.writers();
+    writers
+        .next()
+        .is_none_or(|first| first.mode == AccessMode::Shared)
+        || writers.next().is_some()
 }
 
 /// What a writer is told that needs the consent of the one that is alone.
@@ -233,10 +252,13 @@ impl Claims {
 
         let (durability, store) = (inner.store.durability(), &mut inner.store);
         match store.entries.get(&key) {
-            Some(entry) => store::copy(&mut store.draft, &entry.record),
+            Some(entry) => store::copy(&mut store.draft, &entry.record)?,
             None => store::clear(&mut store.draft, backing.marks),
         }
         let stood = (store.draft.writer(mapping)).is_some_and(|own| own.claim != ClaimState::Ended);
+        if writer.mode == AccessMode::Shared && store.draft.writer(mapping).is_none() {
+            store::make_room(&mut store.draft)?;
+        }
         let is_new = store.draft.admit(writer, reason, durability)?;
         store.draft.exclusive = exclusive;
         if let Some(entry) = store.entries.get_mut(&key) {
@@ -259,14 +281,11 @@ impl Claims {
                 entry.unsaved = true;
                 entry
             }
-            _ => store.commit(&key).map_err(|error| match error {
-                EREMOTEIO => Refused::new(error, "the record of writers cannot be stored"),
-                _ => error.into(),
-            })?,
+            _ => store.commit(&key).map_err(unstored)?,
         };
         entry.hold = hold.or(entry.hold.take()).filter(|_| exclusive);
         entry.device_name = backing.name.clone();
-        let shared = entry.record.writers().count() > 1;
+        let shared = is_shared(entry);
         entry.alone = (!shared && !writer.plain).then_some(*mapping);
         let grant = Grant {
             shared,
@@ -281,13 +300,59 @@ impl Claims {
         Ok(grant)
     }
 
+    /// Gives the attached writer `mapping` another `mode`, and stores that.
+    pub(crate) fn set_mode(
+        &self,
+        key: &Digest,
+        mapping: &Digest,
+        mode: AccessMode,
+    ) -> Result<(), Refused> {
+        let store = &mut self.inner.lock().store;
+        store::copy(
+            &mut store.draft,
+            &store.entries.get(key).ok_or(ENOENT)?.record,
+        )?;
+        store.draft.set_mode(mapping, mode)?;
+        store.commit(key).map(drop).map_err(unstored)
+    }
+
+    /// How many claims stand on a device, and one of them, if possible not that of `session`.
+    pub(crate) fn holders(
+        &self,
+        backing: &BackingDevice,
+        session: &Name,
+    ) -> (usize, Option<Holder>) {
+        let inner = self.inner.lock();
+        let entry = inner.store.entries.get(&inner.key_of(backing));
+        let writers = || {
+            let all = entry.into_iter().flat_map(|entry| entry.record.writers());
+            all.filter(|writer| writer.claim != ClaimState::Ended)
+        };
+        let chosen =
+            writers().min_by_key(|it| (it.session == *session, it.claim != ClaimState::Attached));
+        let holder = chosen.and_then(|writer| {
+            Some(Holder {
+                session: writer.session.clone(),
+                address: *writer.addresses().next()?,
+                mode: writer.mode,
+            })
+        });
+        (writers().count(), holder)
+    }
+
+    pub(crate) fn any_writer(&self, chosen: impl Fn(&Writer) -> bool) -> bool {
+        let inner = self.inner.lock();
+        let found = (inner.store.entries.values()).any(|entry| entry.record.writers().any(&chosen));
+        found
+    }
+
     /// Tells the attached writer `mapping` whether it is alone, and will be until it `consents`.
     pub(crate) fn is_alone(&self, key: &Digest, mapping: &Digest, consents: bool) -> bool {
         let store = &mut self.inner.lock().store;
         let Some(entry) = store.entries.get_mut(key) else {
             return false;
         };
-        let alone = entry.record.writers().count() == 1 && now_ms() >= entry.wanted.end;
+        let alone = !is_shared(entry) && now_ms() >= entry.wanted.end;
         if alone || consents {
             entry.alone = alone.then_some(*mapping);
         }
@@ -383,7 +448,7 @@ impl Claims {
     pub(crate) fn release(&self, key: &Digest) -> Result {
         let store = &mut self.inner.lock().store;
         let entry = store.entries.get(key).ok_or(ENOENT)?;
-        store::copy(&mut store.draft, &entry.record);
+        store::copy(&mut store.draft, &entry.record)?;
         store.draft.release().map_err(|_| EBUSY)?;
         store.commit(key)?.settle();
         Ok(())

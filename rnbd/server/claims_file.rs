@@ -5,11 +5,14 @@
 //! It is open only while it is read or written, so that its filesystem can be unmounted.
 
 use crate::proto::record::{
-    stored::{self, SLOT_LEN},
-    Record,
+    self,
+    stored::{self, Content, SLOT_LEN},
+    Writer,
 };
 use base::prelude::*;
 use block::fs::{File, Purpose, Status};
+
+pub(crate) type Record = record::Record<KVVec<Option<Writer>>>;
 
 /// A place in the file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,13 +54,13 @@ impl ClaimsFile {
         }))
     }
 
-    /// Reads each record into `record`, and calls `found` with it.
+    /// Reads each slot that is in use into `record`, and calls `found` with it.
     ///
     /// If that has seen the device before, it returns the other slot: neither can be believed.
     pub(crate) fn load(
         &mut self,
         record: &mut Record,
-        mut found: impl FnMut(Slot, &Record) -> Result<Option<Slot>>,
+        mut found: impl FnMut(Slot, Content, &Record) -> Result<Option<Slot>>,
     ) -> Result {
         let file = match File::open(&self.path, Purpose::Read) {
             Err(ENOENT) => return Ok(()),
@@ -70,16 +73,21 @@ impl ClaimsFile {
                 return Ok(());
             }
             match stored::decode(bytes, record) {
-                Ok(true) => {
-                    if let Some(twin) = found(slot, record)? {
+                Ok(Content::Free) => self.free.push(slot, GFP_KERNEL)?,
+                Ok(content) => {
+                    if let Some(twin) = found(slot, content, record)? {
                         self.damaged.extend_from_slice(&[slot, twin], GFP_KERNEL)?;
                     }
                 }
-                Ok(false) => self.free.push(slot, GFP_KERNEL)?,
                 Err(stored::Damaged) => self.damaged.push(slot, GFP_KERNEL)?,
             }
             self.len += 1;
         }
+    }
+
+    /// `slot` is a sequel of no record.
+    pub(crate) fn disown(&mut self, slot: Slot) -> Result {
+        Ok(self.damaged.push(slot, GFP_KERNEL)?)
     }
 
     pub(crate) fn is_damaged(&self) -> bool {
@@ -94,17 +102,30 @@ impl ClaimsFile {
         }
         let file = File::open(&self.path, Purpose::Create)?;
         for slot in (0..self.len).map(Slot) {
-            self.write(&file, slot, None)?;
+            self.erase(&file, slot)?;
         }
         Ok(file)
     }
 
-    pub(crate) fn write(&mut self, file: &File, slot: Slot, record: Option<&Record>) -> Result {
-        stored::encode(record, &mut self.buffer).map_err(|_| EINVAL)?;
+    fn erase(&mut self, file: &File, slot: Slot) -> Result {
+        stored::encode_free(&mut self.buffer).map_err(|_| EINVAL)?;
         file.write_at(slot.offset(), &self.buffer)
     }
 
-    /// The slot for the next new record. It stays the same until [`Self::take`], so that a write
+    /// Writes each part of `record` to its slot.
+    pub(crate) fn write(
+        &mut self,
+        file: &File,
+        slots: impl Iterator<Item = Slot>,
+        record: &Record,
+    ) -> Result {
+        slots.enumerate().try_for_each(|(part, slot)| {
+            stored::encode(record, part, &mut self.buffer).map_err(|_| EINVAL)?;
+            file.write_at(slot.offset(), &self.buffer)
+        })
+    }
+
+    /// The slot for the next new record or sequel. It stays the same until [`Self::take`], so that a write
     /// that fails leaves no hole.
     pub(crate) fn vacancy(&self) -> Slot {
         self.free.last().copied().unwrap_or(Slot(self.len))
@@ -122,7 +143,7 @@ impl ClaimsFile {
         self.free.reserve(self.damaged.len(), GFP_KERNEL)?;
         for slot in (0..self.len).map(Slot) {
             if self.damaged.contains(&slot) {
-                self.write(file, slot, None)?;
+                self.erase(file, slot)?;
             }
         }
         file.sync()?;

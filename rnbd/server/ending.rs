@@ -10,7 +10,7 @@ use crate::{
     export::{Export, ExportInfo},
     exporter::Exporter,
     io::{Flight, Target},
-    proto::{allow::Right, digest::Digest, name::Name, record::Writer},
+    proto::{digest::Digest, name::Name, record::Writer},
 };
 use base::prelude::*;
 use block::{
@@ -116,11 +116,8 @@ impl Ending {
             (Some(key), Some(how), _) => {
                 claims.detach(key, mapping, &self.device, how);
                 // A revoke may have come while it still counted as attached.
-                let right = |address: &_| acl.lock().right(address, name);
-                let is_revoked = |writer: &Writer| {
-                    writer.mapping == *mapping
-                        && writer.addresses().all(|it| right(it) < Right::Write)
-                };
+                let is_revoked =
+                    |writer: &Writer| writer.mapping == *mapping && acl.lock().has_revoked(writer);
                 if acl.lock().enforcement == Enforcement::On {
                     claims.end_claims_on(key, is_revoked);
                 }

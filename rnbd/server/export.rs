@@ -16,7 +16,8 @@ use block::{bio::Submitter, device::BlockDevice};
 pub(crate) struct ExportInfo {
     pub(crate) name: Name,
     pub(crate) id: u32,
-    pub(crate) opened_as: AccessMode,
+    /// See [`Self::opened_as`].
+    pub(crate) asked: Atomic<u32>,
     /// Names it in the device's record.
     pub(crate) mapping: Digest,
     /// The allow-list took the right to write away.
@@ -29,10 +30,20 @@ impl ExportInfo {
         core::ptr::from_ref(self).addr()
     }
 
+    /// The mode that the client has last asked for.
+    pub(crate) fn opened_as(&self) -> AccessMode {
+        AccessMode::from_wire(self.asked.load(Relaxed) as u8).unwrap_or(AccessMode::ReadOnly)
+    }
+
+    /// Both the old and the new `mode` must be ones that write.
+    pub(crate) fn set_opened_as(&self, mode: AccessMode) {
+        self.asked.store(mode as u32, Relaxed);
+    }
+
     pub(crate) fn mode(&self) -> AccessMode {
         match self.demoted.load(Relaxed) {
             true => AccessMode::ReadOnly,
-            false => self.opened_as,
+            false => self.opened_as(),
         }
     }
 }
@@ -49,6 +60,8 @@ pub(crate) struct Export {
     pub(crate) lacking: Lacking,
     /// What [`Self::condition`] was when the client was last told to look.
     pub(crate) announced: Result,
+    /// The size of the device when it was last looked at.
+    pub(crate) sectors: u64,
     pub(crate) dir: Option<ExportDir>,
 }
 
@@ -68,7 +81,7 @@ impl Export {
         let (info, device) = (&self.info, &self.backing.device);
         if !device.is_present() {
             Err(ENODEV)
-        } else if info.opened_as.writes() && (!info.mode().writes() || device.is_read_only()) {
+        } else if info.opened_as().writes() && (!info.mode().writes() || device.is_read_only()) {
             Err(EROFS)
         } else {
             Ok(())

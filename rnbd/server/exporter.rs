@@ -5,11 +5,14 @@
 use crate::{
     acl::{AllowList, Enforcement, Rules},
     backing::{boot_id, BackingDevice},
+    catalog::Catalog,
     claims::Claims,
+    hosts::Hosts,
     params,
     proto::{
         allow::Subject,
         digest::Digest,
+        host::Host,
         name::Name,
         search_path::{SearchPath, PATH_MAX},
     },
@@ -29,6 +32,10 @@ pub(crate) struct Exporter {
     pub(crate) claims: Claims,
     #[pin]
     pub(crate) acl: Mutex<AllowList>,
+    #[pin]
+    pub(crate) hosts: Mutex<Hosts>,
+    #[pin]
+    pub(crate) catalog: Mutex<Catalog>,
     /// The names whose devices are exported without their cache, by [`Name::path_digest`].
     #[pin]
     pub(crate) write_through: Mutex<RBTree<Digest, Name>>,
@@ -53,6 +60,8 @@ impl Exporter {
             devices,
             claims <- claims,
             acl <- new_mutex!(AllowList { enforcement, rules }),
+            hosts <- new_mutex!(Hosts::default()),
+            catalog <- new_mutex!(Catalog::default()),
             write_through <- new_mutex!(RBTree::new()),
         });
         Arc::pin_init(this, GFP_KERNEL)
@@ -66,14 +75,28 @@ impl Exporter {
         writable: bool,
     ) -> Result<BackingDevice, Refused> {
         let mut buffer = KVec::from_elem(0, PATH_MAX, GFP_KERNEL)?;
-        let path = self
-            .search_path
-            .resolve(session.as_bytes(), name.as_bytes(), &mut buffer)
-            .map_err(|bad| Refused::new(EINVAL, bad.reason()))?;
+        let path = self.resolve(session, name, &mut buffer)?;
         BackingDevice::open(path, writable, self.boot).map_err(|error| match error {
             ENOMEM => error.into(),
             _ => Refused::new(error, "no such block device, or it refuses"),
         })
+    }
+
+    /// Builds in `buffer` the path of an export, or else that of `name` beneath the search path.
+    fn resolve<'b>(
+        &self,
+        session: &Name,
+        name: &Name,
+        buffer: &'b mut [u8],
+    ) -> Result<&'b CStr, Refused> {
+        if let Some(path) = self.catalog.lock().path_of(name) {
+            let terminated = path.as_bytes().iter().chain(&[0]);
+            (buffer.iter_mut().zip(terminated)).for_each(|(to, from)| *to = *from);
+            return Ok(CStr::from_bytes_until_nul(buffer).map_err(|_| EINVAL)?);
+        }
+        let (session, _) = Host::split_session(session.as_bytes());
+        (self.search_path.resolve(session, name.as_bytes(), buffer))
+            .map_err(|bad| Refused::new(EINVAL, bad.reason()))
     }
 
     pub(crate) fn is_write_through(&self, name: &Name) -> bool {
@@ -96,7 +119,7 @@ impl Exporter {
     /// Finds a device by name, unless that depends on the session.
     fn look_up(&self, name: &Name) -> Option<Number> {
         let mut buffer = KVec::from_elem(0, PATH_MAX, GFP_KERNEL).ok()?;
-        let path = self.search_path.resolve(b"", name.as_bytes(), &mut buffer);
+        let path = self.resolve(&Name::default(), name, &mut buffer);
         Number::look_up(path.ok()?).ok()
     }
 }

@@ -3,12 +3,15 @@
 //! The server and its sessions as RTRS sees them, and the admin messages.
 
 use crate::{
+    acl::Enforcement,
     dirs::DeviceDirs,
     params,
     paths::client_of,
     proto::{
         attach::{Attach, AttachReply, Intent},
-        message::{self, Check, Close, Leave, Open, SessionInfo, SessionInfoReply},
+        digest::Digest,
+        host::Host,
+        message::{self, Check, Close, Leave, Open, SessionInfo, SessionInfoReply, SetMode},
         name::Name,
         record::mapping_of,
         wire::{Call, Kind, Malformed, Reply},
@@ -19,7 +22,7 @@ use crate::{
     trace,
 };
 use base::prelude::*;
-use rtrs_server::{Address, Direction, Path, Request, SessionHandler};
+use rtrs_server::{Address, Direction, Keys, Path, Request, SessionHandler};
 
 /// For how long after its return the opens of a plain client wait for a pending allow-list.
 const GRACE_MS: u64 = 30_000;
@@ -47,6 +50,14 @@ impl rtrs_server::Service for Service {
         trace::created(&session.name, queue_depth);
         Ok(handler)
     }
+
+    fn keys(&self, host: &[u8]) -> Result<Keys> {
+        let (exporter, host) = (&self.server.exporter, Host::new(host).ok_or(ENOKEY)?);
+        // First, since the keys are loaded before the list is switched on.
+        let is_pending = exporter.acl.lock().enforcement == Enforcement::Pending;
+        let keys = exporter.hosts.lock().keys(&host).cloned();
+        keys.ok_or(if is_pending { EAGAIN } else { ENOKEY })
+    }
 }
 
 struct Handler {
@@ -67,13 +78,19 @@ impl Handler {
             Kind::Open => self.answer(request, message, |open| {
                 trace::open(&session.name, open);
                 self.await_rules(request, open);
-                Ok(self.open(request, open, None)?.open)
+                let opened = self.open(request, open, None);
+                // A plain client has no key to have forgotten.
+                Ok(opened
+                    .map_err(|error| if error == ENOKEY { EACCES } else { error })?
+                    .open)
             }),
             Kind::Close => self.answer(request, message, |&Close { device }| {
                 trace::close(&session.name, device);
                 session.unmapped(device, &self.asker(request))
             }),
-            Kind::Attach | Kind::Leave | Kind::Check if !self.extended.load(Relaxed) => {
+            Kind::Attach | Kind::Leave | Kind::Check | Kind::SetMode | Kind::List
+                if !self.extended.load(Relaxed) =>
+            {
                 Err(self.refuse(Malformed::Kind))
             }
             Kind::Attach => self.answer(request, message, |Attach { open, intent }| {
@@ -81,16 +98,35 @@ impl Handler {
                 self.open(request, open, Some(*intent))
             }),
             Kind::Leave => self.answer(request, message, |Leave { name }| {
-                let mapping = mapping_of(&request.path().session_uuid(), name);
+                let mapping = self.mapping(request, name);
                 session.left(name, &mapping, &self.asker(request))
             }),
             Kind::Check => self.answer(request, message, |&Check { device, consents }| {
                 session.check(device, consents, &self.asker(request))
             }),
+            Kind::SetMode => self.answer(request, message, |&SetMode { device, mode }| {
+                let changed = session.set_mode(device, mode, &self.asker(request));
+                changed.map_err(|Refused { error, why, .. }| {
+                    let (name, mode) = (&session.name, mode.keyword());
+                    base::err_limited!("{name}: cannot change to {mode}: {why} ({error:?})\n");
+                    error
+                })
+            }),
+            Kind::List => self.answer(request, message, |list| {
+                session.list(list, &self.asker(request))
+            }),
             Kind::Io | Kind::SessionInfoReply | Kind::OpenReply => {
                 Err(self.refuse(Malformed::Kind))
             }
         }
+    }
+
+    fn mapping(&self, request: &Request, name: &Name) -> Digest {
+        mapping_of(
+            &request.path().session_uuid(),
+            self.session.host.as_ref(),
+            name,
+        )
     }
 
     fn asker(&self, request: &Request) -> Asker {
@@ -146,7 +182,7 @@ impl Handler {
     fn open(&self, request: &Request, open: &Open, intent: Option<Intent>) -> Result<AttachReply> {
         let (session, client) = (&self.session.name, client_of(request.peer()));
         let (name, mode) = (&open.name, open.mode.keyword());
-        let mapping = mapping_of(&request.path().session_uuid(), name);
+        let mapping = self.mapping(request, name);
         let asker = Asker {
             can_retry: intent.is_some(),
             ..self.asker(request)

@@ -12,6 +12,7 @@ use crate::{
     params,
     paths::Lacking,
     proto::{
+        access::AccessMode,
         attach::{AttachReply, Intent},
         digest::Digest,
         identity::Marks,
@@ -45,12 +46,17 @@ impl Session {
             let device = match (ids.named(&open.name), found.take()) {
                 (Some(export), other) => {
                     let (id, device) = (export.info.id, Of::Device(export.backing.marks.instance));
+                    let was = export.info.opened_as();
+                    // The client may not have heard the answer to a change of mode.
+                    let reverts = was.writes()
+                        && open.mode.writes()
+                        && matches!(intent, Some(Intent::Resume | Intent::Adopt));
                     if !export.backing.device.is_present() {
                         self.close(&mut ids, id, CloseReason::Away, ENODEV);
-                    } else if export.info.opened_as == open.mode {
+                    } else if was == open.mode || reverts {
                         self.begin_reopen(export)?;
                         if !self.endings.any(device) {
-                            return self.reopen(&mut ids, id, reason);
+                            return self.reopen(&mut ids, id, open.mode, reason);
                         }
                     } else if other.is_some() {
                         self.close(&mut ids, id, CloseReason::Unmapped, ENOTCONN);
@@ -95,7 +101,7 @@ impl Session {
     fn charge(&self, asker: &Asker) -> Result<Charge, Refused> {
         const FULL: &str = "the server has reached max_devices, or this client its share";
 
-        let mut charge = self.exporter.devices.account(asker.path.address());
+        let mut charge = self.exporter.devices.account(asker.path.account());
         let added = charge.add(1, 0, params::max_devices.get().into())?;
         added.then_some(charge).ok_or(Refused::new(ENFILE, FULL))
     }
@@ -103,7 +109,7 @@ impl Session {
     /// The client has given up on its I/O, none of which may land after what it sends next. And a
     /// flush that it gave up on may have been taken for done, as by jbd2.
     fn begin_reopen(&self, export: &mut Export) -> Result<(), Refused> {
-        if export.info.opened_as.writes() && export.backing.device.is_read_only() {
+        if export.info.opened_as().writes() && export.backing.device.is_read_only() {
             return Err(Refused::new(EACCES, "the device is read-only"));
         }
         if !export.flight.reopening.xchg(true, Full) {
@@ -114,16 +120,23 @@ impl Session {
     }
 
     /// The client has lost every path, or wants back the right to write.
-    fn reopen(&self, ids: &mut Ids, id: u32, reason: OpenReason) -> Result<AttachReply, Refused> {
+    fn reopen(
+        &self,
+        ids: &mut Ids,
+        id: u32,
+        mode: AccessMode,
+        reason: OpenReason,
+    ) -> Result<AttachReply, Refused> {
         let export = ids.export(id).ok_or(EINVAL)?;
         export.flight.reopening.store(false, Relaxed);
         let was_demoted = export.info.demoted.load(Relaxed);
-        let (reply, _) = self.enter(export, reason)?;
+        let (reply, _) = self.enter(export, mode, reason)?;
         // The reply tells of that, or vouches for no cache. A disk that still reads could flush first.
         if !was_demoted {
             export.flight.flush_failed.store(false, Relaxed);
         }
-        if was_demoted && reply.bar.is_none() {
+        if (was_demoted || export.info.opened_as() != mode) && reply.bar.is_none() {
+            export.info.set_opened_as(mode);
             export.info.demoted.store(false, Relaxed);
             let started = self.start(export);
             started.inspect_err(|&error| self.close(ids, id, CloseReason::Away, error))?;
@@ -143,7 +156,7 @@ impl Session {
         let info = ExportInfo {
             name: open.name.clone(),
             id,
-            opened_as: open.mode,
+            asked: Atomic::new(open.mode as u32),
             mapping,
             demoted: Atomic::new(false),
         };
@@ -155,46 +168,50 @@ impl Session {
             flight: Flight::new(self.endings.bell.clone())?,
             lacking: Lacking::default(),
             announced: Ok(()),
+            sectors: backing.device.sectors(),
             dir: None,
             backing,
         };
         let export = ids.insert(export, charge)?;
 
         let mut how = CloseReason::Away;
-        let result = self.enter(export, reason).and_then(|(reply, is_new)| {
-            if is_new {
-                how = CloseReason::Unmapped;
-            }
-            if reply.bar.is_none() {
-                let data = Arc::new((self.clone(), export.info.clone()), GFP_KERNEL)?;
-                let device = &export.backing.device;
-                export.dir = Some(self.dirs.join(device, &self.name, data, &EXPORT)?);
-                self.start(export)?;
-            }
-            Ok(reply)
-        });
+        let result = self
+            .enter(export, open.mode, reason)
+            .and_then(|(reply, is_new)| {
+                if is_new {
+                    how = CloseReason::Unmapped;
+                }
+                if reply.bar.is_none() {
+                    let data = Arc::new((self.clone(), export.info.clone()), GFP_KERNEL)?;
+                    let device = &export.backing.device;
+                    export.dir = Some(self.dirs.join(device, &self.name, data, &EXPORT)?);
+                    self.start(export)?;
+                }
+                Ok(reply)
+            });
         if !result.as_ref().is_ok_and(|reply| reply.bar.is_none()) {
             self.close_and_free(ids, id, how);
         }
         result
     }
 
-    /// Makes the export a writer of its device if its mode asks for that, and describes it.
+    /// Makes the export a writer of its device if `mode` asks for that, and describes it.
     ///
     /// Returns also whether the writer is a new one.
     fn enter(
         &self,
         export: &mut Export,
+        mode: AccessMode,
         reason: OpenReason,
     ) -> Result<(AttachReply, bool), Refused> {
         let (claims, info) = (&self.exporter.claims, &export.info);
         let limits = export::describe(&export.backing.device)
             .map_err(|error| Refused::new(error, "its limits cannot be sent"))?;
         let (mut failed_flushes, mut bar, mut is_new, mut shared) = (0, None, false, false);
-        if info.opened_as.writes() {
+        if mode.writes() {
             let writer = Writer {
                 mapping: info.mapping,
-                mode: info.opened_as,
+                mode,
                 claim: ClaimState::Attached,
                 plain: matches!(reason, OpenReason::Plain { .. }),
                 write_through: export.write_through,
@@ -232,6 +249,19 @@ impl Session {
             bar,
         };
         Ok((reply, is_new))
+    }
+
+    /// Gives the writer that has `id` another `mode` that writes.
+    pub(crate) fn set_mode(&self, id: u32, mode: AccessMode, asker: &Asker) -> Result<(), Refused> {
+        let mut ids = self.ids_for(asker)?;
+        let export = (ids.export(id)).ok_or(Refused::new(ENOTCONN, "the device is not open"))?;
+        let key = (export.claim).ok_or(Refused::new(EROFS, "the mapping is not a writer"))?;
+        let name = export.info.name.clone();
+        self.authorize(&Open { mode, name })?;
+        (self.exporter.claims).set_mode(&key, &export.info.mapping, mode)?;
+        export.info.set_opened_as(mode);
+        export.lacking = self.bar_paths(&export.info)?;
+        Ok(())
     }
 
     /// Lets the I/O in that the export's mode allows, from the paths that have the right to it.

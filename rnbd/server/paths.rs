@@ -8,7 +8,9 @@
 use crate::{
     acl::AllowList,
     proto::{
-        allow::{Clients, Right},
+        allow::Right,
+        clients::{Client, Clients, Who},
+        host::Host,
         name::Name,
     },
 };
@@ -32,6 +34,8 @@ impl Lacking {
 
 #[derive(Default)]
 pub(crate) struct Paths {
+    /// The name that every path has proved, if any.
+    host: Option<Host>,
     /// The first path has told that the client had the session before, with this server or another.
     pub(crate) returning: bool,
     all: KVec<Path>,
@@ -46,8 +50,24 @@ pub(crate) struct Paths {
 }
 
 impl Paths {
+    pub(crate) fn new(host: Option<Host>) -> Self {
+        Self {
+            host,
+            ..Self::default()
+        }
+    }
+
+    fn client(&self, address: Clients) -> Client {
+        let host = self.host;
+        Client { address, host }
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Path> {
+        self.all.iter()
+    }
+
     pub(crate) fn admits(&self, address: Address, acl: &AllowList) -> bool {
-        let client = client_of(address);
+        let client = self.client(client_of(address));
         (self.needs.iter()).all(|(name, needed)| acl.right(&client, name) >= *needed)
     }
 
@@ -82,7 +102,7 @@ impl Paths {
     /// The best right on the device called `name` among the paths that are up or, if none is,
     /// among those that were.
     pub(crate) fn best_right(&self, name: &Name, acl: &AllowList) -> Right {
-        let right = |client| acl.right(&client, name);
+        let right = |address| acl.right(&self.client(address), name);
         let up = self.all.iter().filter(|path| path.is_up());
         (up.map(|path| right(client_of(path.address()))).max())
             .or_else(|| self.addresses().map(right).max())
@@ -97,7 +117,8 @@ impl Paths {
         } else {
             (self.needs).try_create_and_insert(name.clone(), needed, GFP_KERNEL)?;
         }
-        let lacks = |path: &&Path| acl.right(&client_of(path.address()), name) < needed;
+        let lacks =
+            |path: &&Path| acl.right(&self.client(client_of(path.address())), name) < needed;
         self.all.iter().filter(lacks).for_each(Path::bar);
         Ok(())
     }
@@ -107,22 +128,16 @@ impl Paths {
         let mut lacking = Lacking::default();
         for (bits, clients) in lacking.0.iter_mut().zip(self.seen.chunks(128)) {
             for (n, client) in clients.iter().enumerate() {
-                *bits |= u128::from(acl.right(client, name) < needed) << n;
+                *bits |= u128::from(acl.right(&self.client(*client), name) < needed) << n;
             }
         }
         lacking
     }
 
     /// Whether one of those addresses is among `clients`.
-    pub(crate) fn lacks(
-        &self,
-        clients: &Clients,
-        name: &Name,
-        needed: Right,
-        acl: &AllowList,
-    ) -> bool {
-        (self.seen.iter())
-            .any(|client| clients.contains(client) && acl.right(client, name) < needed)
+    pub(crate) fn lacks(&self, clients: &Who, name: &Name, needed: Right, acl: &AllowList) -> bool {
+        (self.seen.iter().map(|address| self.client(*address)))
+            .any(|client| clients.includes(&client) && acl.right(&client, name) < needed)
     }
 
     /// The device called `name` is no longer open.

@@ -4,8 +4,8 @@
 //!
 //! Locks are taken in this order: `Server::staged`, a session's `ids`, the claims or the endings, a
 //! session's `paths`, `Exporter::acl`. Nothing is taken under `Server::sessions`, a quota's lock,
-//! `Exporter::write_through` or the lock of `DeviceDirs`. I/O takes none of them, and none is held
-//! while waiting for an export.
+//! `Exporter`'s `hosts`, `catalog` and `write_through`, or the lock of `DeviceDirs`. `Server::listener`
+//! comes before all of these. I/O takes none of them, and none is held while waiting for an export.
 
 #![deny(unsafe_code)]
 
@@ -16,14 +16,17 @@ use base::{
 
 mod acl;
 mod backing;
+mod catalog;
 mod claims;
 mod claims_file;
 mod dirs;
+mod discovery;
 mod ending;
 mod endings;
 mod export;
 mod exporter;
 mod handler;
+mod hosts;
 mod ids;
 mod io;
 mod open;
@@ -47,7 +50,8 @@ use server::Server;
 use watch::Watch;
 
 base::display!(proto::name::Name);
-base::display!(proto::allow::Clients);
+base::display!(proto::clients::Clients);
+base::display!(proto::host::Host);
 base::display!(proto::allow::Rule);
 
 base::module! {
@@ -58,7 +62,7 @@ base::module! {
         port_nr: u16 {
             default: 1234,
             mode: 0o444,
-            description: "The port to listen on",
+            description: "The port to listen on at first",
         },
         dev_search_path: base::param::Text {
             default: "/",
@@ -95,10 +99,20 @@ base::module! {
 
 /// The fields are in the order of their removal.
 struct RnbdServer {
-    _listener: rtrs_server::Server,
+    _listening: Listening,
     _watch: Watch,
     _closer: Closer,
     _ctl: Ctl,
+}
+
+/// Dropping it closes every session.
+struct Listening(Arc<Server>);
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let listener = self.0.listener.lock().take();
+        drop(listener);
+    }
 }
 
 /// From when `ctl` exists, devices may be held.
@@ -121,9 +135,18 @@ impl Module for RnbdServer {
         server.rescan()?;
         let closer = Closer::start(server.endings.clone())?;
         let watch = Watch::start(server.clone())?;
-        let service = Arc::new(Service { server, dirs }, GFP_KERNEL)?;
+        let service = Arc::new(
+            Service {
+                server: server.clone(),
+                dirs,
+            },
+            GFP_KERNEL,
+        )?;
+        let port = params::port_nr.get();
+        let listener = rtrs_server::Server::listen(port, service)?;
+        *server.listener.lock() = Some((port, listener));
         Ok(Self {
-            _listener: rtrs_server::Server::listen(params::port_nr.get(), service)?,
+            _listening: Listening(server),
             _watch: watch,
             _closer: closer,
             _ctl: ctl,

@@ -6,14 +6,16 @@ use crate::{
     acl::{AllowList, Enforcement, Rules},
     endings::{Endings, Of},
     exporter::Exporter,
+    hosts::{Hosts, PathCounts},
     proto::{
         allow::{Right, Rule, Subject},
+        clients::Client,
         name::Name,
         record::Writer,
     },
     session::Session,
 };
-use base::prelude::*;
+use base::{prelude::*, sysfs::Lines};
 
 #[pin_data]
 pub(crate) struct Server {
@@ -26,6 +28,9 @@ pub(crate) struct Server {
     /// By address, since a name can be reused while its old session closes.
     #[pin]
     sessions: Mutex<RBTree<usize, Arc<Session>>>,
+    /// With its port, from the end of the module's load to the start of its removal.
+    #[pin]
+    pub(crate) listener: Mutex<Option<(u16, rtrs_server::Server)>>,
 }
 
 /// A line of `load_rules`.
@@ -45,6 +50,7 @@ impl Server {
             endings,
             staged <- new_mutex!(None),
             sessions <- new_mutex!(RBTree::new()),
+            listener <- new_mutex!(None),
         });
         Arc::pin_init(this, GFP_KERNEL)
     }
@@ -69,6 +75,40 @@ impl Server {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn set_port(&self, new: u16) -> Result {
+        let mut listener = self.listener.lock();
+        let (port, listener) = (*listener).as_mut().ok_or(EAGAIN)?;
+        if *port != new {
+            listener.move_to(new)?;
+            *port = new;
+        }
+        Ok(())
+    }
+
+    /// Changes the hosts, and closes the paths whose keys are no longer valid.
+    pub(crate) fn change_hosts(&self, change: impl FnOnce(&mut Hosts) -> Result) -> Result {
+        change(&mut self.exporter.hosts.lock())?;
+        self.each_session(Session::expire_paths);
+        Ok(())
+    }
+
+    /// The content of `ctl/hosts`.
+    pub(crate) fn list_hosts(&self, lines: &mut Lines) -> Result {
+        let mut counts = Ok(PathCounts::new());
+        self.each_session(|session| {
+            let paths = session.paths.lock();
+            let up = paths.iter().filter(|path| path.is_up());
+            for key in up.filter_map(|path| session.host.zip(path.fingerprint())) {
+                let Ok(all) = &mut counts else { return };
+                let count = all.get(&key).unwrap_or(&0) + 1;
+                if all.try_create_and_insert(key, count, GFP_KERNEL).is_err() {
+                    counts = Err(ENOMEM);
+                }
+            }
+        });
+        self.exporter.hosts.lock().list(&counts?, lines)
     }
 
     pub(crate) fn set_enforcement(&self, enforcement: Enforcement) -> Result {
@@ -135,13 +175,25 @@ impl Server {
         // Look-ups can be slow, so opens are not kept waiting for the allow-list meanwhile.
         let first_from = |place| acl.lock().rules.first_from(place).cloned();
         for (_, rule) in core::iter::successors(first_from(0), |(at, _)| first_from(at + 1)) {
-            if rule.right == Right::Write
+            if rule.right >= Right::Write
                 && rule.subject.clients.overlaps(&subject.clients)
                 && self.exporter.may_be_same(&rule.subject, subject)
             {
                 pr_warn!("revoke: the rule is gone, but \"{rule}\" still allows writes\n");
                 return Err(EBUSY);
             }
+        }
+        // Only the record shows which host has which address, and so two ways to one writer.
+        let still_writes = |writer: &Writer| {
+            let may_write =
+                |client: Client| acl.lock().right(&client, &writer.device) >= Right::Write;
+            let mut meant = (writer.clients()).filter(|client| subject.clients.includes(client));
+            subject.covers(&writer.device)
+                && meant.any(|client| may_write(client) || may_write(client.address.into()))
+        };
+        if self.exporter.claims.any_writer(still_writes) {
+            pr_warn!("revoke: the rule is gone, but one for its host or address allows writes\n");
+            return Err(EBUSY);
         }
         Ok(())
     }
@@ -160,13 +212,8 @@ impl Server {
         self.each_session(|session| session.enforce(covers));
         let acl = &self.exporter.acl;
         let is_revoked = |writer: &Writer| {
-            let right = |address| acl.lock().right(address, &writer.device);
-            let meant = |address| subject.is_none_or(|subject| subject.clients.contains(address));
-            covers(&writer.device)
-                && writer.addresses().any(meant)
-                && writer
-                    .addresses()
-                    .all(|address| right(address) < Right::Write)
+            let meant = |client| subject.is_none_or(|subject| subject.clients.includes(&client));
+            covers(&writer.device) && writer.clients().any(meant) && acl.lock().has_revoked(writer)
         };
         if absent_too {
             self.exporter.claims.end_claims(is_revoked);

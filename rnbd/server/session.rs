@@ -13,7 +13,14 @@ use crate::{
     ids::Ids,
     io::Dispatcher,
     paths::{Lacking, Paths},
-    proto::{allow::Right, digest::Digest, message::Open, name::Name, record::MAX_ADDRESSES},
+    proto::{
+        allow::Right,
+        digest::Digest,
+        host::Host,
+        message::{CheckReply, Open, Standing},
+        name::Name,
+        record::MAX_ADDRESSES,
+    },
     refused::Refused,
 };
 use base::prelude::*;
@@ -28,7 +35,9 @@ pub(crate) struct Asker {
 
 #[pin_data]
 pub(crate) struct Session {
+    /// It ends in that of its `host`, if it has one.
     pub(crate) name: Name,
+    pub(crate) host: Option<Host>,
     pub(crate) exporter: Arc<Exporter>,
     pub(crate) endings: Arc<Endings>,
     pub(crate) dirs: Arc<DeviceDirs>,
@@ -50,8 +59,10 @@ impl Session {
         name: Name,
         queue_depth: usize,
     ) -> Result<Arc<Self>> {
+        let (_, host) = Host::split_session(name.as_bytes());
         let this = try_pin_init!(Self {
             name,
+            host,
             exporter: endings.exporter.clone(),
             endings,
             dirs,
@@ -59,7 +70,7 @@ impl Session {
             denied: Atomic::new(false),
             new_path: Atomic::new(false),
             ids <- new_mutex!(Ids::default()),
-            paths: Arc::pin_init(new_mutex!(Paths::default()), GFP_KERNEL)?,
+            paths: Arc::pin_init(new_mutex!(Paths::new(host)), GFP_KERNEL)?,
         });
         Arc::pin_init(this, GFP_KERNEL)
     }
@@ -74,13 +85,38 @@ impl Session {
 
     pub(crate) fn add_path(&self, path: Path) -> Result {
         self.dispatcher.open_lane(path.lane())?;
-        self.with_paths(|paths, acl| paths.add(path, acl))?;
+        let mut paths = self.paths.lock();
+        // Under that lock, so that a change of the keys cannot miss the path.
+        if !self.is_vouched_for(&path) {
+            return Err(EKEYREJECTED);
+        }
+        paths.add(path, &self.exporter.acl.lock())?;
+        drop(paths);
         self.new_path.store(true, Relaxed);
         // It may have the right that the others lack.
         if self.denied.xchg(false, Relaxed) {
             self.paths.lock().notify();
         }
         Ok(())
+    }
+
+    fn is_vouched_for(&self, path: &Path) -> bool {
+        (self.host).is_none_or(|host| self.exporter.hosts.lock().vouches_for(&host, path))
+    }
+
+    /// Closes the paths whose key has been withdrawn.
+    pub(crate) fn expire_paths(&self) {
+        let paths = self.paths.lock();
+        (paths.iter().filter(|path| !self.is_vouched_for(path))).for_each(Path::expire);
+    }
+
+    pub(crate) fn best_right(&self, name: &Name) -> Right {
+        self.with_paths(|paths, acl| paths.best_right(name, acl))
+    }
+
+    /// Whether a client that has no right may only have forgotten its key.
+    pub(crate) fn may_lack_key(&self, acl: &AllowList) -> bool {
+        self.host.is_none() && acl.rules.for_hosts != 0
     }
 
     /// Checks that some path has the right to make this open.
@@ -91,8 +127,13 @@ impl Session {
                 (_, Enforcement::Pending) => {
                     (EAGAIN, "the allow-list is pending, with no rule for it")
                 }
+                (Right::None, _) if self.may_lack_key(acl) => (
+                    ENOKEY,
+                    "it has no key, and the allow-list has no rule for its address",
+                ),
                 (Right::None, _) => (EACCES, "the allow-list has no rule for it"),
-                (Right::Read | Right::Write, _) => (EACCES, "the allow-list grants only ro"),
+                (Right::Read, _) => (EACCES, "the allow-list grants only ro"),
+                (Right::Write | Right::Share, _) => (EACCES, "the allow-list grants only rw"),
             };
             self.denied.store(true, Relaxed);
             Err(Refused::new(refused.0, refused.1))
@@ -201,24 +242,25 @@ impl Session {
         Ok(())
     }
 
-    /// Says whether `id` is open as the client asked for it. `EUSERS` if so, but not for it alone.
-    pub(crate) fn check(&self, id: u32, consents: bool, asker: &Asker) -> Result {
+    /// Says whether `id` is open as the client asked for it.
+    pub(crate) fn check(&self, id: u32, consents: bool, asker: &Asker) -> Result<CheckReply> {
         let mut ids = self.ids_for(asker)?;
-        let export = &ids.slot(id).ok_or(ENOTCONN)?.export;
-        let result = export.as_ref().map_err(|why| *why)?.0.condition();
-        if let Some(export) = ids.export(id).filter(|_| result == Err(EROFS)) {
-            // It must hear when a rule or the device gives the right back, however soon.
-            self.denied.store(true, Relaxed);
-            export.announced = result;
-        }
-        result?;
+        (ids.slot(id).ok_or(ENOTCONN)?.export.as_ref()).map_err(|why| *why)?;
         let export = ids.export(id).ok_or(ENOTCONN)?;
         let is_alone = |key| (self.exporter.claims).is_alone(&key, &export.info.mapping, consents);
-        export
-            .claim
-            .is_none_or(is_alone)
-            .then_some(())
-            .ok_or(EUSERS)
+        let standing = match export.condition() {
+            Ok(()) if export.claim.is_none_or(is_alone) => Standing::Alone,
+            Ok(()) => Standing::Shared,
+            Err(EROFS) => {
+                // It must hear when a rule or the device gives the right back, however soon.
+                self.denied.store(true, Relaxed);
+                export.announced = Err(EROFS);
+                Standing::ReadOnly
+            }
+            Err(error) => return Err(error),
+        };
+        let sectors = export.backing.device.sectors();
+        Ok(CheckReply { sectors, standing })
     }
 
     /// Closes the export of `info` at an admin's word, and waits for its I/O.
@@ -265,10 +307,9 @@ impl Session {
     /// Returns whether it has become read-only. After an error it must be closed.
     fn restrict(&self, export: &mut Export) -> Result<bool> {
         let info = export.info.clone();
-        let demote = match self.with_paths(|paths, acl| paths.best_right(&info.name, acl)) {
+        let demote = match self.best_right(&info.name) {
             Right::None => return Err(EACCES),
-            Right::Read => info.mode().writes(),
-            Right::Write => false,
+            right => right < Right::needed_for(info.mode()),
         };
         let before = Notice::new(export, &self.paths);
         let renew = |export: &mut Export| {
@@ -308,6 +349,8 @@ impl Session {
             let is_awaited =
                 |key| (self.exporter.claims).awaits_consent(&key, &export.info.mapping);
             changed |= export.claim.is_some_and(is_awaited);
+            let sectors = export.backing.device.sectors();
+            changed |= core::mem::replace(&mut export.sectors, sectors) < sectors;
             let condition = export.condition();
             changed |= core::mem::replace(&mut export.announced, condition) != condition;
             if condition == Err(ENODEV) {

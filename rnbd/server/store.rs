@@ -3,12 +3,12 @@
 //! The records of all devices, in memory and in step with their file.
 
 use crate::{
-    claims_file::{ClaimsFile, Slot},
+    claims_file::{ClaimsFile, Record, Slot},
     proto::{
         digest::Digest,
         identity::Marks,
         name::Name,
-        record::{Durability, Record},
+        record::{stored::Content, Durability},
     },
 };
 use base::prelude::*;
@@ -19,6 +19,9 @@ use core::ops::Range;
 const ROOMY: usize = 4096;
 /// It is the oldest among this many, so that the choice costs the same however many there are.
 const CANDIDATES: usize = 64;
+
+/// The most writers of one device. Those that are away count against no other limit.
+const MAX_WRITERS: usize = 1024;
 
 /// A device's record, and what the server has of the device now.
 pub(crate) struct Entry {
@@ -33,7 +36,8 @@ pub(crate) struct Entry {
     pub(crate) wanted: Range<u64>,
     /// The file has an older version.
     pub(crate) unsaved: bool,
-    slot: Option<Slot>,
+    /// One for each two places of the record, once it is in a file.
+    slots: KVec<Slot>,
     /// Orders the entries by their latest writer.
     turn: u64,
 }
@@ -50,23 +54,48 @@ pub(crate) struct RecordStore {
 /// A record is large, so only these have one on the stack, and none while it calls a filesystem.
 #[inline(never)]
 fn blank(marks: Marks) -> Result<KBox<Record>> {
-    Ok(KBox::new(Record::new(marks), GFP_KERNEL)?)
+    let places = KVVec::from_elem(None, 2, GFP_KERNEL)?;
+    Ok(KBox::new(Record::new(marks, places), GFP_KERNEL)?)
 }
 
 #[inline(never)]
-pub(crate) fn copy(to: &mut Record, from: &Record) {
-    to.clone_from(from);
+fn set_places(record: &mut Record, count: usize) -> Result {
+    record.places.truncate(count);
+    record
+        .places
+        .reserve(count - record.places.len(), GFP_KERNEL)?;
+    while record.places.len() < count {
+        record.places.push_within_capacity(None)?;
+    }
+    Ok(())
+}
+
+#[inline(never)]
+pub(crate) fn copy(to: &mut Record, from: &Record) -> Result {
+    set_places(to, from.places.len()).map(|()| to.copy_from(from))
 }
 
 #[inline(never)]
 pub(crate) fn clear(record: &mut Record, marks: Marks) {
-    *record = Record::new(marks);
+    let mut places = core::mem::take(&mut record.places);
+    places.truncate(2);
+    places.fill(None);
+    *record = Record::new(marks, places);
+}
+
+/// Gives a draft a place for another writer, unless it has all that it may.
+pub(crate) fn make_room(record: &mut Record) -> Result {
+    match record.places.len() {
+        count @ ..MAX_WRITERS if !record.places.contains(&None) => set_places(record, count + 2),
+        _ => Ok(()),
+    }
 }
 
 impl Entry {
     fn new(record: &Record, slot: Option<Slot>) -> Result<Self> {
-        let mut own = blank(record.marks)?;
-        copy(&mut own, record);
+        let (mut own, mut slots) = (blank(record.marks)?, KVec::with_capacity(1, GFP_KERNEL)?);
+        copy(&mut own, record)?;
+        slots.extend_from_slice(slot.as_slice(), GFP_KERNEL)?;
         Ok(Self {
             record: own,
             hold: None,
@@ -74,7 +103,7 @@ impl Entry {
             alone: None,
             wanted: 0..0,
             unsaved: false,
-            slot,
+            slots,
             turn: 0,
         })
     }
@@ -92,17 +121,28 @@ impl RecordStore {
         let (mut entries, mut draft) = (RBTree::<Digest, Entry>::new(), blank(Marks::default())?);
         let mut file = ClaimsFile::at(path)?;
         if let Some(file) = &mut file {
-            file.load(&mut draft, |slot, record| {
-                let key = record.marks.key();
-                if let Some(twin) = entries.remove(&key) {
-                    return Ok(twin.slot);
+            let mut sequels = KVVec::new();
+            file.load(&mut draft, |slot, content, record| {
+                let (key, entry) = (record.marks.key(), Entry::new(record, Some(slot))?);
+                if let Content::Sequel(key) = content {
+                    sequels.push((key, slot, entry.record), GFP_KERNEL)?;
+                } else if let Some(twin) = entries.remove(&key) {
+                    return Ok(twin.slots.first().copied());
+                } else {
+                    entries.try_create_and_insert(key, entry, GFP_KERNEL)?;
                 }
-                let mut entry = Entry::new(record, Some(slot))?;
-                entry.record.enter_boot(boot);
-                entries.try_create_and_insert(key, entry, GFP_KERNEL)?;
                 Ok(None)
             })?;
+            for (key, slot, sequel) in sequels {
+                let Some(entry) = entries.get_mut(&key) else {
+                    file.disown(slot)?;
+                    continue;
+                };
+                entry.slots.push(slot, GFP_KERNEL)?;
+                (entry.record.places).extend_from_slice(&sequel.places, GFP_KERNEL)?;
+            }
         }
+        (entries.values_mut()).for_each(|entry| entry.record.enter_boot(boot));
         Ok(Self {
             len: entries.keys().count(),
             entries,
@@ -130,13 +170,18 @@ impl RecordStore {
         if is_new {
             self.add(key)?;
         }
-        let own = self.entries.get(key).and_then(|entry| entry.slot);
-        let slot = own.or(self.file.as_ref().map(ClaimsFile::vacancy));
-        let stored = self.with_file(|file, open, _, draft| {
-            file.write(open, slot.ok_or(EINVAL)?, Some(draft))?;
+        let slots = &mut self.entries.get_mut(key).ok_or(EINVAL)?.slots;
+        // A draft has at most one part more than its record.
+        let grows = slots.len() < self.draft.places.len() / 2;
+        let added = (self.file.as_ref().filter(|_| grows)).map(ClaimsFile::vacancy);
+        // That of a new entry has the room.
+        slots.reserve(added.iter().len(), GFP_KERNEL)?;
+        let stored = self.with_file(|file, open, entries, draft| {
+            let own = entries.get(key).ok_or(EINVAL)?.slots.iter().copied();
+            file.write(open, own.chain(added), draft)?;
             open.sync()
         });
-        if stored.is_err() && own.is_none() && is_new {
+        if stored.is_err() && added.is_some() && is_new {
             self.entries.remove(key);
             self.len -= 1;
             stored?;
@@ -145,11 +190,13 @@ impl RecordStore {
         // The draft may have reached the file all the same.
         entry.unsaved = stored.is_err();
         stored?;
-        if let (None, Some(file)) = (own, &mut self.file) {
+        if let Some((slot, file)) = added.zip(self.file.as_mut()) {
             file.take();
+            // Room was reserved.
+            let _ = entry.slots.push_within_capacity(slot);
         }
         self.turns += 1;
-        (entry.slot, entry.turn) = (slot, self.turns);
+        entry.turn = self.turns;
         core::mem::swap(&mut entry.record, &mut self.draft);
         Ok(entry)
     }
@@ -159,7 +206,7 @@ impl RecordStore {
         let mut entry = Entry::new(&self.draft, None)?;
         clear(&mut entry.record, self.draft.marks);
         // Keys are hashes, so those after the new one are as good a sample as any.
-        let after = |key: &Digest| Digest(u128::from_be_bytes(key.0).wrapping_add(1).to_be_bytes());
+        let after = |key: &Digest| key.successor().unwrap_or_default();
         let next = |from: Digest| {
             let cursor =
                 (self.entries.cursor_lower_bound(&from)).or_else(|| self.entries.cursor_front())?;
@@ -168,9 +215,11 @@ impl RecordStore {
         };
         let sample = core::iter::successors(next(*key), |(key, _)| next(after(key)));
         let oldest = (sample.take(if self.len >= ROOMY { CANDIDATES } else { 0 }))
-            .filter(|(_, old)| old.record.writers().next().is_none())
+            .filter(|(_, old)| old.record.writers().next().is_none() && old.slots.len() <= 1)
             .min_by_key(|(_, old)| old.turn);
-        entry.slot = oldest.and_then(|(_, old)| old.slot);
+        if let Some((_, old)) = oldest {
+            entry.slots.extend_from_slice(&old.slots, GFP_KERNEL)?;
+        }
         let oldest = oldest.map(|(key, _)| key);
         self.entries
             .try_create_and_insert(*key, entry, GFP_KERNEL)?;
@@ -202,9 +251,9 @@ impl RecordStore {
         });
         let saved = due
             && (self.with_file(|file, open, entries, _| {
-                chosen(entries, &mut |entry| match entry.slot {
-                    Some(slot) if entry.unsaved => file.write(open, slot, Some(&entry.record)),
-                    Some(_) | None => Ok(()),
+                chosen(entries, &mut |entry| match entry.unsaved {
+                    true => file.write(open, entry.slots.iter().copied(), &entry.record),
+                    false => Ok(()),
                 })?;
                 open.sync()
             }))

@@ -8,9 +8,11 @@
 use crate::{
     acl::Enforcement,
     export::ExportInfo,
+    hosts,
     proto::{
         allow::{BadRule, Rule, Subject},
         digest::Digest,
+        host::Host,
         name::Name,
         status::STALLED_MS,
         text,
@@ -29,7 +31,49 @@ const LISTING_BYTES: usize = 4000;
 /// sysfs cuts a write at a page, so one of this length may have lost its end.
 const MAX_WRITE: usize = 4096;
 
-pub(crate) static CTL: [Attr<Arc<Server>>; 8] = [
+pub(crate) static CTL: [Attr<Arc<Server>>; 14] = [
+    Attr::rw_detached(
+        c"port",
+        |server, page| {
+            writeln!(
+                page,
+                "{}",
+                (*server.listener.lock()).as_ref().ok_or(EAGAIN)?.0
+            )
+        },
+        |server, input| without_io(|| set_port(server, input)),
+    ),
+    Attr::rw(
+        c"addresses",
+        |server, page| {
+            let addresses = server.exporter.catalog.lock().addresses;
+            (addresses.iter().flatten()).try_for_each(|address| writeln!(page, "{address}"))
+        },
+        |server, input| server.exporter.catalog.lock().set_addresses(input),
+    ),
+    Attr::rw(
+        c"export",
+        |_, page| page.put(b"Usage: echo <name> <absolute path> > export\n"),
+        |server, input| without_io(|| server.exporter.catalog.lock().add(input)),
+    ),
+    Attr::rw(
+        c"unexport",
+        |_, page| page.put(b"Usage: echo <name> > unexport\n"),
+        |server, input| server.exporter.catalog.lock().remove(input),
+    ),
+    Attr::rw_detached(
+        c"set_host",
+        |_, page| page.put(b"Usage: write one or two keys of a host\n"),
+        |server, input| {
+            let (host, keys) = hosts::parse(input)?;
+            without_io(|| server.change_hosts(|hosts| hosts.set(host, keys)))
+        },
+    ),
+    Attr::rw_detached(
+        c"remove_host",
+        |_, page| page.put(b"Usage: echo <host> > remove_host\n"),
+        |server, input| without_io(|| remove_host(server, input)),
+    ),
     Attr::rw_detached(
         c"access_control",
         |server, page| show_enforcement(server, page),
@@ -93,6 +137,11 @@ pub(crate) fn add_listings(ctl: &mut Dir, server: &Arc<Server>) -> Result {
         let listed = (names.values()).try_for_each(|name| writeln!(lines, "{}", name.word()));
         listed
     })?;
+    let (of_exports, of_hosts) = (server.exporter.clone(), server.clone());
+    ctl.add_listing(c"exports", move |lines| {
+        of_exports.catalog.lock().list(lines)
+    })?;
+    ctl.add_listing(c"hosts", move |lines| of_hosts.list_hosts(lines))?;
     ctl.add_listing(c"claims", move |lines| of_claims.claims.list(lines))
 }
 
@@ -121,6 +170,21 @@ pub(crate) static EXPORT: [Attr<(Arc<Session>, Arc<ExportInfo>)>; 5] = [
 fn refuse(file: &str, bad: BadRule) -> Error {
     base::err_limited!("{file}: {}\n", bad.reason());
     EINVAL
+}
+
+fn set_port(server: &Server, input: &[u8]) -> Result {
+    let port = text::only_word(input).and_then(|word| text::number(word).ok()?.try_into().ok());
+    let Some(port @ 1..) = port else {
+        base::err_limited!("port takes a number from 1 to 65535\n");
+        return Err(EINVAL);
+    };
+    server.set_port(port)
+}
+
+fn remove_host(server: &Server, input: &[u8]) -> Result {
+    let host = text::only_word(input).and_then(Host::new).ok_or(EINVAL);
+    let removed = host.and_then(|host| server.change_hosts(|hosts| hosts.remove(&host)));
+    removed.inspect_err(|_| base::err_limited!("remove_host takes the name of a known host\n"))
 }
 
 fn show_enforcement(server: &Server, page: &mut Page<'_>) -> Result {

@@ -16,6 +16,7 @@ use rtrs::{
         imm::Imm,
         io::{Descriptor, NewKey},
         mailbox::{Notice, ReplyRecord, HEADER_LEN, UNIT},
+        proof::Verdict,
         Violation,
     },
     Cause, Health, Signals, MAIL_TAG, MARK_TAG,
@@ -49,13 +50,20 @@ pub(crate) struct State {
 
 #[expect(clippy::large_enum_variant, reason = "it is nearly always up")]
 pub(crate) enum Phase {
+    /// The server has yet to be believed. With its verdict, once that has come.
+    Proof(Option<Verdict>),
     /// With room for the info reply while that is awaited, and its length once it is there.
     Handshake(Option<(KVVec<u8>, Option<usize>)>),
     Up(Outbox),
 }
 
 impl Conn {
-    pub(crate) fn new(health: Arc<Health>, notifier: Notifier, cid: usize) -> (Self, State) {
+    pub(crate) fn new(
+        health: Arc<Health>,
+        notifier: Notifier,
+        cid: usize,
+        proof: bool,
+    ) -> (Self, State) {
         let conn = Self {
             health,
             notifier,
@@ -64,7 +72,11 @@ impl Conn {
             held: Atomic::new(false),
             silent: Atomic::new(0),
         };
-        let (signals, phase) = (Signals::default(), Phase::Handshake(None));
+        let phase = match proof {
+            true => Phase::Proof(None),
+            false => Phase::Handshake(None),
+        };
+        let signals = Signals::default();
         (conn, State { signals, phase })
     }
 
@@ -189,7 +201,7 @@ impl Conn {
     fn receive(completion: &Completion<'_, Self>, message: &Received<'_>) -> Result<(), Cause> {
         let (conn, queue_pair) = (completion.handler(), completion.queue_pair());
         let Some(immediate) = message.immediate else {
-            return Self::info_reply(&queue_pair, message.data);
+            return Self::greeting(&queue_pair, message.data);
         };
         let up = conn.established();
         match Imm::decode(immediate)? {
@@ -207,6 +219,9 @@ impl Conn {
             Imm::Reply { id, errno } => {
                 return Self::reply(completion, &up?.link, id, errno, message.data);
             }
+            _ if up.is_err() && Self::awaits_proof(&queue_pair) => {
+                return Err(Violation("message before the proof").into());
+            }
             Imm::Heartbeat => Self::signal(&queue_pair, Imm::HeartbeatAck),
             Imm::News => {
                 Self::signal(&queue_pair, Imm::HeartbeatAck);
@@ -223,8 +238,18 @@ impl Conn {
         Ok(())
     }
 
-    fn info_reply(queue_pair: &QueuePair<Self>, data: &[u8]) -> Result<(), Cause> {
+    #[cold]
+    fn awaits_proof(queue_pair: &QueuePair<Self>) -> bool {
+        queue_pair.with(|_, state| matches!(state.phase, Phase::Proof(_))) == Some(true)
+    }
+
+    /// The verdict, or the info reply.
+    fn greeting(queue_pair: &QueuePair<Self>, data: &[u8]) -> Result<(), Cause> {
         let kept = queue_pair.with(|_, state| {
+            if let Phase::Proof(verdict @ None) = &mut state.phase {
+                *verdict = Some(Verdict::decode(data)?);
+                return Ok(());
+            }
             let Phase::Handshake(Some((room, len @ None))) = &mut state.phase else {
                 return Err(UNEXPECTED);
             };
@@ -299,7 +324,7 @@ impl Conn {
             Phase::Up(outbox) => {
                 (outbox.mailer.as_mut().ok_or(NO_MAILBOX)?.mailbox).arrived(notice)
             }
-            Phase::Handshake(_) => Err(NO_MAILBOX.into()),
+            Phase::Proof(_) | Phase::Handshake(_) => Err(NO_MAILBOX.into()),
         };
         let Some(mut rest) = queue_pair.with(arrived).transpose()? else {
             return Ok(());

@@ -11,10 +11,14 @@ use rtrs::{
     proto::{
         connect::{self, Accept, Request},
         failover::Answer,
+        proof::Exchange,
         Millis, Violation,
     },
     Cause, Dialer, Ends, Health, SEND_DEPTH,
 };
+
+const NO_PROOF: Cause = Cause::with_text(EBADE, UNPROVED, "it is a C server, or an older one");
+pub(crate) const UNPROVED: &str = "the server does not prove itself";
 
 const PAGE: usize = 4096;
 /// Low enough for the longest write to fit a send queue even at one piece per work request.
@@ -42,7 +46,10 @@ pub(crate) struct Plan<'a> {
 }
 
 impl Plan<'_> {
-    fn dialer<'a>(&'a self, health: &'a Arc<Health>) -> Dialer<'a, Result<Accept, Violation>> {
+    fn dialer<'a>(
+        &'a self,
+        health: &'a Arc<Health>,
+    ) -> Dialer<'a, Result<[u8; connect::LEN], Violation>> {
         Dialer {
             health,
             sponsor: None,
@@ -54,7 +61,7 @@ impl Plan<'_> {
             route_timeout_ms: self.timeout,
             step_timeout_ms: self.timeout,
             no_device: "no RDMA device or route for these addresses",
-            accepted: Accept::decode,
+            accepted: connect::unpadded,
             rejected,
         }
     }
@@ -78,12 +85,17 @@ impl Plan<'_> {
         config.receive_depth = receives;
         config.vector = cid.saturating_sub(1).into();
 
-        let (conn, state) = Conn::new(health.clone(), self.notifier.clone(), cid.into());
-        let request = Request {
+        let (notifier, proof) = (self.notifier.clone(), self.request.features.proof);
+        let (conn, state) = Conn::new(health.clone(), notifier, cid.into(), proof);
+        Connection::connect(id, &config, conn, state, &self.request_for(cid))
+    }
+
+    fn request_for(&self, cid: u16) -> [u8; connect::LEN] {
+        Request {
             cid,
             ..self.request
-        };
-        Connection::connect(id, &config, conn, state, &request.encode())
+        }
+        .encode()
     }
 
     /// Asks for the first connection only, and closes it at once if it comes.
@@ -109,6 +121,8 @@ impl Plan<'_> {
 /// Owns the connections of a link, all of which the server has accepted.
 pub(crate) struct Connections {
     pub(crate) list: KVec<Connection<Conn>>,
+    /// How each was made, if the link is to be proved.
+    pub(crate) exchanges: KVVec<Exchange>,
     pub(crate) domain: Arc<ProtectionDomain>,
     pub(crate) health: Arc<Health>,
     pub(crate) ends: Ends,
@@ -125,14 +139,17 @@ impl Connections {
     ) -> Result<Self, Cause> {
         let (dialer, count) = (plan.dialer(health), plan.request.connections);
         let list = KVec::with_capacity(count.into(), GFP_KERNEL)?;
-        let (first, terms) = dialer.dial(|id| {
+        let (first, accept) = dialer.dial(|id| {
             let domain = id.new_domain()?;
             let (client, server) = id.ends()?;
             let ends = Ends::new(client, server, &domain);
             let admin = plan.open(health, &domain, id, 0, (ADMIN_SENDS, ADMIN_RECEIVES))?;
             Ok((admin, domain, ends))
         })?;
-        let terms = terms?;
+        let terms = Accept::decode(&accept?)?;
+        if plan.request.features.proof && !terms.features.proof {
+            return Err(NO_PROOF);
+        }
         if terms.features.shared_with(plan.request.features) != terms.features {
             return Err(Violation("extension that was not offered").into());
         }
@@ -141,21 +158,36 @@ impl Connections {
         let (admin, domain, ends) = first;
         let mut this = Self {
             list,
+            exchanges: KVVec::new(),
             domain,
             health: health.clone(),
             ends,
             terms,
             permits,
         };
-        this.list.push(admin, GFP_KERNEL)?;
+        this.add(plan, admin, accept?)?;
         let limits = this.permits.limits;
         let depths = (send_depth(limits, &this.domain), limits.queue_depth);
         for cid in 1..count {
             let open = |id| Ok(plan.open(health, &this.domain, id, cid, depths)?);
-            let (connection, _) = dialer.dial(open)?;
-            this.list.push(connection, GFP_KERNEL)?;
+            let (connection, accept) = dialer.dial(open)?;
+            this.add(plan, connection, accept?)?;
         }
         Ok(this)
+    }
+
+    fn add(
+        &mut self,
+        plan: &Plan<'_>,
+        new: Connection<Conn>,
+        accept: [u8; connect::LEN],
+    ) -> Result {
+        if self.terms.features.proof {
+            let request = plan.request_for(self.list.len() as u16);
+            self.exchanges
+                .push(Exchange { request, accept }, GFP_KERNEL)?;
+        }
+        Ok(self.list.push(new, GFP_KERNEL)?)
     }
 
     /// Stops all use of the link's memory.
@@ -218,10 +250,13 @@ fn agree_on_limits(
 
 /// Reads the errno in the server's refusal. One that has none gets zero.
 fn rejected(unexplained: Cause, data: &[u8]) -> Cause {
-    let errno = connect::decode_reject(data).ok();
-    let mut cause = errno.map_or(unexplained, |errno| explain(base::errno(errno.into())));
-    cause.rejection = Some(errno.unwrap_or(0));
-    cause
+    let unexplained = unexplained.rejected_with(0);
+    connect::decode_reject(data).map_or(unexplained, refusal)
+}
+
+/// The server has refused the path with `errno`.
+pub(crate) fn refusal(errno: u16) -> Cause {
+    explain(base::errno(errno.into())).rejected_with(errno)
 }
 
 fn explain(error: Error) -> Cause {
@@ -233,6 +268,9 @@ fn explain(error: Error) -> Cause {
             "its allow-list has no rule for this path's address, for a device that the session \
              has open"
         }
+        ENOKEY => "it does not know this host",
+        EKEYREJECTED => "it has another key for this host",
+        EAGAIN => "it is starting, and does not know this host yet",
         EDQUOT => "it has reached max_sessions, or this host its share",
         EUSERS => "it has reached max_paths, or this host its share",
         EMLINK => "it has reached max_connections, or this host its share",

@@ -21,11 +21,31 @@ use rtrs::{
         info,
         io::{Descriptor, NewKey},
         mailbox,
+        proof::Verdict,
     },
     Cause, Inbox, Mailbox,
 };
 
 impl Connections {
+    fn mailboxes(&self) -> usize {
+        self.list.len().saturating_sub(1) * usize::from(self.terms.features.mailbox)
+    }
+
+    /// The length of the longest info reply.
+    fn reply_len(&self) -> usize {
+        let descriptors = usize::from(self.terms.geometry.queue_depth()) + self.mailboxes();
+        info::REPLY_LEN + descriptors * Descriptor::LEN
+    }
+
+    /// Starts to receive on every connection.
+    pub(crate) fn listen(&self) -> Result {
+        let (admin, others) = self.list.split_first().ok_or(EINVAL)?;
+        let verdict = Verdict::LEN * usize::from(self.terms.features.proof);
+        admin.receive_after([verdict, self.reply_len()], Descriptor::LEN)?;
+        let len = NewKey::LEN * usize::from(self.terms.new_keys);
+        (others.iter()).try_for_each(|connection| connection.receive(verdict, len))
+    }
+
     /// `stats` and `rank` are the path's.
     pub(crate) fn shake_hands(
         &self,
@@ -34,16 +54,10 @@ impl Connections {
         rank: u64,
     ) -> Result<Arc<Link>, Cause> {
         let (terms, domain) = (self.terms, &self.domain);
-        let (admin, others) = self.list.split_first().ok_or(EINVAL)?;
-        let mailboxes = others.len() * usize::from(terms.features.mailbox);
-        let descriptors = usize::from(terms.geometry.queue_depth()) + mailboxes;
-        let reply_len = info::REPLY_LEN + descriptors * Descriptor::LEN;
-        let awaited = Phase::Handshake(Some((KVVec::zeroed(reply_len, GFP_KERNEL)?, None)));
+        let (admin, mailboxes) = (self.list.first().ok_or(EINVAL)?, self.mailboxes());
+        let awaited = Phase::Handshake(Some((KVVec::zeroed(self.reply_len(), GFP_KERNEL)?, None)));
         admin.queue_pair().with(|_, state| state.phase = awaited);
-        admin.receive(reply_len, Descriptor::LEN)?;
-        for connection in others {
-            connection.receive(0, if terms.new_keys { NewKey::LEN } else { 0 })?;
-        }
+
         let slots = self.new_slots()?;
 
         let inboxes = self.send_info_request(plan, admin.queue_pair(), mailboxes)?;
@@ -140,7 +154,7 @@ impl Connections {
         let arrived = || {
             let reply = admin.with(|_, state| match &mut state.phase {
                 Phase::Handshake(reply) => reply.take_if(|(_, len)| len.is_some()),
-                Phase::Up(_) => None,
+                Phase::Proof(_) | Phase::Up(_) => None,
             });
             Ok(reply.flatten())
         };

@@ -121,6 +121,10 @@ impl<'a> Owner<'a> {
         if may_create && session.multipath.any_up() {
             return Ok(());
         }
+        connections.listen()?;
+        if let Some(keys) = session.keys.offer() {
+            session.keys.confirm(connections.prove(&plan, &keys)?);
+        }
         let link = connections.shake_hands(&plan, &path.stats, self.rank)?;
         path.control.lock().link = Some(link.state.clone());
         // A C server's paths share their chunks, so the packet could land on another's request.
@@ -152,7 +156,8 @@ impl<'a> Owner<'a> {
                 path: self.uuid,
                 session: session.uuid,
                 may_create,
-                features: Features::all(params::extensions.get()),
+                features: Features::all(params::extensions.get())
+                    .with_proof(session.keys.host.is_some()),
             },
             tos: settings.tos.get().try_into().ok(),
             timeout: (settings.heartbeat_timeout(false)).clamp(STEP_TIMEOUTS.0, STEP_TIMEOUTS.1),

@@ -9,7 +9,8 @@
 //!
 //! 1. `PathSet::members`, which no path's thread takes.
 //! 2. One of `Path::control`, `Multipath::inner`, `Fencer::turn`, `Shared::permits`,
-//!    `Permits::sleeper` and `PathSelector::loaded`. [`Events::connectivity_changed`] runs under the second.
+//!    `SessionKeys::keys`, `Permits::sleeper` and `PathSelector::loaded`.
+//!    [`Events::connectivity_changed`] runs under the second.
 //! 3. `LostLinks::list`, or a [`Dialer`](rtrs::Dialer)'s.
 //! 4. A connection's send queue. From here on they are spinlocks, with interrupts off.
 //! 5. A `Slot`.
@@ -30,6 +31,7 @@ mod events;
 mod fence;
 mod handshake;
 mod history;
+mod keys;
 mod link;
 mod link_state;
 mod lost;
@@ -39,6 +41,7 @@ mod owner;
 mod path;
 mod path_set;
 mod permits;
+mod proof;
 mod request;
 mod selector;
 mod session;

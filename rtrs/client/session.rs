@@ -3,11 +3,14 @@
 //! Opening and closing a session.
 
 use crate::{
-    address::PathAddress, events::Events, multipath::Multipath, path_set::PathSet,
-    settings::Settings, shared::Shared, sysfs, transport::Transport,
+    address::PathAddress, events::Events, keys::SessionKeys, multipath::Multipath,
+    path_set::PathSet, settings::Settings, shared::Shared, sysfs, transport::Transport,
 };
 use base::{prelude::*, sysfs::Dir};
-use rtrs::proto::{connect::MAX_CONNECTIONS, info, Uuid};
+use rtrs::{
+    proto::{connect::MAX_CONNECTIONS, info, Uuid},
+    Key,
+};
 
 /// How to open a session.
 #[non_exhaustive]
@@ -26,6 +29,8 @@ pub struct Config<'a> {
     pub retry_delay_ms: Option<u32>,
     /// The RoCE type of service.
     pub tos: Option<u32>,
+    /// This host's key, as `rtrs-key-1:HOST:SECRET`. The server must then prove that it knows it.
+    pub key: Option<&'a [u8]>,
 }
 
 impl<'a> Config<'a> {
@@ -39,6 +44,7 @@ impl<'a> Config<'a> {
             heartbeat_timeout_ms: None,
             retry_delay_ms: None,
             tos: None,
+            key: None,
         }
     }
 
@@ -60,13 +66,15 @@ impl<'a> Config<'a> {
 /// Dropping it sleeps: it closes every path and fails the requests in flight with `ECONNABORTED`.
 pub struct Session {
     transport: Arc<Transport>,
-    _guard: Guard,
+    guard: Guard,
 }
 
 impl Session {
     /// Connects every path, in turn. Sleeps; a signal gives `EINTR`.
     pub fn open(config: &Config<'_>, events: Arc<dyn Events>) -> Result<Self> {
-        if let Err(violation) = info::check_name(config.name) {
+        let key = config.key.map(Key::parse).transpose()?;
+        let has_room = (key.iter()).try_for_each(|key| info::check_room(config.name, &key.host));
+        if let Err(violation) = info::check_name(config.name).and(has_room) {
             base::err_limited!("{}\n", violation.0);
             return Err(EINVAL);
         }
@@ -89,6 +97,7 @@ impl Session {
             cpus: base::cpu::ids().max(1),
             poll_queues: config.poll_queues,
             settings,
+            keys <- SessionKeys::new(key),
             multipath,
             notifier,
             reserve,
@@ -111,8 +120,13 @@ impl Session {
         };
         Ok(Self {
             transport: Arc::new(transport, GFP_KERNEL)?,
-            _guard: guard,
+            guard,
         })
+    }
+
+    /// Whether `key`, as in [`Config::key`], is one that the session has. Sleeps.
+    pub fn has_key(&self, key: &[u8]) -> Result<bool> {
+        Ok(self.guard.paths.session.keys.has(&*Key::parse(key)?))
     }
 
     /// Where requests go.

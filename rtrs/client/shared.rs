@@ -3,7 +3,8 @@
 //! What the paths of a session share.
 
 use crate::{
-    events::Notifier, multipath::Multipath, permits::Permits, request::Limits, settings::Settings,
+    events::Notifier, keys::SessionKeys, multipath::Multipath, permits::Permits, request::Limits,
+    settings::Settings,
 };
 use base::{prelude::*, reserve::Reserve};
 use rtrs::proto::Uuid;
@@ -15,6 +16,8 @@ pub(crate) struct Shared {
     pub(crate) cpus: usize,
     pub(crate) poll_queues: usize,
     pub(crate) settings: Settings,
+    #[pin]
+    pub(crate) keys: SessionKeys,
     pub(crate) multipath: Arc<Multipath>,
     pub(crate) notifier: Notifier,
     pub(crate) reserve: Arc<Reserve>,

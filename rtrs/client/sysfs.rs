@@ -20,7 +20,7 @@ use rtrs::{
         path::{AdminAction, State},
         policy::Policy,
     },
-    Ends,
+    Ends, Key,
 };
 
 const ADD_PATH_USAGE: &str = "Usage: echo [<source addr>@]<destination addr> > add_path\n\n\
@@ -48,11 +48,16 @@ pub(crate) fn add_path(paths: &Arc<PathSet>, address: PathAddress) -> Result {
     })
 }
 
-static SESSION: [Attr<Arc<PathSet>>; 6] = [
+static SESSION: [Attr<Arc<PathSet>>; 7] = [
     Attr::rw(
         c"max_reconnect_attempts",
         |paths, page| paths.settings().max_reconnect_attempts.show(page),
         |paths, input| (paths.settings().max_reconnect_attempts).set(digits(input, 10)?),
+    ),
+    Attr::rw(
+        c"key",
+        |paths, page| paths.session.keys.show(page),
+        store_key,
     ),
     Attr::rw(c"mpath_policy", show_policy, store_policy),
     Attr::rw_detached(
@@ -202,6 +207,14 @@ fn store_policy(paths: &Arc<PathSet>, input: &[u8]) -> Result {
     };
     (paths.session.multipath.selector.policy).store(policy as u32, Relaxed);
     Ok(())
+}
+
+fn store_key(paths: &Arc<PathSet>, input: &[u8]) -> Result {
+    let key = Key::parse(input.trim_ascii())?;
+    paths.session.keys.propose(key).inspect_err(|_| {
+        let name = Escaped(&paths.session.name);
+        base::err_limited!("{name}: a session keeps the host that it was made with, if any\n");
+    })
 }
 
 fn store_add_path(paths: &Arc<PathSet>, input: &[u8]) -> Result {

@@ -279,6 +279,11 @@ impl Accept {
     }
 }
 
+/// A message without the padding that the connection manager adds.
+pub fn unpadded(bytes: &[u8]) -> Result<[u8; LEN], Violation> {
+    Ok(take(bytes, "short connect data")?.0)
+}
+
 /// The bytes of a rejection with a positive `errno`.
 pub fn encode_reject(errno: u16) -> [u8; LEN] {
     transmute!(RawResponse {

@@ -2,7 +2,7 @@
 
 //! The handshake that names a session and hands out its keys.
 
-use super::{connect::Accept, ensure, io::Descriptor, mailbox, take, Violation};
+use super::{connect::Accept, ensure, host::Host, io::Descriptor, mailbox, take, Violation};
 use core::num::NonZeroU32;
 use zerocopy::{little_endian::U16, transmute, FromZeros};
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
@@ -58,6 +58,12 @@ pub fn check_name(name: &[u8]) -> Result<(), Violation> {
     ensure(name.len() <= MAX_NAME, "session name is too long")?;
     let plain = !name.iter().any(|c| matches!(c, b'/' | b'.' | 0));
     ensure(plain, "session name holds '/' or '.'")
+}
+
+/// Checks that a server has room for `name` with that of its `host`, as `SESSION.HOST`.
+pub fn check_room(name: &[u8], host: &Host) -> Result<(), Violation> {
+    let fits = name.len() + host.as_bytes().len() < MAX_NAME;
+    ensure(fits, "the names of session and host are too long together")
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

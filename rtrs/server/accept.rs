@@ -5,7 +5,7 @@
 use crate::{
     directory::{Directory, Service},
     limits,
-    link::{Link, BARRED},
+    link::Link,
     owner, params,
     setup::Setup,
 };
@@ -22,7 +22,8 @@ use rtrs::{
 
 /// Serves RTRS sessions on one port. Dropping it closes them all, and sleeps.
 pub struct Server {
-    listeners: [Option<Listener<Reception>>; 2],
+    /// For IP addresses and for GIDs.
+    listeners: Option<[Listener<Reception>; 2]>,
     reception: Arc<Reception>,
 }
 
@@ -41,23 +42,28 @@ impl Server {
             WorkQueue::new(c"rtrs_link", 2048)?,
         );
         let mut server = Self {
-            listeners: [None, None],
+            listeners: None,
             reception: Arc::new(Reception { directory, owners }, GFP_KERNEL)?,
         };
-        let any_ip = SocketAddress::Ip((Ipv6Addr::UNSPECIFIED, port).into());
-        let addresses = [any_ip, SocketAddress::Gid([0; 16], port)];
-        for (listener, address) in server.listeners.iter_mut().zip(addresses) {
-            let listening = Listener::new(address, server.reception.clone())
-                .inspect_err(|error| pr_err!("cannot listen on port {}: {:?}\n", port, error));
-            *listener = Some(listening?);
-        }
+        server.move_to(port)?;
         Ok(server)
+    }
+
+    /// Listens on another `port` instead, unless that fails. Links that are up stay so. Sleeps.
+    pub fn move_to(&mut self, port: u16) -> Result {
+        let listen = |address| {
+            Listener::new(address, self.reception.clone())
+                .inspect_err(|error| pr_err!("cannot listen on port {}: {:?}\n", port, error))
+        };
+        let by_ip = listen(SocketAddress::Ip((Ipv6Addr::UNSPECIFIED, port).into()))?;
+        self.listeners = Some([by_ip, listen(SocketAddress::Gid([0; 16], port))?]);
+        Ok(())
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.listeners = [None, None];
+        self.listeners = None;
         self.reception.directory.close();
     }
 }
@@ -84,25 +90,23 @@ fn answer(
 ) -> Result<(), Cause> {
     let request = Request::decode(incoming.private_data())?;
     let addresses = [client, server].map(Ends::address);
-    if request.cid == 0 {
-        let handler = directory.begin_attempt(&request);
-        if handler.is_some_and(|handler| !handler.admits(Ends::address(client))) {
-            return Err(BARRED);
-        }
-    }
+    let ours = Features::all(params::extensions.get()).with_proof(request.features.proof);
     let create = || {
         let domain = incoming.new_domain()?;
         let terms = Accept {
             geometry: limits::geometry_for(domain.limits().region_pages)?,
             max_header_size: PAGE_SIZE as u32,
             new_keys: params::always_invalidate.get(),
-            features: (request.features).shared_with(Features::all(params::extensions.get())),
+            features: request.features.shared_with(ours),
         };
         let link = Link::new(request, terms, Ends::new(client, server, &domain))?;
         Setup::new(link, domain)
     };
     let start = |setup, charges| owner::start(owners, directory.clone(), setup, charges);
-    let setup = directory.link_for(&request, addresses, create, start)?;
+    let setup = match request.features.proof {
+        true => directory.unproved_link_for(&request, addresses, create, start)?,
+        false => directory.link_for(None, &request, addresses, create, start)?,
+    };
     let link = &setup.link;
     if request.connections != link.request.connections {
         return Err(Violation("the number of connections has changed").into());

@@ -6,8 +6,8 @@ use crate::{
     conn::SessionHandler,
     fence::ActiveLinks,
     limits::{LinkCharges, Quotas, Usage},
-    link::Link,
-    quota::Charge,
+    link::{Link, SessionId, BARRED},
+    quota::{Account, Charge},
     session::Session,
     setup::Setup,
     sysfs::Dirs,
@@ -17,18 +17,28 @@ use rtrs::{
     proto::{
         address::Address,
         connect::{Request, MAX_PATHS},
-        is_later, Uuid,
+        host::Host,
+        info, is_later, Uuid,
     },
-    Cause,
+    Cause, Keys,
 };
+
+const FIRST_GONE: Cause = Cause::new(ECONNRESET, "the path's first connection is gone");
 
 /// What a server offers.
 pub trait Service: Send + Sync {
     /// A client has opened a session, whose requests have ids below `queue_depth`.
     ///
-    /// Runs in process context. No two open sessions have the same `name`, which holds neither
-    /// `/` nor `.` but is otherwise the client's choice.
+    /// Runs in process context. No two open sessions have the same `name`. It is the client's
+    /// choice, without `/` or `.`, followed by `.HOST` if the client has proved a host's key.
     fn open_session(&self, name: &[u8], queue_depth: usize) -> Result<Arc<dyn SessionHandler>>;
+
+    /// The valid keys of `host`. `ENOKEY` if it has none, and `EAGAIN` if they may yet be loaded.
+    ///
+    /// Runs in process context, for a peer that has proved nothing.
+    fn keys(&self, _host: &[u8]) -> Result<Keys> {
+        Err(ENOKEY)
+    }
 }
 
 /// A session that the [`Service`] has opened.
@@ -51,28 +61,51 @@ type Name = [u8; 256];
 
 /// Who has a name, until its handler has been told of its end.
 struct Holder {
-    uuid: Uuid,
+    id: SessionId,
     /// The bells of the links that wait for the name.
     waiters: KVec<Arc<Bell>>,
     closing: bool,
 }
 
+/// What the connections of one link have in common.
+type Attempt = (Uuid, Uuid, u16, [Address; 2]);
+
+fn attempt(request: &Request, ends: [Address; 2]) -> Attempt {
+    (request.session, request.path, request.attempt, ends)
+}
+
 #[derive(Default)]
 struct Inner {
-    entries: RBTree<Uuid, Entry>,
+    entries: RBTree<SessionId, Entry>,
+    /// The links that have yet to be proved. They can affect no session.
+    lobby: RBTree<Attempt, Arc<Setup>>,
     names: RBTree<Name, Holder>,
 }
 
 #[pin_data]
 pub(crate) struct Directory {
-    service: Arc<dyn Service>,
+    pub(crate) service: Arc<dyn Service>,
     quotas: Quotas,
+    /// Apart from the others, so that a host can reconnect to a server that is full.
+    lobby_quotas: Quotas,
     #[pin]
     inner: Mutex<Inner>,
 }
 
 fn padded(name: &[u8]) -> Name {
     core::array::from_fn(|n| name.get(n).copied().unwrap_or(0))
+}
+
+/// The server's name for the session that the client of `link` calls `name`.
+fn full_name(name: &[u8], link: &Link) -> Result<KVec<u8>, Cause> {
+    let mut full = KVec::new();
+    full.extend_from_slice(name, GFP_KERNEL)?;
+    if let Some(host) = link.host() {
+        info::check_room(name, &host)?;
+        full.push(b'.', GFP_KERNEL)?;
+        full.extend_from_slice(host.as_bytes(), GFP_KERNEL)?;
+    }
+    Ok(full)
 }
 
 impl Entry {
@@ -114,6 +147,7 @@ impl Directory {
         let directory = try_pin_init!(Self {
             service,
             quotas: Quotas::new()?,
+            lobby_quotas: Quotas::new()?,
             inner <- new_mutex!(Inner::default()),
         });
         Arc::pin_init(directory, GFP_KERNEL)
@@ -123,9 +157,9 @@ impl Directory {
     ///
     /// A client without the fence extension takes the answer to an attempt, even most refusals,
     /// as proof that the path's earlier links start no more requests.
-    pub(crate) fn begin_attempt(&self, request: &Request) -> Option<Arc<dyn SessionHandler>> {
+    fn begin_attempt(&self, id: &SessionId, request: &Request) -> Option<Arc<dyn SessionHandler>> {
         let inner = self.inner.lock();
-        let entry = inner.entries.get(&request.session)?;
+        let entry = inner.entries.get(id)?;
         entry.active.supersede(request);
         Some(entry.opened.as_ref()?.handler.clone())
     }
@@ -134,13 +168,22 @@ impl Directory {
     /// starts its owner.
     pub(crate) fn link_for(
         &self,
+        host: Option<Host>,
         request: &Request,
         ends: [Address; 2],
         create: impl FnOnce() -> Result<Arc<Setup>>,
         start: impl FnOnce(Arc<Setup>, LinkCharges) -> Result,
     ) -> Result<Arc<Setup>, Cause> {
-        let (entries, [client, _]) = (&mut self.inner.lock().entries, ends);
-        let known = entries.get(&request.session);
+        let (id, [address, _]) = ((host, request.session), ends);
+        if request.cid == 0 {
+            let handler = self.begin_attempt(&id, request);
+            if handler.is_some_and(|handler| !handler.admits(address)) {
+                return Err(BARRED);
+            }
+        }
+        let client = host.map_or(Account::Address(address), Account::Host);
+        let entries = &mut self.inner.lock().entries;
+        let known = entries.get(&id);
         if let Some(setup) = known.map_or(Ok(None), |entry| entry.find(request, ends))? {
             return Ok(setup.clone());
         }
@@ -150,8 +193,7 @@ impl Directory {
             return Err(Cause::new(ENXIO, "unknown session"));
         }
         if request.cid != 0 {
-            let text = "the path's first connection is gone";
-            return Err(Cause::new(ECONNRESET, text));
+            return Err(FIRST_GONE);
         }
         if known.is_some_and(|entry| entry.active.0.len() >= MAX_PATHS) {
             return Err(Cause::new(ECONNRESET, "the session has 128 paths already"));
@@ -163,10 +205,10 @@ impl Directory {
                 dirs: None,
                 _charge: self.quotas.session(client)?,
             };
-            entries.try_create_and_insert(request.session, entry, GFP_KERNEL)?;
+            entries.try_create_and_insert(id, entry, GFP_KERNEL)?;
         }
 
-        let entry = entries.get_mut(&request.session).ok_or(ENOENT)?;
+        let entry = entries.get_mut(&id).ok_or(ENOENT)?;
         let add = || -> Result<_, Cause> {
             entry.active.0.reserve(1, GFP_KERNEL)?;
             let setup = create()?;
@@ -181,10 +223,62 @@ impl Directory {
             Ok(setup)
         };
         let added = add();
-        if (entries.get(&request.session)).is_some_and(|entry| entry.active.0.is_empty()) {
-            entries.remove(&request.session);
+        if (entries.get(&id)).is_some_and(|entry| entry.active.0.is_empty()) {
+            entries.remove(&id);
         }
         added
+    }
+
+    /// The same for a link that is to be proved. It stays in the lobby until [`Self::admit`].
+    pub(crate) fn unproved_link_for(
+        &self,
+        request: &Request,
+        ends: [Address; 2],
+        create: impl FnOnce() -> Result<Arc<Setup>>,
+        start: impl FnOnce(Arc<Setup>, LinkCharges) -> Result,
+    ) -> Result<Arc<Setup>, Cause> {
+        let (lobby, key) = (&mut self.inner.lock().lobby, attempt(request, ends));
+        if let Some(setup) = lobby.get(&key) {
+            return Ok(setup.clone());
+        }
+        if request.cid != 0 {
+            return Err(FIRST_GONE);
+        }
+        let (place, setup) = (RBTreeNodeReservation::new(GFP_KERNEL)?, create()?);
+        let usage = Usage::of_unproved(&setup.link.terms, request.connections);
+        let charges = (self.lobby_quotas).link(setup.link.account(), usage, Usage::default())?;
+        start(setup.clone(), charges)?;
+        lobby.insert(place.into_node(key, setup.clone()));
+        Ok(setup)
+    }
+
+    /// Takes a link that has been proved from the lobby to its host's session.
+    pub(crate) fn admit(&self, setup: &Arc<Setup>) -> Result<LinkCharges, Cause> {
+        let (link, mut charged) = (&setup.link, None);
+        let keep = |_, charges| {
+            charged = Some(charges);
+            Ok(())
+        };
+        self.link_for(
+            link.host(),
+            &link.request,
+            link.addresses(),
+            || Ok(setup.clone()),
+            keep,
+        )?;
+        // Only now, so that `close` finds it in one place or the other.
+        Self::leave_lobby(&mut self.inner.lock(), link);
+        charged.ok_or(Cause::new(ECONNRESET, "this attempt of the path is known"))
+    }
+
+    fn leave_lobby(Inner { lobby, .. }: &mut Inner, link: &Link) {
+        let key = attempt(&link.request, link.addresses());
+        if lobby
+            .get(&key)
+            .is_some_and(|setup| setup.link.id == link.id)
+        {
+            lobby.remove(&key);
+        }
     }
 
     /// Joins `link` to its session, which this opens if need be, and makes the link's directory.
@@ -196,13 +290,11 @@ impl Directory {
         link: &Arc<Link>,
         name: &[u8],
     ) -> Result<Option<(Opened, Dirs)>, Cause> {
-        let Inner { entries, names } = &mut *self.inner.lock();
-        let (uuid, key, bell) = (link.request.session, padded(name), &link.health.bell);
-        if let Some(holder) = names
-            .get_mut(&key)
-            .filter(|it| it.closing || it.uuid != uuid)
-        {
-            let other = entries.get(&holder.uuid).filter(|_| !holder.closing);
+        let (id, name) = (link.session().ok_or(EINVAL)?, &*full_name(name, link)?);
+        let Inner { entries, names, .. } = &mut *self.inner.lock();
+        let (key, bell) = (padded(name), &link.health.bell);
+        if let Some(holder) = names.get_mut(&key).filter(|it| it.closing || it.id != id) {
+            let other = entries.get(&holder.id).filter(|_| !holder.closing);
             if other.is_some_and(|other| other.live().next().is_some()) {
                 let text = "the session name is in use; if its client has died, it is free again \
                             after the heartbeat timeout";
@@ -214,7 +306,7 @@ impl Directory {
             return Ok(None);
         }
 
-        let entry = entries.get_mut(&uuid).ok_or(ENOENT)?;
+        let entry = entries.get_mut(&id).ok_or(ENOENT)?;
         if entry.active.hold_back(link) {
             return Ok(None);
         }
@@ -230,7 +322,7 @@ impl Directory {
                 names.insert(place.into_node(
                     key,
                     Holder {
-                        uuid,
+                        id,
                         waiters,
                         closing,
                     },
@@ -251,22 +343,21 @@ impl Directory {
         link: &Link,
         f: impl FnOnce(&ActiveLinks) -> R,
     ) -> Option<R> {
-        Some(f(&self
-            .inner
-            .lock()
-            .entries
-            .get(&link.request.session)?
-            .active))
+        Some(f(&self.inner.lock().entries.get(&link.session()?)?.active))
     }
 
     /// `link` is quiet. The last link takes the session with it.
     pub(crate) fn remove(&self, link: &Link) {
-        let (mut inner, uuid) = (self.inner.lock(), &link.request.session);
-        let is_last = inner.entries.get_mut(uuid).is_some_and(|entry| {
+        let mut inner = self.inner.lock();
+        Self::leave_lobby(&mut inner, link);
+        let Some(id) = &link.session() else {
+            return;
+        };
+        let is_last = inner.entries.get_mut(id).is_some_and(|entry| {
             entry.active.remove(link);
             entry.active.0.is_empty()
         });
-        let ended = is_last.then(|| inner.entries.remove(uuid)).flatten();
+        let ended = is_last.then(|| inner.entries.remove(id)).flatten();
         let Some(Opened { session, handler }) = ended.and_then(|entry| entry.opened) else {
             return;
         };
@@ -282,7 +373,9 @@ impl Directory {
 
     /// Has every link close, once no more connections can come.
     pub(crate) fn close(&self) {
-        for link in (self.inner.lock().entries.values()).flat_map(|entry| entry.active.links()) {
+        let Inner { entries, lobby, .. } = &*self.inner.lock();
+        let unproved = lobby.values().map(|setup| &*setup.link);
+        for link in unproved.chain(entries.values().flat_map(|entry| entry.active.links())) {
             (link.health).fail(Cause::new(ECANCELED, "the server is stopping"));
         }
     }

@@ -6,11 +6,11 @@
 
 use crate::{
     params,
-    quota::{Charge, Quota},
+    quota::{Account, Charge, Quota},
 };
 use base::prelude::*;
 use rtrs::{
-    proto::{address::Address, connect::Accept, imm::Geometry, mailbox, Millis},
+    proto::{connect::Accept, imm::Geometry, mailbox, Millis},
     Cause,
 };
 
@@ -87,12 +87,21 @@ fn private_bytes(terms: &Accept) -> u64 {
 pub(crate) struct Usage([u64; 3]);
 
 impl Usage {
-    pub(crate) fn of_link(terms: &Accept, connections: u16) -> Self {
+    /// Before its proof, it has only its connections.
+    pub(crate) fn of_unproved(terms: &Accept, connections: u16) -> Self {
         let connections = u64::from(connections);
+        let receives = u64::from(terms.geometry.queue_depth()) * RECEIVE_BYTES;
+        Self([
+            1,
+            connections,
+            PATH_BYTES + connections * (CONNECTION_BYTES + receives),
+        ])
+    }
+
+    pub(crate) fn of_link(terms: &Accept, connections: u16) -> Self {
+        let Self([_, connections, mut bytes]) = Self::of_unproved(terms, connections);
         let depth = u64::from(terms.geometry.queue_depth());
-        let mut bytes = PATH_BYTES
-            + connections * (CONNECTION_BYTES + depth * RECEIVE_BYTES)
-            + depth * ID_BYTES
+        bytes += depth * ID_BYTES
             + private_bytes(terms)
             + first_chunks(terms) as u64 * u64::from(terms.geometry.chunk_size());
         if terms.features.mailbox {
@@ -127,7 +136,7 @@ impl Quotas {
         })
     }
 
-    pub(crate) fn session(&self, client: Address) -> Result<Charge, Cause> {
+    pub(crate) fn session(&self, client: Account) -> Result<Charge, Cause> {
         const FULL: &str = "the server has reached max_sessions, or this client its share";
 
         let mut charge = self.sessions.account(client);
@@ -138,7 +147,7 @@ impl Quotas {
     /// Charges a link that takes the place of one with the usage `replaced`.
     pub(crate) fn link(
         &self,
-        client: Address,
+        client: Account,
         usage: Usage,
         replaced: Usage,
     ) -> Result<LinkCharges, Cause> {

@@ -2,6 +2,7 @@
 
 //! A link, which is one attempt of a client's path, and how the session's handler sees it.
 
+use crate::{evidence::Evidence, quota::Account};
 use base::prelude::*;
 use rdma::{Event, Watcher};
 use rtrs::{
@@ -9,9 +10,11 @@ use rtrs::{
         address::Address,
         connect::{Accept, Request},
         gate::LinkId,
+        host::Host,
         io::Fence,
+        Uuid,
     },
-    Cause, Ends, Health, Traffic,
+    Cause, Ends, Fingerprint, Health, Traffic,
 };
 
 /// Why a link is closed, or a connection refused, at the word of the session's handler.
@@ -20,9 +23,16 @@ pub(crate) const BARRED: Cause = Cause::new(
     "the allow-list has no rule for this path's address, for a device that the session has open",
 );
 
+pub(crate) const EXPIRED: Cause = Cause::new(EKEYREJECTED, "its host's key has been withdrawn");
+
+/// Anybody can see a session's UUID on the wire, so each host has sessions of its own.
+pub(crate) type SessionId = (Option<Host>, Uuid);
+
 /// What the client has sent that the link's owner must answer.
 #[derive(Default)]
 pub(crate) struct ControlMessages {
+    /// Its claims so far, while the proof is awaited.
+    pub(crate) evidence: Option<Evidence>,
     pub(crate) info_request: Option<KVec<u8>>,
     /// The info request has come, and there is no second one.
     pub(crate) greeted: bool,
@@ -42,6 +52,8 @@ pub(crate) struct Link {
     pub(crate) request: Request,
     pub(crate) terms: Accept,
     pub(crate) ends: Ends,
+    /// Whose key every connection has proved, and which.
+    pub(crate) proved: SetOnce<(Host, Fingerprint)>,
     #[pin]
     pub(crate) health: Health,
     #[pin]
@@ -60,13 +72,19 @@ impl Link {
         static NEXT_ID: Atomic<u64> = Atomic::new(0);
 
         let (bell, traffic) = (Arc::pin_init(Bell::new(), GFP_KERNEL)?, Traffic::new()?);
+        let evidence = (terms.features.proof).then(|| Evidence::new(request.connections.into()));
+        let control = ControlMessages {
+            evidence: evidence.transpose()?,
+            ..ControlMessages::default()
+        };
         let link = pin_init!(Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
             request,
             terms,
             ends,
+            proved: SetOnce::new(),
             health <- Health::new(bell),
-            control <- new_mutex!(ControlMessages::default()),
+            control <- new_mutex!(control),
             lane: Atomic::new(0),
             barred: Atomic::new(false),
             news: Atomic::new(false),
@@ -79,6 +97,20 @@ impl Link {
     pub(crate) fn bar(&self) {
         self.health.fail(BARRED);
         self.barred.store(true, Release);
+    }
+
+    pub(crate) fn host(&self) -> Option<Host> {
+        self.proved.as_ref().map(|(host, _)| *host)
+    }
+
+    /// Its session, unless it has yet to prove whose that is.
+    pub(crate) fn session(&self) -> Option<SessionId> {
+        (self.terms.features.proof == self.host().is_some())
+            .then(|| (self.host(), self.request.session))
+    }
+
+    pub(crate) fn account(&self) -> Account {
+        (self.host()).map_or(Account::Address(self.ends.client), Account::Host)
     }
 
     pub(crate) fn addresses(&self) -> [Address; 2] {
@@ -116,6 +148,16 @@ impl Path {
         self.0.ends.client
     }
 
+    /// That of the key which the link has proved, if any.
+    pub fn fingerprint(&self) -> Option<Fingerprint> {
+        self.0.proved.as_ref().map(|(_, fingerprint)| *fingerprint)
+    }
+
+    /// Whose share of a [`Quota`](crate::Quota) the client uses.
+    pub fn account(&self) -> Account {
+        self.0.account()
+    }
+
     /// The number that the client has drawn for its session. It keeps it across reconnects.
     pub fn session_uuid(&self) -> [u8; 16] {
         self.0.request.session
@@ -145,6 +187,12 @@ impl Path {
 
     /// Closes the link because its address has no right to the session. Never sleeps.
     pub fn bar(&self) {
+        self.0.bar();
+    }
+
+    /// Closes the link because its key is no longer valid. Never sleeps.
+    pub fn expire(&self) {
+        self.0.health.fail(EXPIRED);
         self.0.bar();
     }
 

@@ -8,10 +8,11 @@ use crate::{
     admit,
     conn::{Conn, Established, SessionHandler},
     directory::{Directory, Opened},
+    evidence::Evidence,
     grant::Granter,
     limits::{self, LinkCharges},
-    link::{Link, Path, BARRED},
-    params,
+    link::{Link, Path, BARRED, EXPIRED},
+    params, proof,
     quota::Charge,
     session::Lane,
     setup::{Connections, Setup},
@@ -34,7 +35,14 @@ use rtrs::{
     Cause,
 };
 
+/// How long a client whose proof was refused has to read why, and to disconnect.
+const FAREWELL: Millis = 1000;
+
 enum Stage {
+    /// Until then, the client may take to make its claims.
+    Proving(Millis, Arc<Setup>, LinkCharges),
+    /// It has been told this cause.
+    Refused(Millis, Arc<Setup>, LinkCharges, Cause),
     /// Until then, the client may take to ask for the handshake.
     Greeting(Millis, Arc<Setup>, LinkCharges),
     Serving(Serving),
@@ -78,7 +86,10 @@ pub(crate) fn start(
         established: None,
     };
     let deadline = now_ms().saturating_add(limits::handshake_timeout());
-    let mut stage = Some(Stage::Greeting(deadline, setup, charges));
+    let mut stage = Some(match setup.link.terms.features.proof {
+        true => Stage::Proving(deadline, setup, charges),
+        false => Stage::Greeting(deadline, setup, charges),
+    });
     queue.serve(bell, move || {
         // A client on this very host may need the link to write its dirty pages out.
         let next = stage.take().and_then(|now| without_io(|| owner.step(now)));
@@ -98,6 +109,31 @@ impl Owner {
     /// Returns the next stage and how soon to look at it, unless the link has ended.
     fn step(&mut self, stage: Stage) -> Option<(Stage, Option<Millis>)> {
         let next = match stage {
+            Stage::Proving(deadline, setup, charges) => {
+                let evidence = (self.link.control.lock().evidence).take_if(|it| it.is_complete());
+                let left = deadline.saturating_sub(now_ms());
+                if evidence.is_none() && left != 0 && !self.link.health.has_failed() {
+                    return Some((Stage::Proving(deadline, setup, charges), Some(left)));
+                }
+                match self.check_proof(&setup, evidence) {
+                    Ok(charges) => Stage::Greeting(deadline, setup, charges),
+                    Err(cause) => {
+                        let connections = setup.connections.lock();
+                        // Otherwise the client sees only the close.
+                        let _ = (connections.as_ref()).map(|to| proof::refuse(to, cause.error));
+                        drop(connections);
+                        Stage::Refused(now_ms() + FAREWELL, setup, charges, cause)
+                    }
+                }
+            }
+            Stage::Refused(deadline, setup, charges, cause) => {
+                let left = deadline.saturating_sub(now_ms());
+                if left != 0 && !self.link.health.has_failed() {
+                    return Some((Stage::Refused(deadline, setup, charges, cause), Some(left)));
+                }
+                let connections = setup.connections.lock().take()?;
+                self.tear_down(cause, connections, charges)
+            }
             Stage::Greeting(deadline, setup, charges) => {
                 let request = self.link.control.lock().info_request.take();
                 let left = deadline.saturating_sub(now_ms());
@@ -112,7 +148,7 @@ impl Owner {
                         connections,
                         charges,
                     }),
-                    Err(cause) => self.tear_down(cause, connections, charges),
+                    Err(cause) => self.tear_down(self.first_cause(cause), connections, charges),
                 }
             }
             Stage::Serving(mut serving) => match self.tend(&mut serving) {
@@ -125,7 +161,7 @@ impl Owner {
                         ..
                     } = serving;
                     drop(granter);
-                    self.tear_down(cause, connections, charges)
+                    self.tear_down(self.first_cause(cause), connections, charges)
                 }
             },
             Stage::Lingering(queue_pairs, charge) => {
@@ -140,6 +176,28 @@ impl Owner {
             }
         };
         Some((next, Some(0)))
+    }
+
+    /// Lets the link into its host's session, and proves this end. Returns its new charges.
+    fn check_proof(
+        &self,
+        setup: &Arc<Setup>,
+        evidence: Option<Evidence>,
+    ) -> Result<LinkCharges, Cause> {
+        let link = &self.link;
+        link.health.check()?;
+        let evidence = evidence.ok_or(Cause::with_text(
+            ETIMEDOUT,
+            "timed out waiting for",
+            "the proof",
+        ))?;
+        let key = evidence.judge(link, &*self.directory.service)?;
+        link.proved.populate((key.host, key.fingerprint));
+        let charges = self.directory.admit(setup)?;
+        // A second verdict cannot follow the first, so a failure here is only a close.
+        let connections = setup.connections.lock();
+        (link.health).require(evidence.answer(link, &key, connections.as_ref().ok_or(EINVAL)?));
+        Ok(charges)
     }
 
     fn shake_hands(
@@ -169,9 +227,10 @@ impl Owner {
             (link.health).wait_for(timeout, "an earlier path to close", enrol)?;
         self.dirs = Some(dirs);
         self.lane = Some(Lane::take(&session, link)?);
-        (handler.path_up(Path(link.clone()))).map_err(|error| match error == EACCES {
-            true => BARRED,
-            false => error.into(),
+        (handler.path_up(Path(link.clone()))).map_err(|error| match error {
+            EACCES => BARRED,
+            EKEYREJECTED => EXPIRED,
+            _ => error.into(),
         })?;
         self.handler = Some(handler.clone());
 
@@ -219,12 +278,17 @@ impl Owner {
         }
     }
 
+    /// The link's own failure, which may have led to `cause`.
+    fn first_cause(&self, cause: Cause) -> Cause {
+        self.link.health.check().err().unwrap_or(cause)
+    }
+
     fn log(&self, cause: Cause) {
         let ends = self.link.ends;
         match (self.established.as_ref()).map(|it| Escaped(&it.table.session.name)) {
             _ if cause.error == ECANCELED => (),
             // Ordinary closes must not drown this one.
-            Some(name) if [ENOMEM, EACCES].contains(&cause.error) => {
+            Some(name) if [ENOMEM, EACCES, EKEYREJECTED].contains(&cause.error) => {
                 base::warn_limited!("{}: path {} closed: {}\n", name, ends, cause)
             }
             Some(name) => base::info_limited!("{}: path {} closed: {}\n", name, ends, cause),
@@ -241,7 +305,7 @@ impl Owner {
     ) -> Stage {
         let link = &self.link;
         link.health.fail(cause);
-        self.log(link.health.check().err().unwrap_or(cause));
+        self.log(cause);
         self.dirs = None;
         (connections.all.iter_mut().flatten()).for_each(Connection::close);
         (self.established.iter()).for_each(|established| established.table.clear(link));

@@ -3,10 +3,19 @@
 //! One limit of a server, of which no client can take all.
 
 use base::prelude::*;
-use rtrs::proto::address::Address;
+use rtrs::proto::{address::Address, host::Host};
 
 /// How long a client may take again what it has had: the default wait of a disk for its server.
 const MEMORY_MS: u64 = 600_000;
+
+/// Whose share something counts against.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Account {
+    /// A client that has no name.
+    Address(Address),
+    /// All paths of one that has proved its name.
+    Host(Host),
+}
 
 #[derive(Clone, Copy, Default)]
 struct Holding {
@@ -19,7 +28,7 @@ struct Holding {
 #[derive(Default)]
 struct Holdings {
     total: u64,
-    clients: RBTree<Address, Holding>,
+    clients: RBTree<Account, Holding>,
     aged_at: u64,
 }
 
@@ -59,7 +68,7 @@ pub struct Quota {
 /// Counts against a [`Quota`] until it is dropped. That sleeps, and so do its calls.
 pub struct Charge {
     quota: Arc<Quota>,
-    client: Address,
+    client: Account,
     amount: u64,
 }
 
@@ -71,7 +80,7 @@ impl Quota {
     }
 
     /// A charge of nothing, for `client`.
-    pub fn account(self: &Arc<Self>, client: Address) -> Charge {
+    pub fn account(self: &Arc<Self>, client: Account) -> Charge {
         Charge {
             quota: self.clone(),
             client,

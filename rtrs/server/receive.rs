@@ -58,7 +58,7 @@ impl Handler for Conn {
 fn receive(completion: &Completion<'_, Conn>, message: &Received<'_>) -> Result<(), Cause> {
     let (conn, qp) = (completion.handler(), completion.queue_pair());
     let Some(immediate) = message.immediate else {
-        return info_request(conn, message.data);
+        return greeting(conn, message.data);
     };
     let established =
         (conn.established.as_ref()).ok_or(Violation("message before the handshake"))?;
@@ -101,13 +101,21 @@ fn receive(completion: &Completion<'_, Conn>, message: &Received<'_>) -> Result<
     Ok(())
 }
 
-fn info_request(conn: &Conn, data: &[u8]) -> Result<(), Cause> {
-    let mut copy = KVec::new();
-    copy.extend_from_slice(data, GFP_KERNEL)?;
+/// A claim, or the info request.
+fn greeting(conn: &Conn, data: &[u8]) -> Result<(), Cause> {
     let mut control = conn.link.control.lock();
+    if let Some(evidence) = &mut control.evidence {
+        evidence.add(conn.cid, data)?;
+        if evidence.is_complete() {
+            conn.link.health.bell.ring();
+        }
+        return Ok(());
+    }
     if conn.cid != 0 || core::mem::replace(&mut control.greeted, true) {
         return Err(UNEXPECTED.into());
     }
+    let mut copy = KVec::new();
+    copy.extend_from_slice(data, GFP_KERNEL)?;
     control.info_request = Some(copy);
     conn.link.health.bell.ring();
     Ok(())

@@ -7,8 +7,10 @@ use base::prelude::*;
 use rdma::{Config, ConnectRequest, Connection, Polling, ProtectionDomain, QueuePair};
 use rtrs::{
     proto::{
+        connect::{self, ServerNonce},
         info,
         io::{Descriptor, Fence},
+        proof::{Claim, Exchange},
         Violation,
     },
     Cause, MAIL_SEGMENTS, SEND_DEPTH,
@@ -82,13 +84,23 @@ impl Setup {
         config.receive_depth = link.depth();
         config.vector = link.id as usize + usize::from(cid);
         let info_len = info::REQUEST_LEN + link.mailboxes() * Descriptor::LEN;
+        let (mut nonce, mut claim_len) = (ServerNonce::default(), 0);
+        if link.terms.features.proof {
+            base::random::fill(&mut nonce);
+            claim_len = Claim::LEN;
+        }
+        let accept = link.terms.encode_with(nonce);
+        if let Some(evidence) = &mut link.control.lock().evidence {
+            let request = connect::unpadded(incoming.private_data())?;
+            evidence.open(cid, Exchange { request, accept });
+        }
         let accepted = Outbox::new(link.depth()).and_then(|outbox| {
-            let (conn, terms) = (Conn::new(link.clone(), cid), link.terms.encode());
-            let connection = incoming.accept(&config, link.clone(), conn, outbox, &terms)?;
+            let conn = Conn::new(link.clone(), cid);
+            let connection = incoming.accept(&config, link.clone(), conn, outbox, &accept)?;
             let connection = place.insert(connection);
             match cid {
-                0 => connection.receive(info_len, Fence::LEN),
-                _ => connection.receive(0, 0),
+                0 => connection.receive_after([claim_len, info_len], Fence::LEN),
+                _ => connection.receive(claim_len, 0),
             }
         });
         (accepted.map_err(Cause::from)).inspect_err(|cause| link.health.fail(*cause))

@@ -60,7 +60,7 @@ nfsd_start() {
 
 transport_up() {
 	local module
-	modprobe -a rdma_cm nfsv3 nfsv4
+	modprobe -a rdma_cm libcryptoutils nfsv3 nfsv4
 	if [[ $1 == c ]]; then
 		modprobe rpcrdma
 		return

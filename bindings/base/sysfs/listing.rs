@@ -21,6 +21,11 @@ const MAX_READERS: usize = 64;
 pub struct Lines(KVVec<u8>);
 
 impl Lines {
+    /// Appends all of `other`.
+    pub fn append(&mut self, other: &Self) -> Result {
+        Ok(self.0.extend_from_slice(&other.0, GFP_KERNEL)?)
+    }
+
     /// Appends formatted text. This is what `write!` calls.
     pub fn write_fmt(&mut self, args: fmt::Arguments<'_>) -> Result {
         fmt::write(self, args).map_err(|_| ENOMEM)

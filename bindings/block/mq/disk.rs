@@ -19,7 +19,7 @@ use kernel::{
 
 use super::{
     backlog::{Backlog, Waiter},
-    major::{Major, MINORS},
+    names::DiskNames,
     node::Node,
     queue_data::QueueData,
     tag_set::TagSet,
@@ -96,11 +96,11 @@ unsafe impl<D: Driver> Send for Disk<D> {}
 
 impl<D: Driver> Disk<D> {
     /// Adds a disk with the lowest free index. The scan for partitions does I/O before it returns.
-    pub fn add(major: &Major, config: &DiskConfig, driver: Arc<D>) -> Result<Self> {
+    pub fn add(names: &DiskNames, config: &DiskConfig, driver: Arc<D>) -> Result<Self> {
         let mut limits = config.queue_limits()?;
-        let node = Node::new(major.take_index()?, config.read_only, major.owner)?;
+        let node = Node::new(names.take_index()?, config.read_only, names.owner)?;
         let index = node.index.value;
-        let name = CString::try_from_fmt(fmt!("{}{index}", major.name))?;
+        let name = CString::try_from_fmt(fmt!("{}{index}", names.name))?;
         let mut disk_name = [0; sys::DISK_NAME_LEN as usize];
         let name = name.to_bytes_with_nul();
         let room = disk_name.get_mut(..name.len()).ok_or(ENAMETOOLONG)?;
@@ -130,9 +130,6 @@ impl<D: Driver> Disk<D> {
         let node = KBox::into_raw(node);
         // SAFETY: Nobody else knows the new gendisk. The node lives as long as it does.
         unsafe {
-            (*raw).major = major.number;
-            (*raw).first_minor = (index * MINORS) as c_int;
-            (*raw).minors = MINORS as c_int;
             (*raw).disk_name = disk_name;
             (*raw).fops = &raw const (*node).operations;
             (*raw).private_data = node.cast();
@@ -142,7 +139,7 @@ impl<D: Driver> Disk<D> {
             // SAFETY: The allocation returns a gendisk or an error, never null.
             raw: unsafe { NonNull::new_unchecked(raw) },
             data,
-            owner: major.owner,
+            owner: names.owner,
             added: false,
             _tag_set: tag_set,
         };
@@ -237,6 +234,18 @@ impl<D: Driver> Disk<D> {
             // SAFETY: By the type invariant, and the queue lives as long as its disk.
             unsafe { sys::blk_mq_kick_requeue_list((*self.raw.as_ptr()).queue) };
         }
+    }
+
+    /// Sets whether opening it for writing fails. Those who have it open are not affected. Sleeps.
+    pub fn set_read_only(&self, read_only: bool) {
+        self.node().read_only.store(read_only, Relaxed);
+        // SAFETY: By the type invariant.
+        unsafe { sys::set_disk_ro(self.raw.as_ptr(), read_only) };
+    }
+
+    /// Undoes [`Self::refuse_opens_if_unused`].
+    pub fn allow_opens(&self) {
+        self.node().refuses_opens.store(false, Relaxed);
     }
 
     /// Makes every later open fail with `ENXIO`, unless the disk is open now: then `EBUSY`.

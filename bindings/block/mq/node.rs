@@ -8,7 +8,7 @@ use kernel::{
     time::{delay::fsleep, Delta},
 };
 
-use super::major::Index;
+use super::names::Index;
 use crate::sys;
 
 const HEADS: u8 = 4;
@@ -30,7 +30,7 @@ pub(super) struct Node {
     pub(super) operations: sys::block_device_operations,
     /// Held to the last close, so that no new disk gets the number of one that is still mounted.
     pub(super) index: Index,
-    read_only: bool,
+    pub(super) read_only: Atomic<bool>,
     pub(super) refuses_opens: Atomic<bool>,
     /// Counts the times that the last user closed the disk.
     pub(super) tenancy: Atomic<u32>,
@@ -49,7 +49,7 @@ impl Node {
                 ..Default::default()
             },
             index,
-            read_only,
+            read_only: Atomic::new(read_only),
             refuses_opens: Atomic::new(false),
             tenancy: Atomic::new(0),
         };
@@ -78,7 +78,7 @@ impl Drop for Node {
 unsafe extern "C" fn open(disk: *mut sys::gendisk, mode: sys::blk_mode_t) -> c_int {
     // SAFETY: The disk has our operations, and the caller holds it.
     let node = unsafe { Node::of(disk) };
-    if node.read_only && mode & sys::RUST_BLK_OPEN_WRITE != 0 {
+    if node.read_only.load(Relaxed) && mode & sys::RUST_BLK_OPEN_WRITE != 0 {
         EPERM.to_errno()
     } else if node.refuses_opens.load(Relaxed) {
         ENXIO.to_errno()

@@ -18,6 +18,7 @@ pub mod prelude;
 pub mod random;
 #[path = "../../base/scatter.rs"]
 pub mod scatter;
+pub mod secret;
 pub mod sync;
 mod sys;
 pub mod sysfs;

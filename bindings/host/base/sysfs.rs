@@ -208,6 +208,11 @@ impl Class {
 pub struct Lines(String);
 
 impl Lines {
+    pub fn append(&mut self, other: &Self) -> Result {
+        self.0 += &other.0;
+        Ok(())
+    }
+
     pub fn write_fmt(&mut self, args: fmt::Arguments<'_>) -> Result {
         fmt::write(&mut self.0, args).map_err(|_| ENOMEM)
     }

@@ -7,7 +7,7 @@ mod queue;
 mod request;
 mod user;
 
-pub use disk::{Backlog, Disk, DiskConfig, Major};
+pub use disk::{Backlog, Disk, DiskConfig, DiskNames};
 pub use request::{Command, Request, Verdict};
 pub use user::{Job, User};
 

@@ -16,13 +16,13 @@ use kernel::{
 };
 use std::{collections::BTreeMap, rc::Rc};
 
-pub struct Major {
+pub struct DiskNames {
     name: &'static CStr,
     owner: &'static ThisModule,
 }
 
-impl Major {
-    pub fn register(name: &'static CStr, owner: &'static ThisModule) -> Result<Self> {
+impl DiskNames {
+    pub fn new(name: &'static CStr, owner: &'static ThisModule) -> Result<Self> {
         kernel::alloc::attempt()?;
         Ok(Self { name, owner })
     }
@@ -76,18 +76,18 @@ thread_local! {
 unsafe impl<D: Driver> Send for Disk<D> {}
 
 impl<D: Driver> Disk<D> {
-    pub fn add(major: &Major, config: &DiskConfig, driver: Arc<D>) -> Result<Self> {
+    pub fn add(names: &DiskNames, config: &DiskConfig, driver: Arc<D>) -> Result<Self> {
         kernel::alloc::attempt()?;
         let add_dir = |index: u32| {
-            let path = format!("/sys/block/{}{index}", major.name.to_string_lossy());
-            Some((index, Dir::at(path.clone(), major.owner).ok()?, path))
+            let path = format!("/sys/block/{}{index}", names.name.to_string_lossy());
+            Some((index, Dir::at(path.clone(), names.owner).ok()?, path))
         };
         let first = FIRST_FREE.with_borrow(|all| all.get(&sched::host()).copied());
         let (index, dir, path) = (first.unwrap_or(0)..).find_map(add_dir).ok_or(ENOSPC)?;
         FIRST_FREE.with_borrow_mut(|all| all.insert(sched::host(), index));
         let queue = Rc::new(Queue {
             limits: config.limits,
-            read_only: config.read_only,
+            read_only: Cell::new(config.read_only),
             depth: config.depth,
             poll_queues: config.poll_queues,
             key: config.backlog.key(),
@@ -158,6 +158,14 @@ impl<D: Driver> Disk<D> {
         if queue.paused.replace(paused) {
             queue.restart();
         }
+    }
+
+    pub fn set_read_only(&self, read_only: bool) {
+        self.queue().read_only.set(read_only);
+    }
+
+    pub fn allow_opens(&self) {
+        self.queue().refuses_opens.set(false);
     }
 
     pub fn refuse_opens_if_unused(&self, also: impl FnOnce() -> Result) -> Result {

@@ -38,7 +38,7 @@ impl<D: Driver> Operations for Arc<D> {
 /// The side of a disk that its users see, which they may keep after it is removed.
 pub(super) struct Queue {
     pub(super) limits: Limits,
-    pub(super) read_only: bool,
+    pub(super) read_only: Cell<bool>,
     pub(super) depth: usize,
     pub(super) poll_queues: usize,
     /// Is woken by whatever a user of the disk may be waiting for.

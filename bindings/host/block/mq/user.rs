@@ -78,7 +78,7 @@ impl User {
     pub fn open(path: &str, writable: bool) -> Result<Self> {
         let queue = Queue::find(path).filter(|queue| !queue.refuses_opens.get());
         let queue = queue.ok_or(ENXIO)?;
-        if writable && queue.read_only {
+        if writable && queue.read_only.get() {
             return Err(EPERM);
         }
         queue.users.set(queue.users.get() + 1);

@@ -1,0 +1,74 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Tells a client what it may map, and nothing else.
+
+use crate::{
+    acl::Enforcement,
+    proto::{
+        allow::Right,
+        digest::Digest,
+        list::{List, Listed},
+        name::Name,
+    },
+    session::{Asker, Session},
+};
+use base::prelude::*;
+
+impl Session {
+    pub(crate) fn list(&self, list: &List, asker: &Asker) -> Result<Listed> {
+        let acl = &self.exporter.acl;
+        if acl.lock().enforcement == Enforcement::Pending {
+            return Err(EAGAIN);
+        }
+        let found = match list {
+            List::First => self.first_from(Some(Digest::default()), asker)?,
+            List::After(name) => self.first_from(name.path_digest().successor(), asker)?,
+            List::Only(name) => self.describe(name, true)?,
+        };
+        let lacks_key = *list == List::First && self.may_lack_key(&acl.lock());
+        found.ok_or(if lacks_key { ENOKEY } else { ENOENT })
+    }
+
+    /// Goes through the names of exports and of rules, in the order of their digests.
+    fn first_from(&self, mut from: Option<Digest>, asker: &Asker) -> Result<Option<Listed>> {
+        while let Some(digest) = from {
+            let exported = self.exporter.catalog.lock().first_from(&digest);
+            let ruled = self.exporter.acl.lock().rules.first_name_from(digest);
+            let Some(name) = exported
+                .into_iter()
+                .chain(ruled)
+                .min_by_key(Name::path_digest)
+            else {
+                break;
+            };
+            if let Some(listed) = self.describe(&name, false)? {
+                return Ok(Some(listed));
+            }
+            asker.path.is_up().then_some(()).ok_or(ECONNABORTED)?;
+            from = name.path_digest().successor();
+        }
+        Ok(None)
+    }
+
+    /// The device called `name`, if it exists and the client may map it.
+    fn describe(&self, name: &Name, with_holder: bool) -> Result<Option<Listed>> {
+        let right = self.best_right(name);
+        if right == Right::None {
+            return Ok(None);
+        }
+        let backing = match self.exporter.find(&self.name, name, false) {
+            Ok(backing) => backing,
+            Err(refused) if refused.error == ENOMEM => return Err(ENOMEM),
+            Err(_) => return Ok(None),
+        };
+        let (writers, holder) = self.exporter.claims.holders(&backing, &self.name);
+        Ok(Some(Listed {
+            name: name.clone(),
+            sectors: backing.device.sectors(),
+            right,
+            writers: writers.try_into().unwrap_or(u16::MAX),
+            holder: holder.filter(|_| with_holder && right >= Right::Write),
+            addresses: self.exporter.catalog.lock().addresses,
+        }))
+    }
+}
