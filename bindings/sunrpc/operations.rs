@@ -17,6 +17,7 @@ use crate::{
     xprt::Connecting,
     Transport,
 };
+use base::time::now_ns;
 use core::marker::PhantomData;
 use kernel::{
     error::from_result, page::PAGE_SIZE, prelude::*, seq_file::SeqFile, sync::atomic::Relaxed,
@@ -218,6 +219,9 @@ impl<T: Transport> Operations<T> {
         if release.is_some() && slot.release.get().is_none() {
             slot.release.set(release.replace(Self::release_call));
         }
+        // The reply, which can come before the send has returned, is timed from this.
+        // SAFETY: The request is pinned, and only its sender changes this field.
+        unsafe { (&raw mut (*request).rq_xtime).write_volatile(now_ns() as sys::ktime_t) };
         // SAFETY: By the caller's promise.
         let call = unsafe { Call::new(slot) }.ok_or(ENOTCONN)?;
         let call_layout = call.message().layout();
