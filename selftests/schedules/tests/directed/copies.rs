@@ -208,6 +208,8 @@ fn a_forced_unmap_says_that_it_drops_copies() {
 #[test]
 fn an_unmap_keeps_the_copies_until_its_flush_has_ended() {
     case(|| {
+        // An unmap waits for the adapter's flush.
+        rdma::fabric::set_patience(4 * SECOND, 10 * MS);
         server::load();
         let (device, disk) = (cached_device("disk"), map("a", DEVICE, ""));
         disk.stamp_cached("last").unwrap();
@@ -218,6 +220,7 @@ fn an_unmap_keeps_the_copies_until_its_flush_has_ended() {
         device.suspend(false);
         // It succeeds only if the disk is back before it looks again.
         if unmap.wait().is_err() {
+            forget_log();
             disk.await_standing("open running none");
             disk.unmap();
         }

@@ -117,6 +117,8 @@ fn io_timeout_is_a_file_too_and_spares_a_device_that_is_only_slow() {
 #[test]
 fn a_write_that_timed_out_in_the_network_never_lands_on_a_later_one() {
     case(|| {
+        // Otherwise the adapter could give the path up before the write times out.
+        rdma::fabric::set_patience(30 * SECOND, SECOND);
         let [device, _] = start(true);
         let two = map("two", DEVICE, "io_timeout=1");
         two.trigger(1, "disconnect");
