@@ -3,12 +3,12 @@
 //! Requests, from dispatch to their end.
 
 use super::{Driver, Outcome};
-use crate::{Io, Operation};
+use crate::{storage::SECTOR, Io, Operation};
 use base::payload::{Lender, Payload, Segment};
 use core::{
     cell::{Cell, RefCell, UnsafeCell},
     marker::PhantomData,
-    ops::Deref,
+    ops::{Deref, Range},
     ptr::NonNull,
 };
 use kernel::{
@@ -38,6 +38,13 @@ pub(super) enum Stage {
     Ended(Result),
 }
 
+/// The part of each page that `len` bytes fill, if they begin at `offset` in the first.
+fn parts(offset: usize, len: usize) -> impl Iterator<Item = Range<usize>> {
+    let end = if len == 0 { 0 } else { offset + len };
+    let part = move |page| offset.saturating_sub(page)..PAGE_SIZE.min(end - page);
+    (0..end).step_by(PAGE_SIZE).map(part)
+}
+
 /// A request as the block layer has it.
 pub(super) struct Slot {
     /// Those of its disk.
@@ -49,6 +56,8 @@ pub(super) struct Slot {
     mark: Cell<Option<u32>>,
     /// Scattered, as those of the page cache are.
     pages: Vec<Box<Page>>,
+    /// Where its data begins in the first page, as that of direct I/O may.
+    offset: usize,
 }
 
 impl Slot {
@@ -56,12 +65,16 @@ impl Slot {
         (key, tenancy): (Key, Rc<Cell<u32>>),
         io: Io,
         fails_fast: bool,
-        data: &[u8],
+        mut data: &[u8],
     ) -> Rc<Self> {
-        let page = |part: &[u8]| {
+        let offset = SECTOR * sched::pick(&[0, 0, 0, 1, 4, 7]);
+        let parts = parts(offset, data.len());
+        let page = |part: Range<usize>| {
             let page = FREE_PAGES.with_borrow_mut(Vec::pop);
             let mut page = page.unwrap_or_else(|| Box::new(Page(UnsafeCell::new([0; PAGE_SIZE]))));
-            page.0.get_mut()[..part.len()].copy_from_slice(part);
+            let own;
+            (own, data) = data.split_at(part.len());
+            page.0.get_mut()[part].copy_from_slice(own);
             page
         };
         Rc::new(Self {
@@ -71,17 +84,20 @@ impl Slot {
             fails_fast,
             stage: Cell::new(Stage::Queued),
             mark: Cell::new(None),
-            pages: data.chunks(PAGE_SIZE).map(page).collect(),
+            pages: parts.map(page).collect(),
+            offset,
         })
     }
 
     /// Copies its memory out, once it has ended.
-    pub(super) fn read(&self, data: &mut [u8]) {
+    pub(super) fn read(&self, mut data: &mut [u8]) {
         assert!(matches!(self.stage.get(), Stage::Ended(_)));
-        for (part, page) in data.chunks_mut(PAGE_SIZE).zip(&self.pages) {
+        for (part, page) in parts(self.offset, data.len()).zip(&self.pages) {
             // SAFETY: The loan is over.
             let page = unsafe { &*page.0.get() };
-            part.copy_from_slice(&page[..part.len()]);
+            let own;
+            (own, data) = data.split_at_mut(part.len());
+            own.copy_from_slice(&page[part]);
         }
     }
 }
@@ -215,10 +231,10 @@ unsafe impl<D: Driver> Lender for Loan<D> {
     unsafe fn segments(raw: NonNull<()>, f: &mut dyn FnMut(Segment)) {
         // SAFETY: It is from `into_raw`, and not completed.
         let this = unsafe { raw.cast::<Self>().as_ref() };
-        for (n, page) in this.slot.pages.iter().enumerate() {
+        for (part, page) in parts(this.slot.offset, this.len()).zip(&this.slot.pages) {
             f(Segment {
-                address: page.0.get().cast(),
-                len: PAGE_SIZE.min(this.len() - n * PAGE_SIZE),
+                address: page.0.get().cast::<u8>().wrapping_add(part.start),
+                len: part.len(),
             });
         }
     }
