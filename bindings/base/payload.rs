@@ -2,7 +2,7 @@
 
 //! Memory lent for one transfer, by an owner that the transport need not know.
 
-use core::{marker::PhantomData, mem::ManuallyDrop, ptr::NonNull};
+use core::{marker::PhantomData, mem::ManuallyDrop, ops::Range, ptr::NonNull};
 
 use kernel::{prelude::*, sync::Arc};
 
@@ -213,6 +213,19 @@ impl Payload {
         }
     }
 
+    /// Like [`Self::segments`], for what lies within `part`.
+    pub fn segments_in(&self, part: Range<usize>, f: &mut dyn FnMut(Segment)) {
+        let mut at = 0;
+        self.segments(&mut |Segment { address, len }| {
+            let (start, end) = (part.start.max(at), part.end.min(at + len));
+            if start < end {
+                let (address, len) = (address.wrapping_add(start - at), end - start);
+                f(Segment { address, len });
+            }
+            at += len;
+        });
+    }
+
     /// Returns the same bytes as pages, if the lender has them so. The payload keeps the array.
     #[inline]
     pub fn page_list(&self) -> Option<PageList> {
@@ -270,6 +283,31 @@ impl Payload {
         let mut next = src.range(offset, self.len)?;
         self.segments(&mut |segment| {
             // SAFETY: The segments are writable and add up to the range that was checked.
+            unsafe { pages::copy(segment.address, next, segment.len) };
+            next = next.wrapping_add(segment.len);
+        });
+        Ok(())
+    }
+
+    /// Like [`Self::copy_to`], for what lies within `part`.
+    pub fn copy_part_to(&self, part: Range<usize>, dst: &Pages, offset: usize) -> Result {
+        let mut next = dst.range(offset, part.len())?;
+        self.segments_in(part, &mut |segment| {
+            // SAFETY: The segments are readable, and no longer than the range that was checked.
+            unsafe { pages::copy(next, segment.address, segment.len) };
+            next = next.wrapping_add(segment.len);
+        });
+        Ok(())
+    }
+
+    /// Like [`Self::copy_from`], for what lies within `part`.
+    pub fn copy_part_from(&mut self, part: Range<usize>, src: &Pages, offset: usize) -> Result {
+        if !self.is_writable() {
+            return Err(EPERM);
+        }
+        let mut next = src.range(offset, part.len())?;
+        self.segments_in(part, &mut |segment| {
+            // SAFETY: The segments are writable, and no longer than the range that was checked.
             unsafe { pages::copy(segment.address, next, segment.len) };
             next = next.wrapping_add(segment.len);
         });
