@@ -4,7 +4,7 @@
 
 use base::prelude::*;
 use core::fmt;
-use rdma::Failure;
+use rdma::{Failure, Unfit};
 
 #[derive(Clone, Copy)]
 enum Detail {
@@ -93,7 +93,12 @@ base::display!(Cause);
 
 impl From<Error> for Cause {
     fn from(error: Error) -> Self {
-        Self::with_errno(error, "local failure")
+        const UNFIT: &str = "this host's RDMA adapter cannot be used";
+
+        match Unfit::of(error) {
+            Some(unfit) => Self::with_text(error, UNFIT, unfit.reason()),
+            None => Self::with_errno(error, "local failure"),
+        }
     }
 }
 

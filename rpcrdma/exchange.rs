@@ -20,7 +20,7 @@ use crate::{
 };
 use core::{fmt, net::SocketAddr, ops::Range};
 use kernel::{prelude::*, sync::Arc};
-use rdma::{Completion, Handler, ProtectionDomain, QueuePair, Quiet, Received, SendQueue, Tag};
+use rdma::{Completion, Handler, ProtectionDomain, QueuePair, Quiet, Revocation, SendQueue, Tag};
 use sunrpc::{Call, Layout, Outgoing, Reply, Side, Xprt, CALLBACK_SLOTS};
 
 /// For callbacks, and for buffers that wait for their batch to be posted again.
@@ -258,11 +258,11 @@ impl<H: Handler> Exchange<H> {
         }
     }
 
-    /// Takes `message`, which came in `received`, as a reply.
+    /// Takes `message`, which may have come with a `revocation`, as a reply.
     pub(crate) fn reply(
         &mut self,
         message: &Message<'_>,
-        received: &Received<'_>,
+        mut revocation: Option<Revocation<'_>>,
     ) -> Result<(), Violation> {
         // Without an RPC, the caller has been killed or has given up. SUNRPC counts that.
         let Some(reply) = self.xprt.claim(message.xid) else {
@@ -277,10 +277,11 @@ impl<H: Handler> Exchange<H> {
         if xid != message.xid || shape(reply.layout(), !room.separable) != room {
             return Err(Violation("reply before its call"));
         }
-        if received.revokes() {
+        if revocation.is_some() {
             let (before, domain) = (rpc.regions.len(), &*self.domain);
             rpc.release(&mut self.pool, |region| {
-                region.unload_revoked(domain, received)
+                let own = revocation.take_if(|it| region.is_revoked_by(it))?;
+                region.unload_revoked(domain, own)
             });
             if rpc.regions.len() == before {
                 return Err(Violation("reply invalidates a key of another RPC"));

@@ -44,10 +44,10 @@ pub(crate) struct Conn {
 }
 
 impl Conn {
-    fn take(&self, received: &Received<'_>) -> Result<(), Violation> {
+    fn take(&self, received: Received<'_>) -> Result<(), Violation> {
         let (shared, message) = (&*self.shared, Message::decode(received.data)?);
         let Some(call) = message.callback() else {
-            let taken = shared.with(|exchange| exchange.reply(&message, received));
+            let taken = shared.with(|exchange| exchange.reply(&message, received.revocation));
             return taken.unwrap_or(Ok(()));
         };
         // The server has to see the connection go, or it would wait for the answer.
@@ -64,7 +64,7 @@ impl Handler for Conn {
 
     fn received(completion: &Completion<'_, Self>, received: Received<'_>) {
         let this = completion.handler();
-        if let Err(Violation(text)) = this.take(&received) {
+        if let Err(Violation(text)) = this.take(received) {
             this.shared.counters.bad_replies.add(1);
             this.health.fail(Cause::violation(text));
         }
@@ -162,7 +162,7 @@ fn connect(
         rejected: |cause, _| cause,
     };
     let ((connection, domain, region_len), terms) = dialer.dial(|id: Id| {
-        let (domain, slots) = (id.new_domain()?, shared.xprt.slots());
+        let (domain, slots) = (id.new_domain_without_immediates()?, shared.xprt.slots());
         let region_len = pool::region_len(&domain).ok_or(Cause::new(
             EOPNOTSUPP,
             "the adapter's memory regions are too small",
@@ -173,7 +173,7 @@ fn connect(
         // One for each credit that we take, and for each callback.
         config.receive_depth = slots + 2 * CALLBACK_SLOTS as usize;
         config.vector = base::random::u32() as usize;
-        config.retries = Some(RETRIES);
+        config.retries = RETRIES;
         config.peer_reads = true;
         let (shared, health) = (shared.clone(), health.clone());
         let conn = Conn { shared, health };

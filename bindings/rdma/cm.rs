@@ -211,9 +211,21 @@ impl Id {
     }
 
     /// A new protection domain on the id's device.
+    ///
+    /// An adapter that cannot do all that a connection offers gives the errno of an
+    /// [`Unfit`](crate::Unfit).
     pub fn new_domain(&self) -> Result<Arc<ProtectionDomain>> {
+        let domain = self.new_domain_without_immediates()?;
+        domain.adapter.check_all()?;
+        Ok(domain)
+    }
+
+    /// The same for connections that carry no immediate data, and so also work over iWARP.
+    pub fn new_domain_without_immediates(&self) -> Result<Arc<ProtectionDomain>> {
         // SAFETY: The id is live and has a device.
-        unsafe { ProtectionDomain::new(self.bound()?) }
+        let domain = unsafe { ProtectionDomain::new(self.bound()?) }?;
+        domain.adapter.check_keys()?;
+        Ok(domain)
     }
 
     /// The local and the remote address.

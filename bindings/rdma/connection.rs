@@ -4,6 +4,7 @@
 
 use crate::{
     dma_buffer::DmaBuffer,
+    drain::poll_until,
     receive::{ReceiveRing, BATCH, MAX_FIRST},
     send::MAX_SEGMENTS,
     sys, Handler, Id, ProtectionDomain, QueuePair,
@@ -13,11 +14,12 @@ use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
     sync::{atomic::Acquire, atomic::Release, Arc},
-    time::{delay::fsleep, Delta},
 };
 
 /// How long a sender pauses when it finds no receive posted: 0.64 ms, not the default 655 ms.
 const RNR_TIMER: u8 = 12;
+/// The most that the three bits of a count of retries can say.
+const MOST_RETRIES: u8 = 7;
 
 /// Where a queue pair's completions are handled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,14 +43,16 @@ pub struct Config<'a> {
     pub send_depth: usize,
     /// The most pieces that one work request gathers.
     pub send_segments: usize,
-    /// Messages up to this size are copied into the work request, where the adapter can.
+    /// Messages up to this size are copied into the work request, where that is known to work.
     pub inline_len: u32,
     /// How many receives stay posted. Beyond that, the peer's adapter waits and retries.
     pub receive_depth: usize,
     /// The completion vector, modulo their number.
     pub vector: usize,
-    /// How often the adapter resends to a silent peer before it fails: up to 6, or without end.
-    pub retries: Option<u8>,
+    /// How often the adapter resends to a silent peer before it fails, up to 7.
+    ///
+    /// Only rxe takes 7 to mean for ever. Each resend waits for the route's ACK timeout.
+    pub retries: u8,
     /// Whether the peer may do RDMA reads, of what [`share`](crate::DmaPayload::share) opens.
     pub peer_reads: bool,
 }
@@ -64,7 +68,7 @@ impl<'a> Config<'a> {
             inline_len: 64,
             receive_depth: 64,
             vector: 0,
-            retries: None,
+            retries: MOST_RETRIES,
             peer_reads: false,
         }
     }
@@ -91,11 +95,19 @@ impl<'a> Config<'a> {
                 true => self.domain.limits().peer_reads.min(u8::MAX.into()) as u8,
                 false => 0,
             },
-            retry_count: self.retries.map_or(7, |retries| retries.min(6)),
+            retry_count: self.retries.min(MOST_RETRIES),
             rnr_retry_count: 7,
             ..Default::default()
         })
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Open,
+    /// It takes no posts. If it still has a queue pair, the markers are on that.
+    Draining,
+    Closed,
 }
 
 /// A queue pair and its completion queue, while they are being made and unmade. It is for a
@@ -105,8 +117,8 @@ impl<'a> Config<'a> {
 ///
 /// # Invariants
 ///
-/// `cq` and `qp` are each null or live. The id of `shared` is live. `active` says whether the
-/// domain counts the queue pair.
+/// `cq` and `qp` are each null or live. The id of `shared` is live. The domain counts the queue
+/// pair until it is [`Stage::Closed`].
 pub struct Queues<H: Handler> {
     shared: Arc<QueuePair<H>>,
     domain: Arc<ProtectionDomain>,
@@ -115,7 +127,7 @@ pub struct Queues<H: Handler> {
     receive_depth: usize,
     cq: *mut sys::ib_cq,
     qp: *mut sys::ib_qp,
-    active: bool,
+    stage: Stage,
 }
 
 // SAFETY: Verbs objects may be used and destroyed by any task.
@@ -158,7 +170,7 @@ impl<H: Handler> Queues<H> {
             receive_depth,
             cq: ptr::null_mut(),
             qp: ptr::null_mut(),
-            active: true,
+            stage: Stage::Open,
         };
         let context = Arc::as_ptr(&this.shared).cast_mut().cast();
 
@@ -168,7 +180,7 @@ impl<H: Handler> Queues<H> {
             max_recv_wr: (receive_depth + 1 + MAX_FIRST) as u32,
             max_send_sge: segments.clamp(1, MAX_SEGMENTS) as u32,
             max_recv_sge: 1,
-            max_inline_data: config.inline_len,
+            max_inline_data: config.inline_len.min(domain.adapter.inline_len),
             max_rdma_ctxs: 0,
         };
         // SAFETY: The device is registered and the name static. `drop` frees the queue before its
@@ -209,7 +221,7 @@ impl<H: Handler> Queues<H> {
             let inline = attributes.cap.max_inline_data.min(cap.max_inline_data);
             Ok::<_, Error>((cap.max_send_sge, inline))
         };
-        // No attribute says whether a driver takes inline data from the kernel, or whether the
+        // No attribute says how much inline data a driver takes, or whether the
         // most gather entries still fit a work request beside what a registration needs.
         let mut modest = capacity;
         modest.max_send_sge = (capacity.max_send_sge).min(domain.limits().sure_segments() as u32);
@@ -256,22 +268,23 @@ impl<H: Handler> Queues<H> {
     /// Afterwards the adapter touches no memory for this queue pair, and no completion is handled.
     /// One that may be `connected` is disconnected first.
     pub fn close(&mut self, connected: bool) {
-        if !mem::take(&mut self.active) {
-            return;
-        }
-        self.shared.shut();
-        if !self.qp.is_null() {
-            self.drain(connected);
-        }
-        self.domain.deactivate();
+        self.begin_close(connected);
+        poll_until(|| self.finish_close());
     }
 
-    fn drain(&mut self, connected: bool) {
-        // An open direct queue is pollable unless somebody is polling it, which does not take long.
-        while self.polling == Polling::Direct
-            && (self.shared.pollable.xchg(ptr::null_mut(), Acquire)).is_null()
-        {
-            fsleep(Delta::from_micros(100));
+    /// Stops posts, and has the adapter flush both queues.
+    fn begin_close(&mut self, connected: bool) {
+        if self.stage != Stage::Open {
+            return;
+        }
+        self.stage = Stage::Draining;
+        self.shared.shut();
+        if self.qp.is_null() {
+            return;
+        }
+        if self.polling == Polling::Direct {
+            // An open direct queue is pollable unless somebody is polling it, which is never long.
+            poll_until(|| !(self.shared.pollable.xchg(ptr::null_mut(), Acquire)).is_null());
         }
         if connected {
             // SAFETY: The id is live. This fails harmlessly if the set-up never got that far.
@@ -284,19 +297,37 @@ impl<H: Handler> Queues<H> {
         };
         let mask = sys::ib_qp_attr_mask_IB_QP_STATE as c_int;
         // SAFETY: The queue pair is live.
-        if unsafe { sys::ib_modify_qp(self.qp, &mut error, mask) } != 0 {
-            // A drain would return at once. Destruction is the only other way to stop it.
-            return self.destroy();
+        let marked = to_result(unsafe { sys::ib_modify_qp(self.qp, &mut error, mask) })
+            // SAFETY: It is in the error state and shut, and `drop` frees its completion queue
+            // before `shared`.
+            .and_then(|()| unsafe { self.shared.markers.post(self.qp, self.reliable) });
+        if marked.is_err() {
+            // Each queue has a spare slot, so the adapter is broken. Only this can still stop it.
+            self.destroy();
         }
-        // SAFETY: The queue pair is live, each queue has a spare slot, and nobody else posts or
-        // polls directly. All completions share one queue, so no handler runs after the marker's.
-        unsafe { sys::ib_drain_rq(self.qp) };
-        if !self.reliable {
-            // The send queue's marker would be an RDMA write, which datagrams do not have.
-            return self.destroy();
+    }
+
+    /// Ends a close that has begun, if the flush is over. Returns whether it is closed.
+    fn finish_close(&mut self) -> bool {
+        if self.stage == Stage::Draining && !self.qp.is_null() {
+            if self.polling == Polling::Direct {
+                // SAFETY: The queue is live, and `begin_close` has taken it from all other pollers.
+                unsafe { sys::ib_process_cq_direct(self.cq, c_int::MAX) };
+            }
+            // All completions share one queue, so no handler runs after the last marker's.
+            if !self.shared.markers.have_passed() {
+                return false;
+            }
+            if !self.reliable {
+                // Its send queue has had no marker.
+                self.destroy();
+            }
         }
-        // SAFETY: As above.
-        unsafe { sys::ib_drain_sq(self.qp) };
+        if self.stage == Stage::Draining {
+            self.stage = Stage::Closed;
+            self.domain.deactivate();
+        }
+        self.stage == Stage::Closed
     }
 
     fn destroy(&mut self) {
@@ -375,6 +406,24 @@ impl<H: Handler> Connection<H> {
     /// connection, and no completion handler runs.
     pub fn close(&mut self) {
         self.queues.close(true);
+    }
+
+    /// Closes `all`, which are connections or options of them, in about the time that one takes.
+    pub fn close_all<T>(all: &mut [T])
+    where
+        for<'a> &'a mut T: Into<Option<&'a mut Self>>,
+    {
+        for connection in all.iter_mut().filter_map(Into::into) {
+            connection.queues.begin_close(true);
+        }
+        poll_until(|| {
+            // Each is polled every time: irdma flushes only into a completion queue that is empty.
+            let mut closed = true;
+            for connection in all.iter_mut().filter_map(Into::into) {
+                closed &= connection.queues.finish_close();
+            }
+            closed
+        });
     }
 }
 

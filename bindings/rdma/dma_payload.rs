@@ -3,17 +3,20 @@
 //! Lends somebody else's pages to an adapter, without a copy.
 
 use crate::{
+    adapter::Gaps,
     direction::Direction,
     dma_buffer::{DmaBuffer, Span},
     domain::{ProtectionDomain, Quiet},
+    edges::Edges,
+    limits::REGION_PAGE,
     queue_pair::{Completion, Handler},
-    receive::Received,
-    region::{list_spans, Region, Remote, REGION_PAGE},
+    receive::Revocation,
+    region::{list_spans, Region, Remote},
     send::SendQueue,
     send_ring::{Position, Tag},
     sys,
 };
-use base::payload::{PageList, Payload};
+use base::payload::{PageList, Payload, Segment};
 use core::mem;
 use kernel::{page::PAGE_SIZE, prelude::*};
 
@@ -46,16 +49,18 @@ struct Mapping {
 /// # Invariants
 ///
 /// With a `mapping` that has entries, there is a payload, and `list` describes it and is mapped that
-/// way for the region's domain. One without stands for a [diversion](DmaPayload::divert).
+/// way for the region's domain: through the `edges` and trimmed, if there are any. One without
+/// entries stands for a [diversion](DmaPayload::divert).
 /// Unless its hold says otherwise, the region is invalid and in no queue.
 pub struct DmaPayload {
     region: Region,
     list: KVec<sys::scatterlist>,
+    edges: Option<KBox<Edges>>,
     payload: Option<Payload>,
     mapping: Option<Mapping>,
 }
 
-// SAFETY: The list holds only addresses of the payload's pages, and the payload is `Send`.
+// SAFETY: The list holds only addresses of its own pages and the payload's, which is `Send`.
 unsafe impl Send for DmaPayload {}
 
 impl DmaPayload {
@@ -64,9 +69,11 @@ impl DmaPayload {
         let pages = max_len.div_ceil(REGION_PAGE) + 1;
         let region = Region::new(domain, pages)?;
         let list = KVec::from_elem(sys::scatterlist::default(), pages, GFP_KERNEL)?;
+        let needs_edges = domain.adapter.gaps == Gaps::MustBeAvoided;
         Ok(Self {
             region,
             list,
+            edges: needs_edges.then(Edges::new).transpose()?,
             payload: None,
             mapping: None,
         })
@@ -106,12 +113,15 @@ impl DmaPayload {
         }
         let entries = self.describe(payload)?;
         let (list, count) = (self.list.as_mut_ptr(), entries as c_int);
-        // SAFETY: The entries describe the payload, which is kept until they are unmapped.
+        // SAFETY: The entries describe the payload and its edges, which are kept until they are unmapped.
         let mapped = unsafe { sys::ib_dma_map_sg(domain.device(), list, count, direction.raw()) };
         if mapped <= 0 {
             return Err(ENOMEM);
         }
         domain.count_payload(1);
+        if let Some(edges) = &mut self.edges {
+            edges.trim(&mut self.list[..mapped as usize]);
+        }
         self.mapping = Some(Mapping {
             direction,
             entries,
@@ -135,10 +145,14 @@ impl DmaPayload {
         if payload.is_empty() || u32::try_from(payload.len()).is_err() {
             return Err(EINVAL);
         }
-        let entries = match payload.page_list() {
+        let entries = if let Some(edges) = &mut self.edges {
+            edges.copy_in(payload)?;
+            Self::list_segments(&mut self.list, |f| edges.segments(payload, f))
+        } else if let Some(pages) = payload.page_list() {
             // SAFETY: It is that of a payload of this length.
-            Some(pages) => unsafe { self.list_pages(pages, payload.len()) },
-            None => self.list_segments(payload),
+            unsafe { self.list_pages(pages, payload.len()) }
+        } else {
+            Self::list_segments(&mut self.list, |f| payload.segments(f))
         };
         let last = self.list.get_mut(entries.wrapping_sub(1)).ok_or(EINVAL)?;
         // SAFETY: The entry is initialised.
@@ -165,12 +179,14 @@ impl DmaPayload {
         count
     }
 
-    /// The same for segments, of which neighbours share an entry.
-    fn list_segments(&mut self, payload: &Payload) -> usize {
+    /// The same for the `segments` of a payload or its edges, of which neighbours share an entry.
+    fn list_segments(
+        list: &mut [sys::scatterlist],
+        segments: impl FnOnce(&mut dyn FnMut(Segment)),
+    ) -> usize {
         let (mut entries, mut joined) = (0, 0);
         let mut end = core::ptr::null_mut();
-        let list = &mut self.list[..];
-        payload.segments(&mut |segment| {
+        segments(&mut |segment| {
             let may_end = joined >= MAX_JOINED && end as usize % REGION_PAGE == 0;
             if entries != 0 && segment.address == end && !may_end {
                 if let Some(last) = list.get_mut(entries - 1) {
@@ -358,19 +374,33 @@ impl DmaPayload {
         self.payload.take()
     }
 
-    /// Gives an open payload back, if `message` has invalidated its key.
+    /// Whether `revocation` is of the key under which the payload is open.
+    #[inline]
+    pub fn is_revoked_by(&self, revocation: &Revocation<'_>) -> bool {
+        // A diversion has no payload, and repeats a key that may have been revoked before.
+        (revocation.domain, revocation.key) == (self.region.domain, self.region.remote.key)
+            && self.is_open()
+            && self.payload.is_some()
+    }
+
+    /// Gives the payload back, if it [is revoked by](DmaPayload::is_revoked_by) `revocation` and
+    /// `domain` has never had a second queue pair.
     #[inline]
     pub fn unload_revoked(
         &mut self,
         domain: &ProtectionDomain,
-        message: &Received<'_>,
+        revocation: Revocation<'_>,
     ) -> Option<Payload> {
-        let key = (self.region.domain, self.region.remote.key);
-        if !self.is_open() || message.revoked != Some(key) || domain.check(key.0).is_err() {
+        let is_own = domain.check(revocation.domain).is_ok() && domain.has_one_queue_pair();
+        if !is_own || !self.is_revoked_by(&revocation) {
             return None;
         }
-        // SAFETY: This is the region's domain. `revoked` comes only from an adapter that checks the
-        // key, so the registration has been carried out. No other work request names the payload.
+        // SAFETY:
+        // - This is the region's domain.
+        // - The revocation is of the latest registration, which the adapter has then carried out,
+        //   since it checks keys. The key cannot have come round: each of the 256 steps waits for a
+        //   completion of the only queue pair, and those that are new come after this message.
+        // - No other work request names the payload.
         unsafe { self.unmap(domain) };
         self.payload.take()
     }
@@ -392,10 +422,19 @@ impl DmaPayload {
     #[inline]
     unsafe fn unmap(&mut self, domain: &ProtectionDomain) {
         if let Some(mapping) = self.mapping.take().filter(|mapping| mapping.entries != 0) {
+            if let Some(edges) = &self.edges {
+                edges.untrim(&mut self.list[..mapping.mapped]);
+            }
             let (list, count) = (self.list.as_mut_ptr(), mapping.entries as c_int);
             // SAFETY: By the invariant, these entries were mapped for this device in this way.
             unsafe { sys::ib_dma_unmap_sg(domain.device(), list, count, mapping.direction.raw()) };
             domain.count_payload(-1);
+            if let (Some(edges), Some(payload)) = (&self.edges, &mut self.payload) {
+                if mapping.direction != Direction::Outgoing {
+                    // Cannot fail: the same parts were copied in, and `map` found them writable.
+                    let _ = edges.copy_out(payload);
+                }
+            }
         }
     }
 }
@@ -404,7 +443,7 @@ impl Drop for DmaPayload {
     fn drop(&mut self) {
         if self.payload.is_some() {
             pr_crit!("BUG: a payload is leaked because an adapter may still use it\n");
-            mem::forget(self.payload.take());
+            mem::forget((self.payload.take(), self.edges.take()));
         }
     }
 }

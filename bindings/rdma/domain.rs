@@ -2,7 +2,12 @@
 
 //! Protection domains, and the device references, mappings and regions that they own.
 
-use crate::{direction::Direction, limits::Limits, strict, sys};
+use crate::{
+    adapter::{Adapter, Gaps},
+    direction::Direction,
+    limits::Limits,
+    sys,
+};
 use base::pages::Pages;
 use kernel::{
     error::from_err_ptr,
@@ -78,10 +83,9 @@ pub struct ProtectionDomain {
     pub(crate) serial: u64,
     port: u32,
     pub(crate) local_key: u32,
-    limits: Limits,
-    /// A peer can invalidate only a key that is valid. siw ignores the key's last byte and the
-    /// region's state, so a peer could invalidate a registration that has not been carried out.
-    pub(crate) checks_keys: bool,
+    pub(crate) adapter: Adapter,
+    /// The queue pairs that have ever been made in it.
+    made: Atomic<u64>,
     /// The queue pairs that may touch memory, or [`SEALED`].
     active: Atomic<usize>,
     /// The payloads that are mapped. Only debug builds count them.
@@ -113,36 +117,22 @@ impl ProtectionDomain {
         }
         let device = Device(raw);
 
-        // SAFETY: The device is registered, and its attributes are constant while it is.
-        let (attributes, vectors) = unsafe { (&(*raw).attrs, (*raw).num_comp_vectors) };
-        let fast_registration = sys::ib_device_cap_flags_IB_DEVICE_MEM_MGT_EXTENSIONS;
-        if attributes.device_cap_flags & fast_registration as u64 == 0 {
-            return Err(EOPNOTSUPP);
-        }
-        let limits = strict::lower(Limits {
-            queue_entries: attributes.max_qp_wr as usize,
-            completion_entries: attributes.max_cqe as usize,
-            send_segments: attributes.max_send_sge as usize,
-            region_pages: attributes.max_fast_reg_page_list_len as usize,
-            vectors: vectors.max(1) as usize,
-            peer_reads: attributes.max_qp_rd_atom as usize,
-        });
+        // SAFETY: The device is registered, and an id that is bound to one has a port of it.
+        let adapter = unsafe { Adapter::new(raw, port) };
 
         // SAFETY: The device is registered, and the name is static.
         let pd = unsafe { sys::__ib_alloc_pd(raw, 0, c"rdma_rust_verbs".as_char_ptr()) };
         let pd = Pd(from_err_ptr(pd)?);
         // SAFETY: The domain was just allocated.
         let local_key = unsafe { (*pd.0).local_dma_lkey };
-        // SAFETY: The device is registered, and its driver is constant.
-        let driver = unsafe { (*raw).ops.driver_id };
         let domain = pin_init!(Self {
             pd,
             device,
             serial: serial(),
             port,
             local_key,
-            limits,
-            checks_keys: driver != sys::rdma_driver_id_RDMA_DRIVER_SIW,
+            adapter,
+            made: Atomic::new(0),
             active: Atomic::new(0),
             payloads: Atomic::new(0),
             owned <- new_mutex!(Owned::default()),
@@ -152,7 +142,7 @@ impl ProtectionDomain {
 
     /// What the device can do.
     pub fn limits(&self) -> &Limits {
-        &self.limits
+        &self.adapter.limits
     }
 
     /// The device's name, padded with zeros.
@@ -176,6 +166,7 @@ impl ProtectionDomain {
 
     /// Counts a new queue pair.
     pub(crate) fn activate(&self) -> Result {
+        self.made.add(1, Relaxed);
         let mut count = self.active.load(Relaxed);
         while count != SEALED {
             match self.active.cmpxchg(count, count + 1, Full) {
@@ -184,6 +175,12 @@ impl ProtectionDomain {
             }
         }
         Err(ESHUTDOWN)
+    }
+
+    /// Whether no more than one queue pair has ever been made in it.
+    #[inline]
+    pub(crate) fn has_one_queue_pair(&self) -> bool {
+        self.made.load(Relaxed) <= 1
     }
 
     /// A queue pair that was counted touches memory no more.
@@ -243,12 +240,17 @@ impl ProtectionDomain {
 
     /// Allocates a fast-registration region that lasts for the rest of the domain's life.
     pub(crate) fn new_region(&self, pages: usize) -> Result<*mut sys::ib_mr> {
-        if pages == 0 || pages > self.limits.region_pages {
+        // Every proof that an adapter has let go of a region's pages rests on this.
+        self.adapter.check_keys()?;
+        if pages == 0 || pages > self.limits().region_pages {
             return Err(E2BIG);
         }
         let mut owned = self.owned.lock();
         owned.regions.reserve(1, GFP_KERNEL)?;
-        let kind = sys::ib_mr_type_IB_MR_TYPE_MEM_REG;
+        let kind = match self.adapter.gaps {
+            Gaps::Allowed => sys::ib_mr_type_IB_MR_TYPE_SG_GAPS,
+            Gaps::Refused | Gaps::MustBeAvoided => sys::ib_mr_type_IB_MR_TYPE_MEM_REG,
+        };
         // SAFETY: The domain is live.
         let region = from_err_ptr(unsafe { sys::ib_alloc_mr(self.pd(), kind, pages as u32) })?;
         // Cannot fail, since there is room.

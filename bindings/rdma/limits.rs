@@ -2,6 +2,9 @@
 
 //! The limits of a device.
 
+/// The page size of every region. All adapters support it.
+pub(crate) const REGION_PAGE: usize = 4096;
+
 /// Gather entries to ask for if the driver refuses what its attributes allow.
 const MODEST_SEGMENTS: usize = 4;
 

@@ -113,10 +113,12 @@ impl ConnectRequest<'_> {
         unsafe { SocketAddress::ends_of(self.id) }
     }
 
-    /// A new protection domain on the device that the request came in on.
+    /// Like [`Id::new_domain`], on the device that the request came in on.
     pub fn new_domain(&self) -> Result<Arc<ProtectionDomain>> {
         // SAFETY: By the type invariant.
-        unsafe { ProtectionDomain::new(self.id) }
+        let domain = unsafe { ProtectionDomain::new(self.id) }?;
+        domain.adapter.check_all()?;
+        Ok(domain)
     }
 
     /// Accepts. Dropping the connection before [`Acceptor::request`] returns would deadlock.

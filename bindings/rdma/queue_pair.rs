@@ -4,6 +4,7 @@
 
 use crate::{
     domain::ProtectionDomain,
+    drain::Markers,
     receive::{ReceiveRing, Received},
     send::{Chain, SendQueue},
     send_ring::{Position, SendRing, Tag},
@@ -110,6 +111,7 @@ pub struct QueuePair<H: Handler> {
     sends: SendRing,
     receives: SetOnce<ReceiveRing>,
     pub(crate) pollable: Atomic<*mut sys::ib_cq>,
+    pub(crate) markers: Markers,
     /// A work request has failed. Later completions could not be matched by counting.
     failed: Atomic<bool>,
     #[pin]
@@ -150,6 +152,7 @@ impl<H: Handler> QueuePair<H> {
             sends,
             receives: SetOnce::new(),
             pollable: Atomic::new(ptr::null_mut()),
+            markers: Markers::new(),
             failed: Atomic::new(false),
             locked <- base::shared_spinlock_irq!(locked, "rdma::QueuePair"),
         });

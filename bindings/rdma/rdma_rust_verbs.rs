@@ -10,8 +10,8 @@
 //! - Memory that an adapter may write is reached only by copying. The one exception is a receive
 //!   buffer, which is lent to [`Handler::received`] between its completion and its reposting.
 //! - Pages that belong to someone else travel in a [`DmaPayload`], which gives them back only
-//!   against proof that the adapter has let go: a [`Completion`], a message that has invalidated
-//!   their key, or a [`Quiet`] domain.
+//!   against proof that the adapter has let go: a [`Completion`], a [`Revocation`] of their
+//!   key, or a [`Quiet`] domain.
 //!
 //! A [`Connection`] has one owner, which drops it in process context. Everybody else shares its
 //! [`QueuePair`], which refuses work once the connection is closed.
@@ -32,6 +32,7 @@ pub mod raw {
 #[path = "../sys/rdma.rs"]
 pub mod sys;
 
+mod adapter;
 mod address;
 mod cm;
 mod connection;
@@ -39,6 +40,9 @@ mod direction;
 mod dma_buffer;
 mod dma_payload;
 mod domain;
+mod drain;
+mod drivers;
+mod edges;
 mod limits;
 mod listener;
 mod open_buffer;
@@ -57,11 +61,12 @@ pub use direction::Direction;
 pub use dma_buffer::{DmaBuffer, Span};
 pub use dma_payload::DmaPayload;
 pub use domain::{ProtectionDomain, Quiet};
+pub use drivers::Unfit;
 pub use limits::Limits;
 pub use listener::{Acceptor, ConnectRequest, Listener};
 pub use open_buffer::OpenBuffer;
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};
-pub use receive::Received;
+pub use receive::{Received, Revocation};
 pub use region::{MemoryRegion, Remote};
 pub use send::{Piece, SendQueue};
 pub use send_ring::Tag;

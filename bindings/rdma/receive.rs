@@ -6,9 +6,10 @@ use crate::{
     direction::Direction,
     dma_buffer::{DmaBuffer, Span},
     domain::ProtectionDomain,
+    drivers::Invalidation,
     sys,
 };
-use core::{ptr, slice};
+use core::{marker::PhantomData, ptr, slice};
 use kernel::{
     error::to_result,
     page::PAGE_SIZE,
@@ -22,6 +23,17 @@ pub const BATCH: usize = 16;
 /// How many of a connection's first messages can have a length of their own.
 pub(crate) const MAX_FIRST: usize = 2;
 
+/// Proof that a message has invalidated a key, for
+/// [`DmaPayload::unload_revoked`](crate::DmaPayload::unload_revoked).
+///
+/// Keys repeat, so it can be used only once, and only while its message is being handled.
+pub struct Revocation<'a> {
+    /// The serial number of the key's domain.
+    pub(crate) domain: u64,
+    pub(crate) key: u32,
+    message: PhantomData<&'a ()>,
+}
+
 /// A message, or the announcement of an RDMA write.
 #[non_exhaustive]
 pub struct Received<'a> {
@@ -29,8 +41,8 @@ pub struct Received<'a> {
     pub data: &'a [u8],
     /// The immediate data, in host byte order.
     pub immediate: Option<u32>,
-    /// The serial number of the domain, and the key there that the message has invalidated.
-    pub(crate) revoked: Option<(u64, u32)>,
+    /// The sender has had one of our keys invalidated.
+    pub revocation: Option<Revocation<'a>>,
     completion: &'a sys::ib_wc,
 }
 
@@ -44,13 +56,6 @@ impl Received<'_> {
     #[inline]
     pub fn as_raw(&self) -> *const sys::ib_wc {
         self.completion
-    }
-
-    /// Whether the sender has had one of our keys invalidated: see
-    /// [`DmaPayload::unload_revoked`](crate::DmaPayload::unload_revoked).
-    #[inline]
-    pub fn revokes(&self) -> bool {
-        self.revoked.is_some()
     }
 }
 
@@ -229,8 +234,13 @@ impl ReceiveRing {
         handler(Received {
             data,
             immediate: sys::immediate(completion),
-            revoked: (sys::invalidated_key(completion).filter(|_| domain.checks_keys))
-                .map(|key| (domain.serial, key)),
+            revocation: sys::invalidated_key(completion)
+                .filter(|_| domain.adapter.invalidation == Invalidation::LocalAndRemote)
+                .map(|key| Revocation {
+                    domain: domain.serial,
+                    key,
+                    message: PhantomData,
+                }),
             completion,
         });
         index

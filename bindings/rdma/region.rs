@@ -6,13 +6,11 @@ use crate::{
     direction::Direction,
     dma_buffer::{DmaBuffer, Span},
     domain::ProtectionDomain,
+    limits::REGION_PAGE,
     sys,
 };
 use core::ptr;
 use kernel::prelude::*;
-
-/// The page size of every region. All adapters support it.
-pub(crate) const REGION_PAGE: usize = 4096;
 
 const LARGEST_PAGE: u64 = 64 << 10;
 /// Where every region begins, as a peer sees it.

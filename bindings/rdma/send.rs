@@ -181,7 +181,7 @@ impl<'a> SendQueue<'a> {
         })
     }
 
-    /// Like [`SendQueue::write`], for up to [`SendQueue::max_segments`] `pieces`.
+    /// Like [`SendQueue::write`], for one to [`SendQueue::max_segments`] `pieces`.
     pub fn write_pieces(
         &mut self,
         pieces: &[Piece],
@@ -190,7 +190,8 @@ impl<'a> SendQueue<'a> {
         tag: Option<Tag>,
     ) -> Result {
         self.need_room()?;
-        if pieces.len() > self.chain.max_segments {
+        // irdma would send the first entry of a list that is empty.
+        if pieces.len().wrapping_sub(1) >= self.chain.max_segments {
             return Err(EINVAL);
         }
         (pieces.iter()).try_for_each(|piece| self.domain.check(piece.domain))?;

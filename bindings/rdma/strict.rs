@@ -24,6 +24,11 @@ pub(crate) fn lower(limits: Limits) -> Limits {
     }
 }
 
+/// Whether payloads are to be mapped as if through bounce buffers.
+pub(crate) fn bounces() -> bool {
+    params::bounce.get()
+}
+
 /// The adapter's own copy of a buffer.
 ///
 /// Software adapters need no DMA syncs. With this they miss each kind, as real ones may: what the

@@ -11,6 +11,10 @@ pub(crate) fn lower(limits: Limits) -> Limits {
     limits
 }
 
+pub(crate) fn bounces() -> bool {
+    false
+}
+
 #[derive(Clone)]
 pub(crate) enum Bounce {}
 

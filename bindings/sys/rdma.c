@@ -18,6 +18,11 @@ void rdma_rust_ib_update_fast_reg_key(struct ib_mr *mr, u8 key)
 	ib_update_fast_reg_key(mr, key);
 }
 
+bool rdma_rust_rdma_protocol_iwarp(const struct ib_device *dev, u32 port)
+{
+	return rdma_protocol_iwarp(dev, port);
+}
+
 enum rdma_ah_attr_type rdma_rust_rdma_ah_find_type(struct ib_device *dev, u32 port)
 {
 	return rdma_ah_find_type(dev, port);

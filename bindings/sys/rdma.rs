@@ -90,7 +90,7 @@ pub fn dma_range(entry: &scatterlist) -> (u64, u32) {
     return (entry.dma_address, entry.length);
 }
 
-/// Makes an entry describe `len` bytes, the length that it has already, mapped at `address`.
+/// Makes an entry describe `len` bytes that are mapped at `address`.
 pub fn set_dma_range(entry: &mut scatterlist, address: u64, len: u32) {
     (entry.dma_address, entry.length) = (address, len);
     #[cfg(CONFIG_NEED_SG_DMA_LENGTH)]

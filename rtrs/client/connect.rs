@@ -6,7 +6,7 @@ use crate::{
     address::PathAddress, conn::Conn, events::Notifier, permits::Permits, request::Limits,
 };
 use base::{net::Namespace, prelude::*, reserve::Reserve};
-use rdma::{Config, Connection, Id, Polling, ProtectionDomain};
+use rdma::{Config, Connection, Id, Polling, ProtectionDomain, Unfit};
 use rtrs::{
     proto::{
         connect::{self, Accept, Request},
@@ -192,7 +192,7 @@ impl Connections {
 
     /// Stops all use of the link's memory.
     pub(crate) fn close(&mut self) {
-        self.list.iter_mut().for_each(Connection::close);
+        Connection::<Conn>::close_all(&mut self.list);
     }
 
     /// Gives the server a moment to confirm the close, so that the session's name and the path's
@@ -202,6 +202,13 @@ impl Connections {
         while !self.health.is_disconnected() && now_ms() < deadline {
             (self.health.bell).wait(Some(deadline.saturating_sub(now_ms())));
         }
+    }
+}
+
+impl Drop for Connections {
+    fn drop(&mut self) {
+        // Each would otherwise wait for its own flush in turn.
+        self.close();
     }
 }
 
@@ -261,6 +268,13 @@ pub(crate) fn refusal(errno: u16) -> Cause {
 
 fn explain(error: Error) -> Cause {
     const REFUSED: &str = "the server refused the connection";
+    if let Some(unfit) = Unfit::of(error) {
+        return Cause::with_text(
+            error,
+            "the server's RDMA adapter cannot be used",
+            unfit.reason(),
+        );
+    }
     let text = match error {
         ENXIO => "it does not know the session, so it is another server or has restarted",
         EEXIST => "the session already has a path between these addresses",

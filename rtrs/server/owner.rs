@@ -307,7 +307,7 @@ impl Owner {
         link.health.fail(cause);
         self.log(cause);
         self.dirs = None;
-        (connections.all.iter_mut().flatten()).for_each(Connection::close);
+        Connection::<Conn>::close_all(&mut connections.all);
         (self.established.iter()).for_each(|established| established.table.clear(link));
         if let Some(handler) = self.handler.take() {
             handler.path_down(&Path(link.clone()));

@@ -5,7 +5,7 @@
 use crate::sys::{manager::manager, network, wire::queues};
 use kernel::sched::{self, MS};
 
-pub use crate::sys::memory::mapped_bytes;
+pub use crate::sys::{adapter::install_adapters, memory::mapped_bytes, profiles::usable_drivers};
 pub use network::{allow_late_writes, mended_at, set_patience, Address, Route};
 
 impl Route {

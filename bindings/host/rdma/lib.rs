@@ -12,6 +12,8 @@
 pub mod fabric;
 mod sys;
 
+#[path = "../../rdma/adapter.rs"]
+mod adapter;
 #[path = "../../rdma/address.rs"]
 mod address;
 #[path = "../../rdma/cm.rs"]
@@ -26,6 +28,12 @@ mod dma_buffer;
 mod dma_payload;
 #[path = "../../rdma/domain.rs"]
 mod domain;
+#[path = "../../rdma/drain.rs"]
+mod drain;
+#[path = "../../rdma/drivers.rs"]
+mod drivers;
+#[path = "../../rdma/edges.rs"]
+mod edges;
 #[path = "../../rdma/limits.rs"]
 mod limits;
 #[path = "../../rdma/listener.rs"]
@@ -52,11 +60,12 @@ pub use direction::Direction;
 pub use dma_buffer::{DmaBuffer, Span};
 pub use dma_payload::DmaPayload;
 pub use domain::{ProtectionDomain, Quiet};
+pub use drivers::Unfit;
 pub use limits::Limits;
 pub use listener::{Acceptor, ConnectRequest, Listener};
 pub use open_buffer::OpenBuffer;
 pub use queue_pair::{Completion, Failure, Handler, QueuePair};
-pub use receive::Received;
+pub use receive::{Received, Revocation};
 pub use region::{MemoryRegion, Remote};
 pub use send::{Piece, SendQueue};
 pub use send_ring::Tag;

@@ -7,15 +7,19 @@
 
 #![allow(non_camel_case_types, non_upper_case_globals)]
 
+pub(crate) mod adapter;
+mod bounce;
 mod cm;
 pub(crate) mod manager;
 pub(crate) mod memory;
 pub(crate) mod network;
 mod pair;
+pub(crate) mod profiles;
 mod queues;
 mod types;
 pub(crate) mod wire;
 
+pub(crate) use adapter::{dma_max_mapping_size, rdma_protocol_iwarp};
 pub(crate) use cm::*;
 pub(crate) use memory::*;
 pub(crate) use queues::*;

@@ -28,6 +28,7 @@ fn schedules_pass_and_reach_the_hard_cases() {
         "a loss of writes is accepted",
         "a packet arrives after its sender has failed",
         "an adapter runs out of retries",
+        "machines with bounce buffers",
         "a send queue is full",
         "a receiver is not ready",
         "a poll finds completions",
@@ -44,6 +45,10 @@ fn schedules_pass_and_reach_the_hard_cases() {
         "schedules with no extension",
     ] {
         assert!(tally.contains(what), "never: {what}\n{tally}");
+    }
+    for driver in rdma::fabric::usable_drivers() {
+        let what = format!("machines with {driver}");
+        assert!(tally.contains(&what), "never: {what}\n{tally}");
     }
 }
 

@@ -3,6 +3,7 @@
 //! The calls of `rdma_cm`.
 
 use super::{
+    adapter,
     manager::{manager, send, Id, Manager, Request, State},
     network::{Address, Route},
     queues::{create_pair, number_of},
@@ -156,8 +157,13 @@ pub(crate) unsafe fn rdma_create_qp(
     if kernel::alloc::attempt().is_err() {
         return ENOMEM.to_errno();
     }
-    // SAFETY: The caller passes attributes.
-    let qp = create_pair(pd, unsafe { &*attributes });
+    // SAFETY: The caller passes attributes, and has them to itself.
+    let attributes = unsafe { &mut *attributes };
+    let Some(granted) = adapter::own().profile.grant(attributes.cap) else {
+        return EINVAL.to_errno();
+    };
+    attributes.cap = granted;
+    let qp = create_pair(pd, attributes);
     // SAFETY: It is never freed, and no task runs meanwhile.
     unsafe { (*id).qp = qp };
     manager(|m| m.ids[number].pair = Some(number_of(qp)));

@@ -3,7 +3,7 @@
 //! The connection manager. Its messages take the same routes as data, and are retried for a time.
 
 use super::{
-    leak,
+    adapter, leak,
     network::{Address, Route},
     state,
     types::*,
@@ -74,29 +74,6 @@ fn socket_address(address: Address, port: u16) -> sockaddr {
     let mut storage = sockaddr::default();
     storage[0] = u64::from_ne_bytes([a, b, c, d, e, f, g, h]);
     storage
-}
-
-fn adapter() -> *mut ib_device {
-    let mut name = [0; 64];
-    name[..4].copy_from_slice(b"sim0");
-    leak(ib_device {
-        name,
-        attrs: ib_device_attr {
-            device_cap_flags: ib_device_cap_flags_IB_DEVICE_MEM_MGT_EXTENSIONS.into(),
-            max_qp_wr: 1 << 15,
-            max_cqe: 1 << 20,
-            max_send_sge: 30,
-            max_fast_reg_page_list_len: 512,
-            max_qp_rd_atom: 16,
-        },
-        ops: ib_device_ops::default(),
-        num_comp_vectors: sched::cpus() as i32,
-    })
-}
-
-thread_local! {
-    /// Machines do not compare their adapters, so one does for all.
-    static ADAPTER: *mut ib_device = adapter();
 }
 
 /// Has `arrive` run once a message has crossed `route`, or else `lost` when it is given up.
@@ -170,7 +147,7 @@ impl Manager {
         self.ids[number].route = Some(route);
         // SAFETY: It is never freed, and no task runs meanwhile.
         let raw = unsafe { &mut *self.ids[number].raw };
-        (raw.device, raw.port_num) = (ADAPTER.with(|adapter| *adapter), 1);
+        (raw.device, raw.port_num) = (adapter::of(route.from.machine).device, 1);
         raw.route.addr.src_addr = socket_address(route.from, ports.0);
         raw.route.addr.dst_addr = socket_address(route.to, ports.1);
     }

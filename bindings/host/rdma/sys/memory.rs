@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! DMA mappings and regions. A DMA address is the CPU's, but only a mapped one may be used.
+//! DMA mappings and regions. A DMA address is the CPU's or a bounce buffer's, and only a mapped
+//! one may be used.
 
 use super::{dma_data_direction::*, *};
 use core::ffi::{c_int, c_void};
@@ -12,6 +13,8 @@ const PAGE: u64 = 4096;
 struct Region {
     pd: *mut ib_pd,
     most_pages: usize,
+    /// It takes any list, and counts entries in place of pages.
+    takes_gaps: bool,
     /// What the next registration opens.
     pieces: Vec<(u64, u32)>,
     open: Option<Opening>,
@@ -125,7 +128,12 @@ pub(crate) unsafe fn ib_dealloc_pd(_: *mut ib_pd) {
     sched::might_sleep();
 }
 
-pub(crate) unsafe fn ib_alloc_mr(pd: *mut ib_pd, _: u32, pages: u32) -> *mut ib_mr {
+pub(crate) unsafe fn ib_alloc_mr(pd: *mut ib_pd, kind: u32, pages: u32) -> *mut ib_mr {
+    let (profile, takes_gaps) = (
+        adapter::own().profile,
+        kind == ib_mr_type_IB_MR_TYPE_SG_GAPS,
+    );
+    assert!(pages <= profile.region_pages && (profile.takes_gaps || !takes_gaps));
     if kernel::alloc::attempt().is_err() {
         return ENOMEM.to_ptr();
     }
@@ -134,6 +142,7 @@ pub(crate) unsafe fn ib_alloc_mr(pd: *mut ib_pd, _: u32, pages: u32) -> *mut ib_
         m.regions.push(Some(Region {
             pd,
             most_pages: pages as usize,
+            takes_gaps,
             pieces: Vec::new(),
             open: None,
             last_key: None,
@@ -162,18 +171,25 @@ pub(crate) unsafe fn ib_map_mr_sg(
 ) -> c_int {
     // SAFETY: The caller has the region to itself, and a list of that length.
     let (mr, list) = unsafe { (&mut *mr, core::slice::from_raw_parts(list, count as usize)) };
-    let end = |entry: &scatterlist| entry.address + u64::from(entry.length);
-    let pages = |entry: &scatterlist| (end(entry).div_ceil(PAGE) - entry.address / PAGE) as usize;
-    let joins = |pair: &[scatterlist]| end(&pair[0]) % PAGE == 0 && pair[1].address % PAGE == 0;
+    let end = |entry: &scatterlist| entry.dma_address + u64::from(entry.length);
+    let pages =
+        |entry: &scatterlist| (end(entry).div_ceil(PAGE) - entry.dma_address / PAGE) as usize;
+    let joins = |pair: &[scatterlist]| end(&pair[0]) % PAGE == 0 && pair[1].dma_address % PAGE == 0;
     memory(|m| {
         let region = m.region(mr.rkey);
         assert!(region.open.is_none(), "changes a region that is valid");
-        if !list.windows(2).all(joins) || list.iter().map(pages).sum::<usize>() > region.most_pages
-        {
+        let fits = match region.takes_gaps {
+            true => list.len() <= region.most_pages,
+            false => {
+                list.windows(2).all(joins)
+                    && list.iter().map(pages).sum::<usize>() <= region.most_pages
+            }
+        };
+        if !fits {
             return 0;
         }
         region.pieces = list.iter().map(dma_range).collect();
-        mr.iova = list[0].address % PAGE;
+        mr.iova = list[0].dma_address % PAGE;
         count
     })
 }
@@ -211,9 +227,14 @@ pub(crate) unsafe fn ib_dma_map_sg(
     way: dma_data_direction,
 ) -> c_int {
     // SAFETY: The caller has a list of that length.
-    for entry in unsafe { core::slice::from_raw_parts(list, count as usize) } {
-        // SAFETY: And each entry is memory that it may lend.
-        unsafe { ib_dma_map_single(device, entry.address as _, entry.length as _, way) };
+    for entry in unsafe { core::slice::from_raw_parts_mut(list, count as usize) } {
+        entry.dma_address = match adapter::own().bounces {
+            // SAFETY: And each entry is memory that it may lend.
+            true => unsafe { bounce::take(entry.address, entry.length) },
+            false => entry.address,
+        };
+        // SAFETY: So is its bounce buffer.
+        unsafe { ib_dma_map_single(device, entry.dma_address as _, entry.length as _, way) };
     }
     count
 }
@@ -227,7 +248,11 @@ pub(crate) unsafe fn ib_dma_unmap_sg(
     // SAFETY: The caller has a list of that length.
     for entry in unsafe { core::slice::from_raw_parts(list, count as usize) } {
         // SAFETY: And it has mapped each entry.
-        unsafe { ib_dma_unmap_single(device, entry.address, entry.length as _, way) };
+        unsafe { ib_dma_unmap_single(device, entry.dma_address, entry.length as _, way) };
+        if entry.dma_address != entry.address {
+            // SAFETY: The memory is still lent, and writable unless it was only to be read.
+            unsafe { bounce::give_back(entry.dma_address, way != DMA_TO_DEVICE) };
+        }
     }
 }
 
@@ -245,7 +270,7 @@ pub(crate) unsafe fn ib_dma_sync_single_for_cpu(
 
 pub(crate) unsafe fn sg_set_buf(entry: *mut scatterlist, start: *const c_void, len: u32) {
     // SAFETY: The caller has the entry to itself.
-    set_dma_range(unsafe { &mut *entry }, start as u64, len);
+    unsafe { ((*entry).address, (*entry).length) = (start as u64, len) };
 }
 
 pub(crate) unsafe fn sg_set_page(
@@ -255,15 +280,15 @@ pub(crate) unsafe fn sg_set_page(
     offset: u32,
 ) {
     // SAFETY: The caller has the entry to itself. A page is named by its address.
-    set_dma_range(unsafe { &mut *entry }, page as u64 + u64::from(offset), len);
+    unsafe { sg_set_buf(entry, (page as usize + offset as usize) as _, len) };
 }
 
 pub(crate) unsafe fn sg_mark_end(_: *mut scatterlist) {}
 
 pub(crate) fn dma_range(entry: &scatterlist) -> (u64, u32) {
-    (entry.address, entry.length)
+    (entry.dma_address, entry.length)
 }
 
 pub(crate) fn set_dma_range(entry: &mut scatterlist, address: u64, length: u32) {
-    *entry = scatterlist { address, length };
+    (entry.dma_address, entry.length) = (address, length);
 }

@@ -119,8 +119,8 @@ impl Default for Fabric {
 
 state!(fn fabric() -> Fabric);
 
-/// Fixes for how long adapters retry, and the longest that they take to flush. The seed does
-/// otherwise.
+/// Fixes for how long the adapters retry that ever give up, and the longest that a flush takes
+/// beyond its driver's delay. The seed does otherwise.
 pub fn set_patience(retry_time: u64, flush_time: u64) {
     fabric(|fabric| (fabric.retry_time, fabric.flush_time) = (retry_time, flush_time));
 }

@@ -3,9 +3,11 @@
 //! One queue pair, and the work that has been posted to it.
 
 use super::{
+    adapter,
     dma_data_direction::*,
     memory::{check_mapped, close_region, open_region},
     network::Route,
+    profiles::Profile,
     types::*,
 };
 use kernel::{
@@ -64,6 +66,7 @@ pub(super) enum State {
 
 pub(super) struct Pair {
     pub(super) host: Host,
+    pub(super) profile: &'static Profile,
     pub(super) pd: *mut ib_pd,
     pub(super) lkey: u32,
     pub(super) cq: usize,
@@ -115,6 +118,7 @@ impl Pair {
     pub(super) fn new(pd: *mut ib_pd, lkey: u32, cq: usize, cap: ib_qp_cap) -> Self {
         Self {
             host: sched::host(),
+            profile: adapter::own().profile,
             pd,
             lkey,
             cq,
@@ -134,7 +138,8 @@ impl Pair {
     }
 
     pub(super) fn post(&mut self, work: Work, at_once: bool) {
-        assert!(self.state != State::Destroyed && self.peer.is_some());
+        assert!(self.state != State::Working || self.peer.is_some());
+        self.note_post();
         self.sends_held += 1;
         let size = self.cap.max_send_wr as usize;
         assert!(self.sends_held <= size, "a send queue overflows");
@@ -147,15 +152,18 @@ impl Pair {
     }
 
     pub(super) fn post_receive(&mut self, receive: Receive) {
-        assert!(self.state != State::Destroyed);
+        self.note_post();
         self.receives_held += 1;
         let size = self.cap.max_recv_wr as usize;
         assert!(self.receives_held <= size, "a receive queue overflows");
         self.receives.push_back(receive);
     }
 
-    pub(super) fn is_flushed(&self) -> bool {
-        self.sends.is_empty() && self.receives.is_empty()
+    fn note_post(&mut self) {
+        assert!(self.state != State::Destroyed);
+        if let State::Failed(at) = &mut self.state {
+            *at = (*at).max(sched::now() + self.profile.flush_delay);
+        }
     }
 
     pub(super) fn works(&self) -> bool {

@@ -4,13 +4,14 @@
 
 use super::{
     pair::{copy_out, Action, Pair, Receive, Work},
+    profiles::Inline,
     wire::{self, completion_key, queues, Completions},
     *,
 };
 use core::ffi::{c_int, c_void};
 use kernel::{
-    error::code::ENOMEM,
-    sched::{self, Atomically, Host, US},
+    error::code::{EINVAL, ENOMEM},
+    sched::{self, Atomically, Host},
 };
 use std::collections::VecDeque;
 
@@ -150,9 +151,12 @@ unsafe fn read_work(raw: *const ib_send_wr, pair: &Pair) -> Work {
     // SAFETY: A work request has that many.
     let source = unsafe { pieces(wr.sg_list, wr.num_sge, (!is_inline).then_some(pair.lkey)) };
     // SAFETY: The poster of an inline request lends its memory for the call.
-    let inline = is_inline.then(|| unsafe { copy_out(&source) });
+    let mut inline = is_inline.then(|| unsafe { copy_out(&source) });
     let inline_len = inline.as_ref().map_or(0, Vec::len);
     assert!(inline_len <= pair.cap.max_inline_data as usize);
+    if matches!(pair.profile.inline, Inline::Lost(_)) {
+        inline.iter_mut().for_each(Vec::clear);
+    }
     let with_immediate = [
         ib_wr_opcode_IB_WR_SEND_WITH_IMM,
         ib_wr_opcode_IB_WR_RDMA_WRITE_WITH_IMM,
@@ -171,10 +175,12 @@ unsafe fn read_work(raw: *const ib_send_wr, pair: &Pair) -> Work {
 
 pub(crate) unsafe fn ib_post_send(qp: *mut ib_qp, first: *const ib_send_wr, _: *mut ()) -> c_int {
     let (number, at_once) = (number_of(qp), sched::one_in(4));
-    queues(|q| {
+    let refused = queues(|q| {
         let (pair, mut next) = (&mut q.pairs[number], first);
-        while !next.is_null() {
-            // SAFETY: The caller passes a chain of work requests.
+        // SAFETY: The caller passes a chain of work requests.
+        while unsafe { next.as_ref() }.is_some_and(|wr| !pair.profile.refuses.contains(&wr.opcode))
+        {
+            // SAFETY: Likewise.
             let work = unsafe { read_work(next, pair) };
             pair.post(work, at_once);
             // SAFETY: Likewise.
@@ -183,12 +189,17 @@ pub(crate) unsafe fn ib_post_send(qp: *mut ib_qp, first: *const ib_send_wr, _: *
         if at_once {
             q.advance(number);
         }
+        !next.is_null()
     });
     wire::nudge(number);
     if at_once {
         sched::preempt();
     }
-    0
+    if refused {
+        EINVAL.to_errno()
+    } else {
+        0
+    }
 }
 
 pub(crate) unsafe fn ib_post_recv(qp: *mut ib_qp, first: *const ib_recv_wr, _: *mut ()) -> c_int {
@@ -215,27 +226,6 @@ pub(crate) unsafe fn ib_modify_qp(qp: *mut ib_qp, to: *mut ib_qp_attr, _: c_int)
     assert!(unsafe { (*to).qp_state } == ib_qp_state_IB_QPS_ERR);
     queues(|q| q.fail(number_of(qp)));
     0
-}
-
-pub(crate) use ib_drain_sq as ib_drain_rq;
-
-pub(crate) unsafe fn ib_drain_sq(qp: *mut ib_qp) {
-    let number = number_of(qp);
-    let mut pause = 10 * US;
-    loop {
-        let (cq, direct, drained) = queues(|q| {
-            let (pair, cq) = (&q.pairs[number], &q.completions[q.pairs[number].cq]);
-            let drained = pair.is_flushed() && cq.entries.is_empty() && !cq.handling;
-            (pair.cq, cq.task.is_none(), drained)
-        });
-        if drained {
-            return;
-        }
-        if !(direct && handle_one(cq)) {
-            sched::sleep(pause);
-            pause += pause / 2;
-        }
-    }
 }
 
 pub(crate) fn ib_wc_status_msg(status: u32) -> &'static str {

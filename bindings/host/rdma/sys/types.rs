@@ -51,9 +51,10 @@ pub(crate) union rdma_cm_param {
 }
 
 structs! {
-    scatterlist { address: u64, length: u32 }
+    scatterlist { address: u64, length: u32, dma_address: u64 }
     ib_device_attr {
         device_cap_flags: u64,
+        kernel_cap_flags: u64,
         max_qp_wr: u32,
         max_cqe: u32,
         max_send_sge: u32,
@@ -61,7 +62,15 @@ structs! {
         max_qp_rd_atom: u32,
     }
     ib_device_ops { driver_id: u32 }
-    ib_device { name: [u8; 64], attrs: ib_device_attr, ops: ib_device_ops, num_comp_vectors: i32 }
+    device { machine: u8 }
+    ib_device {
+        name: [u8; 64],
+        attrs: ib_device_attr,
+        ops: ib_device_ops,
+        num_comp_vectors: i32,
+        dma_device: *mut device,
+        machine: u8,
+    }
     ib_pd { local_dma_lkey: u32 }
     ib_mr { rkey: u32, iova: u64 }
     ib_ah { number: usize }
@@ -143,6 +152,7 @@ pub(crate) const ib_access_flags_IB_ACCESS_LOCAL_WRITE: u32 = 1 << 0;
 pub(crate) const ib_access_flags_IB_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
 pub(crate) const ib_access_flags_IB_ACCESS_REMOTE_READ: u32 = 1 << 2;
 pub(crate) const ib_device_cap_flags_IB_DEVICE_MEM_MGT_EXTENSIONS: u32 = 1 << 21;
+pub(crate) const ib_kernel_cap_flags_IBK_SG_GAPS_REG: u32 = 1 << 5;
 
 constants! {
     ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED
@@ -154,6 +164,7 @@ constants! {
     ib_event_type_IB_EVENT_QP_FATAL
     ib_event_type_IB_EVENT_QP_REQ_ERR
     ib_mr_type_IB_MR_TYPE_MEM_REG
+    ib_mr_type_IB_MR_TYPE_SG_GAPS
     ib_poll_context_IB_POLL_DIRECT
     ib_poll_context_IB_POLL_SOFTIRQ
     ib_poll_context_IB_POLL_WORKQUEUE
@@ -184,7 +195,6 @@ constants! {
     rdma_cm_event_type_RDMA_CM_EVENT_ROUTE_RESOLVED
     rdma_cm_event_type_RDMA_CM_EVENT_TIMEWAIT_EXIT
     rdma_cm_event_type_RDMA_CM_EVENT_UNREACHABLE
-    rdma_driver_id_RDMA_DRIVER_SIW
     rdma_ucm_port_space_RDMA_PS_IB
     rdma_ucm_port_space_RDMA_PS_TCP
     rdma_ucm_port_space_RDMA_PS_UDP

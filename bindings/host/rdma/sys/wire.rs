@@ -191,10 +191,11 @@ impl Queues {
             if !posted.work.is_local() {
                 let (_, route) = pair.peer?;
                 let answered = (pair.arrived != 0).then(|| posted.due.max(route.back().open_at()));
-                let given_up = pair.silent_since + network::retry_time();
+                let patience = pair.profile.gives_up.then(network::retry_time);
+                let given_up = patience.map(|span| pair.silent_since + span);
                 if answered.is_none_or(|at| at > now) {
-                    if given_up > now {
-                        return Some(answered.map_or(given_up, |at| at.min(given_up)));
+                    if given_up.is_none_or(|at| at > now) {
+                        return answered.into_iter().chain(given_up).min();
                     }
                     count("an adapter runs out of retries");
                     self.retire(number, ib_wc_status_IB_WC_RETRY_EXC_ERR);
@@ -253,7 +254,8 @@ impl Queues {
     pub(crate) fn fail(&mut self, number: usize) {
         let pair = &mut self.pairs[number];
         if pair.state == State::Working {
-            pair.state = State::Failed(sched::now() + sched::spread(network::flush_time()));
+            let delay = pair.profile.flush_delay + sched::spread(network::flush_time());
+            pair.state = State::Failed(sched::now() + delay);
             if sched::one_in(2) {
                 let kept = sched::below(pair.wire.len() as u64 + 1);
                 pair.wire.truncate(kept as usize);

@@ -8,6 +8,7 @@
 #![deny(unsafe_code)]
 
 mod access;
+mod adapters;
 mod admission;
 mod copies;
 mod data;

@@ -130,7 +130,10 @@ fn chunks_need_no_contiguous_memory() {
 #[test]
 fn a_chunk_size_beyond_the_adapter_is_lowered_to_what_works() {
     case(|| {
-        rdma::params::max_region_pages.set(512);
+        // Their regions have 512 pages, and bounce buffers would lower that.
+        for end in [link(0).from, link(0).to] {
+            rdma::fabric::install_adapters(end.machine, "rxe", false);
+        }
         params::max_chunk_size.set(4 << 20);
         let device = device("disk");
         server::load();
