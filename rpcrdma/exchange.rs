@@ -9,7 +9,7 @@ use crate::{
     dial::{Cause, Health},
     pool::{self, Pool},
     proto::{
-        call::{Chunk, Header},
+        call::{chunk_error, Chunk, Header},
         plan::{Plan, ReplyForm, Shape},
         reply::{Message, Placement},
         terms::Terms,
@@ -84,6 +84,8 @@ pub(crate) struct Exchange<H: Handler> {
     /// Invalidations that have been posted, and those that have completed.
     pub(crate) invalidations: (u64, u64),
     credits: u32,
+    /// The xids of callbacks whose refusal has not been sent. It never grows.
+    refused: KVec<u32>,
     /// Sends are held back until something is returned.
     starved: bool,
     /// The server has replied to something.
@@ -143,6 +145,7 @@ impl<H: Handler> Exchange<H> {
             open: 0,
             invalidations: (0, 0),
             credits: 1,
+            refused: KVec::with_capacity(CALLBACK_SLOTS as usize, GFP_KERNEL)?,
             starved: false,
             useful: false,
         };
@@ -226,21 +229,48 @@ impl<H: Handler> Exchange<H> {
         Ok(())
     }
 
-    /// Checks that a message with that many `regions` can be sent, or has it wait.
-    #[inline(always)]
-    fn reserve(&mut self, regions: usize) -> Result {
-        let queued = &self.poster.queued;
-        let taken = (queued.end - queued.start) as usize + self.open;
-        let ring_empty = self.ring.is_empty(queued.start);
-        if self.pool.has(regions) && taken + 2 * regions < self.send_depth && !ring_empty {
-            return Ok(());
-        }
-        self.starve(ring_empty)
+    /// Tells the server, now or once there is room, that callback `xid` should have had no chunks.
+    #[cold]
+    pub(crate) fn refuse_callback(&mut self, xid: u32) -> Result<(), Violation> {
+        base::warn_limited!("{}: a callback with chunks is refused\n", self.server);
+        (self.refused.push_within_capacity(xid)).map_err(|_| Violation("too many callbacks"))?;
+        self.send_refusals();
+        Ok(())
     }
 
     #[cold]
-    fn starve(&mut self, ring_empty: bool) -> Result {
-        if ring_empty {
+    fn send_refusals(&mut self) {
+        while self.has_room(0) {
+            let Some(xid) = self.refused.pop() else {
+                return;
+            };
+            let error = chunk_error(xid, CALLBACK_SLOTS);
+            // A failure closes the connection, which tells the server too.
+            let _ = (self.poster).post(&self.health, |queue| self.ring.send_bytes(queue, &error));
+        }
+        self.starved |= !self.refused.is_empty();
+    }
+
+    /// Whether the send queue and the ring can take a message with that many `regions`.
+    #[inline(always)]
+    fn has_room(&self, regions: usize) -> bool {
+        let queued = &self.poster.queued;
+        let taken = (queued.end - queued.start) as usize + self.open;
+        taken + 2 * regions < self.send_depth && !self.ring.is_empty(queued.start)
+    }
+
+    /// Checks that a message with that many `regions` can be sent, or has it wait.
+    #[inline(always)]
+    fn reserve(&mut self, regions: usize) -> Result {
+        if self.pool.has(regions) && self.has_room(regions) {
+            return Ok(());
+        }
+        self.starve()
+    }
+
+    #[cold]
+    fn starve(&mut self) -> Result {
+        if self.ring.is_empty(self.poster.queued.start) {
             self.counters.ring_empty.add(1);
         }
         if self.pool.is_low() {
@@ -254,6 +284,7 @@ impl<H: Handler> Exchange<H> {
     /// Something has been returned or added that a sender may be waiting for.
     pub(crate) fn feed(&mut self) {
         if core::mem::take(&mut self.starved) {
+            self.send_refusals();
             self.xprt.room();
         }
     }

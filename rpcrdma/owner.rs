@@ -11,7 +11,7 @@ use crate::{
     exchange::{Accepted, Exchange, Server},
     pool,
     proto::{
-        reply::Message,
+        reply::{Callback, Message},
         terms::{self, Terms, INLINE},
         Violation,
     },
@@ -46,9 +46,16 @@ pub(crate) struct Conn {
 impl Conn {
     fn take(&self, received: Received<'_>) -> Result<(), Violation> {
         let (shared, message) = (&*self.shared, Message::decode(received.data)?);
-        let Some(call) = message.callback() else {
-            let taken = shared.with(|exchange| exchange.reply(&message, received.revocation));
-            return taken.unwrap_or(Ok(()));
+        let call = match message.callback() {
+            Some(Callback::Inline(call)) => call,
+            Some(Callback::WithChunks) => {
+                let refused = shared.with(|exchange| exchange.refuse_callback(message.xid));
+                return refused.unwrap_or(Ok(()));
+            }
+            None => {
+                let taken = shared.with(|exchange| exchange.reply(&message, received.revocation));
+                return taken.unwrap_or(Ok(()));
+            }
         };
         // The server has to see the connection go, or it would wait for the answer.
         match Xprt::callback(&shared.xprt, message.xid, call) {
@@ -122,7 +129,7 @@ pub(crate) fn run(shared: &Arc<Shared<Conn>>) {
                 // Any other errno would fail the I/O of a hard mount.
                 connecting.finish(Err(match cause.error {
                     error if error == ECONNRESET => ECONNREFUSED,
-                    error if error == ETIMEDOUT => ETIMEDOUT,
+                    error if [ETIMEDOUT, ENETUNREACH, ENETDOWN].contains(&error) => error,
                     _ => EHOSTUNREACH,
                 }));
             }

@@ -63,7 +63,7 @@ impl Ring {
         if self.is_empty(queue.retired()) {
             return Err(ENOSPC);
         }
-        let context = self.contexts.get_mut(self.next).ok_or(ENOSPC)?;
+        let context = self.contexts.get(self.next).ok_or(ENOSPC)?;
         let header = header.encode(&mut self.header);
         context.buffer.whole().write(header)?;
         let mut len = header.len();
@@ -72,12 +72,30 @@ impl Ring {
             message.copy_to(part.clone(), pages, offset)?;
             len += part.len();
         }
+        let size = len - header.len();
+        self.send_next(queue, len).map(|()| size)
+    }
+
+    /// Sends `bytes` as they are, with one work request.
+    pub(crate) fn send_bytes(&mut self, queue: &mut SendQueue<'_>, bytes: &[u8]) -> Result {
+        if self.is_empty(queue.retired()) {
+            return Err(ENOSPC);
+        }
+        let context = self.contexts.get(self.next).ok_or(ENOSPC)?;
+        context.buffer.whole().write(bytes)?;
+        self.send_next(queue, bytes.len())
+    }
+
+    /// Sends the first `len` bytes of the next buffer, and moves on.
+    #[inline(always)]
+    fn send_next(&mut self, queue: &mut SendQueue<'_>, len: usize) -> Result {
+        let context = self.contexts.get_mut(self.next).ok_or(ENOSPC)?;
         queue.send(context.buffer.at(0, len)?, None)?;
         context.busy_until = queue.added();
         self.next += 1;
         if self.next == self.contexts.len() {
             self.next = 0;
         }
-        Ok(len - header.len())
+        Ok(())
     }
 }

@@ -236,7 +236,8 @@ impl Connecting {
     }
 
     /// Ends the attempt. `ECONNREFUSED`, `EHOSTUNREACH` and `ETIMEDOUT` fail only RPCs that do not
-    /// wait for a server; most other errors fail all.
+    /// wait for a server. `ENETUNREACH` and `ENETDOWN` also fail those of a mount with
+    /// `fatal_neterrors`, and most other errors fail all.
     pub fn finish(mut self, result: Result) {
         self.result = result;
     }

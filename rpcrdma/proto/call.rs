@@ -2,7 +2,10 @@
 
 //! The header of what we send.
 
-use super::{plan::ReplyForm, Segment, MAX_SEGMENTS, PLAIN_HEADER, RDMA_MSG, RDMA_NOMSG, VERSION};
+use super::{
+    plan::ReplyForm, Segment, ERR_CHUNK, MAX_SEGMENTS, PLAIN_HEADER, RDMA_ERROR, RDMA_MSG,
+    RDMA_NOMSG, VERSION,
+};
 
 /// The size of the longest header.
 pub const MAX_HEADER: usize = PLAIN_HEADER + 8 + MAX_SEGMENTS * (24 + 16);
@@ -76,6 +79,13 @@ impl Header<'_> {
         let len = MAX_HEADER - writer.0.len();
         room.get(..len).unwrap_or_default()
     }
+}
+
+/// The answer to callback `xid`, whose chunks we do not take. It grants that many `credits`.
+pub fn chunk_error(xid: u32, credits: u32) -> [u8; 20] {
+    let mut bytes = [0; 20];
+    Writer(&mut bytes).words([xid, VERSION, credits, RDMA_ERROR, ERR_CHUNK]);
+    bytes
 }
 
 /// The room that is left. Two full chunks fit, so no word is ever dropped.

@@ -20,6 +20,8 @@ const VERSION: u32 = 1;
 const RDMA_MSG: u32 = 0;
 const RDMA_NOMSG: u32 = 1;
 const RDMA_ERROR: u32 = 4;
+const ERR_VERS: u32 = 1;
+const ERR_CHUNK: u32 = 2;
 
 /// Memory of ours that the server may read or write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -6,13 +6,13 @@ use super::{
     call::Chunk,
     ensure,
     plan::{ReplyForm, Shape},
-    Violation, RDMA_ERROR, RDMA_MSG, RDMA_NOMSG, VERSION,
+    Violation, ERR_CHUNK, ERR_VERS, RDMA_ERROR, RDMA_MSG, RDMA_NOMSG, VERSION,
 };
 
-const ERR_VERS: u32 = 1;
-const ERR_CHUNK: u32 = 2;
 /// The second word of an RPC message says which way it goes.
 const RPC_CALL: u32 = 0;
+/// A key, a length and an address.
+const SEGMENT_LEN: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 struct Reader<'a>(&'a [u8]);
@@ -38,6 +38,13 @@ impl Reader<'_> {
         }
     }
 
+    /// Passes over a write chunk or a reply chunk.
+    fn skip_chunk(&mut self) -> Option<()> {
+        let len = (self.word().ok()? as usize).checked_mul(SEGMENT_LEN)?;
+        self.0 = self.0.get(len..)?;
+        Some(())
+    }
+
     /// Reads a chunk that is being returned, and says how many bytes were written to its start.
     #[inline(always)]
     fn chunk(&mut self, offered: Option<&Chunk>) -> Result<usize, Violation> {
@@ -56,6 +63,15 @@ impl Reader<'_> {
         }
         Ok(written)
     }
+}
+
+/// A call by the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Callback<'a> {
+    /// Its RPC message.
+    Inline(&'a [u8]),
+    /// It must be answered with [`chunk_error`](super::call::chunk_error).
+    WithChunks,
 }
 
 /// A message whose first four words are good.
@@ -84,12 +100,30 @@ impl<'a> Message<'a> {
         })
     }
 
-    /// The RPC message, if this is a call by the server.
-    pub fn callback(&self) -> Option<&'a [u8]> {
-        let body = self.rest.0.strip_prefix(&[0; 12])?;
-        let mut rpc = Reader(body);
-        let is_call = (rpc.word(), rpc.word()) == (Ok(self.xid), Ok(RPC_CALL));
-        (self.kind == RDMA_MSG && is_call).then_some(body)
+    /// What it is, if it is a call by the server. Its xid says nothing: each end chooses its own.
+    pub fn callback(&self) -> Option<Callback<'a>> {
+        let mut rest = self.rest;
+        if self.kind == RDMA_NOMSG {
+            // Only a call has a read chunk, which at position zero holds all of it.
+            let is_long_call = (rest.word(), rest.word()) == (Ok(1), Ok(0));
+            return is_long_call.then_some(Callback::WithChunks);
+        }
+        let lists_len = rest.0.len();
+        while rest.present().ok()? {
+            rest.bytes::<{ 4 + SEGMENT_LEN }>().ok()?;
+        }
+        while rest.present().ok()? {
+            rest.skip_chunk()?;
+        }
+        if rest.present().ok()? {
+            rest.skip_chunk()?;
+        }
+        let body = rest.0;
+        let is_call = (rest.word(), rest.word()) == (Ok(self.xid), Ok(RPC_CALL));
+        (self.kind == RDMA_MSG && is_call).then_some(match lists_len - body.len() {
+            12 => Callback::Inline(body),
+            _ => Callback::WithChunks,
+        })
     }
 
     /// Checks it as the reply to a call that offered `chunk` in that `form`, and returns its

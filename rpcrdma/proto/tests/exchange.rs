@@ -4,9 +4,9 @@
 
 use proptest::prelude::*;
 use rpcrdma_proto::{
-    call::{Chunk, Header, MAX_HEADER},
+    call::{chunk_error, Chunk, Header, MAX_HEADER},
     plan::{Pieces, Plan, ReplyForm, Shape},
-    reply::Message,
+    reply::{Callback, Message},
     terms::{self, Terms},
     Segment, Violation,
 };
@@ -226,12 +226,38 @@ fn each_malformed_reply_is_named() {
 fn only_a_plain_call_is_a_callback() {
     let callback = |words: &[u32]| {
         let wire = bytes(words);
-        Message::decode(&wire).unwrap().callback().map(<[u8]>::len)
+        Message::decode(&wire)
+            .unwrap()
+            .callback()
+            .map(|it| match it {
+                Callback::Inline(call) => call.len(),
+                Callback::WithChunks => panic!("it has no chunks"),
+            })
     };
     assert_eq!(callback(&[XID, 1, 1, 0, 0, 0, 0, XID, 0, 2]), Some(12));
     assert_eq!(callback(&[XID, 1, 1, 0, 0, 0, 0, XID, 1, 2]), None);
     assert_eq!(callback(&[XID, 1, 1, 1, 0, 0, 0, XID, 0, 2]), None);
     assert_eq!(callback(&[XID, 1, 1, 0, 0, 0, 0, XID]), None);
+}
+
+#[test]
+fn a_call_with_chunks_is_told_from_a_reply_and_refused() {
+    let has_chunks = |kind, lists: &[u32], rpc: &[u32]| {
+        let wire = bytes(&[&[XID, 1, 1, kind], lists, rpc].concat());
+        Message::decode(&wire).unwrap().callback() == Some(Callback::WithChunks)
+    };
+    let read = [1, 8, 5, 4096, 0, 0, 0, 0, 0];
+    let write = [0, 1, 1, 5, 4096, 0, 0, 0, 0];
+    let reply = [0, 0, 1, 1, 5, 4096, 0, 0];
+    for lists in [&read[..], &write, &reply] {
+        assert!(has_chunks(0, lists, &[XID, 0, 2]));
+        assert!(!has_chunks(0, lists, &[XID, 1, 0]));
+        assert!(!has_chunks(0, &lists[..5], &[]));
+    }
+    assert!(has_chunks(1, &[1, 0, 5, 4096, 0, 0, 0, 0, 0], &[]));
+    assert!(!has_chunks(1, &reply, &[]));
+    assert!(!has_chunks(0, &[0, 1, u32::MAX], &[XID, 0, 2]));
+    assert_eq!(chunk_error(XID, 16)[..], bytes(&[XID, 1, 16, 4, 2]));
 }
 
 #[test]
