@@ -20,6 +20,8 @@ pub const CONNECT: Causes<'_> = &[
     (EDQUOT, "the server has reached its max_sessions, or this host its share of that"),
     (EMLINK, "the server has reached its max_connections, or this host its share of that"),
     (ENOBUFS, "the server has reached its max_memory_mb, or this host its share of that"),
+    (EMEDIUMTYPE, "the RDMA adapter of this host or of the server is iWARP, which lacks immediate data; use a path over InfiniBand or RoCE"),
+    (ENOPROTOOPT, "the driver of this host's or of the server's RDMA adapter cannot take a memory key back from a peer; use a path over another adapter"),
     (ENOMEM, "this host or the server is out of memory"),
     (EINTR, "interrupted"),
 ];

@@ -2,6 +2,10 @@
 
 //! The checks of RDMA links, routes, and the way to a server.
 
+#[allow(dead_code, reason = "most of the table is for the kernel")]
+#[path = "../../../../bindings/rdma/drivers.rs"]
+mod drivers;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use super::{Doctor, Verdict};
@@ -11,12 +15,16 @@ use crate::{
     name::Name,
     state::{Host, Path},
 };
+use drivers::{Unfit, DRIVERS};
 
 /// A server that answers that it has no such device has been reached.
 const NO_DEVICE: &str = "rnbdctl-probe-no-such-device";
 
 const ADD_LINK: &str = "load the adapter's driver, or add Soft-RoCE: \
     `rdma link add rxe0 type rxe netdev INTERFACE`";
+
+const OTHER_ADAPTER: &str = "use a path over InfiniBand or RoCE, with a driver that \
+    Documentation/reference/adapters.md does not list as refused";
 
 /// A port of an RDMA device.
 pub struct Port {
@@ -25,11 +33,25 @@ pub struct Port {
     /// Only a RoCE port has its IP addresses among its GIDs.
     is_roce: bool,
     gids: Vec<Ipv6Addr>,
+    /// Why the modules refuse it.
+    unfit: Option<Unfit>,
 }
 
 impl Port {
     fn is_active(&self) -> bool {
         self.state == "ACTIVE"
+    }
+
+    fn is_usable(&self) -> bool {
+        self.is_active() && self.unfit.is_none()
+    }
+
+    /// Its name, and its state or why that does not matter.
+    fn describe(&self) -> String {
+        match self.unfit {
+            Some(unfit) => format!("{} cannot be used: {}", self.name, unfit.reason()),
+            None => format!("{} is {}", self.name, self.state),
+        }
     }
 }
 
@@ -39,6 +61,15 @@ pub fn ports(host: &Host) -> Vec<Port> {
         let is_iwarp = dir
             .text("node_type")
             .is_some_and(|kind| kind.ends_with("RNIC"));
+        let parent = dir.join("device/driver").target();
+        let is_listed = |parent| DRIVERS.iter().any(|driver| driver.parent == Some(parent));
+        let unfit = match is_iwarp {
+            true => Some(Unfit::Iwarp),
+            false => parent
+                .as_deref()
+                .is_some_and(is_listed)
+                .then_some(Unfit::Keys),
+        };
         for (number, port) in dir.join("ports").children() {
             let (state, gids) = (port.text("state").unwrap_or_default(), port.join("gids"));
             let indices = gids.entries().into_iter();
@@ -49,6 +80,7 @@ pub fn ports(host: &Host) -> Vec<Port> {
                 gids: indices
                     .filter_map(|index| gids.text(&index)?.parse().ok())
                     .collect(),
+                unfit,
             });
         }
     }
@@ -90,18 +122,25 @@ impl Doctor<'_> {
             self.fail("link", "there is no RDMA device", ADD_LINK);
         }
         // An adapter's second port is often unused.
-        let down = match self.ports.iter().any(Port::is_active) {
+        let useless = match self.ports.iter().any(Port::is_usable) {
             true => Verdict::Warn,
             false => Verdict::Fail,
         };
         let ports = self.ports.iter().map(|port| {
-            let verdict = if port.is_active() { Verdict::Ok } else { down };
-            (verdict, format!("{} is {}", port.name, port.state))
+            let verdict = if port.is_usable() {
+                Verdict::Ok
+            } else {
+                useless
+            };
+            (verdict, port.describe(), port.unfit.is_some())
         });
-        for (verdict, detail) in ports.collect::<Vec<_>>() {
+        for (verdict, detail, is_unfit) in ports.collect::<Vec<_>>() {
             let fix = "check the cable, and run `ip link set INTERFACE up`; \
                 InfiniBand also needs a subnet manager";
-            self.note(verdict, "link", detail, fix);
+            match is_unfit {
+                true => self.note(verdict, "adapter", detail, OTHER_ADAPTER),
+                false => self.note(verdict, "link", detail, fix),
+            }
         }
     }
 
@@ -143,6 +182,11 @@ impl Doctor<'_> {
         let gid = gid_of(source);
         let start = format!("{route} leaves from {source}");
         let owner = self.ports.iter().find(|port| port.gids.contains(&gid));
+        if let Some(port) = owner.filter(|port| port.unfit.is_some()) {
+            let detail = format!("{start}, but {}", port.describe());
+            self.fail("route", detail, OTHER_ADAPTER);
+            return false;
+        }
         match owner.map(|port| (port.is_active(), port.name.clone())) {
             Some((true, name)) => self.ok("route", format_args!("{start}, by {name}")),
             Some((false, name)) => {

@@ -245,6 +245,33 @@ fn only_a_remap_of_an_unused_disk_ends_a_timeout() {
 }
 
 #[test]
+fn doctor_says_why_an_adapter_cannot_be_used() {
+    let keys = Some("its driver cannot take a memory key back");
+    for (kind, driver, reason) in [
+        ("1: CA", "mlx5_core", None),
+        ("4: RNIC", "ice", Some("it is iWARP")),
+        ("1: CA", "hns3", keys),
+        ("1: CA", "hfi1", keys),
+    ] {
+        let (tree, device) = (Tree::healthy(), "class/infiniband/other");
+        for dir in ["device", "ports/1"] {
+            fs::create_dir_all(tree.0.join(device).join(dir)).unwrap();
+        }
+        tree.put(&format!("{device}/node_type"), kind);
+        tree.put(&format!("{device}/ports/1/state"), "4: ACTIVE");
+        let link = tree.0.join(device).join("device/driver");
+        std::os::unix::fs::symlink(format!("../drivers/{driver}"), link).unwrap();
+        let Some(reason) = reason else {
+            assert_eq!(tree.findings(0), [""; 0]);
+            continue;
+        };
+        tree.finds("warn|adapter|other/1 cannot be used", reason);
+        fs::remove_dir_all(tree.0.join("class/infiniband/rxe0")).unwrap();
+        tree.finds("fail|adapter|other/1 cannot be used", reason);
+    }
+}
+
+#[test]
 fn doctor_suggests_the_mtu_for_a_path_that_passes_no_data() {
     let path = "class/rtrs-client/one/paths/ip:192.0.2.1@ip:192.0.2.2";
     let port = "class/infiniband/rxe0/ports/1";
