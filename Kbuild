@@ -34,6 +34,7 @@ endif
 ifdef SELFTESTS
 rustflags-y += --cfg=selftests
 crates += rtrs_tamper,selftests/modules,-,rdma_rust_base+rdma_rust_verbs+rtrs_rust \
+	rtrs_poller,selftests/modules,-,rdma_rust_base+rtrs_client+rtrs_server \
 	datagram_probe,selftests/modules,-,rdma_rust_base+rdma_rust_verbs+rdma_rust_datagram
 endif
 
