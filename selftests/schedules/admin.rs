@@ -17,7 +17,7 @@ use kernel::{
 use rdma::fabric::{self, Address};
 use std::rc::Rc;
 
-const CLIENT_CTL: &str = "/sys/class/rnbd-client/ctl";
+pub(crate) const CLIENT_CTL: &str = "/sys/class/rnbd-client/ctl";
 pub(crate) const SESSIONS: &str = "/sys/class/rtrs-client";
 
 /// Writes 1 to one of the files called `name` below `directory`.
@@ -30,8 +30,11 @@ fn trigger_any(directory: &str, name: &str) {
     }
 }
 
-fn subject(machine: u8, device: &Device) -> String {
-    format!("ip:10.{machine}.0.0/16 {}", device.name)
+fn subject(client: &Machine, device: &Device) -> String {
+    match client.name() {
+        Some(name) => format!("host:{name} {}", device.name),
+        None => format!("ip:10.{}.0.0/16 {}", client.number, device.name),
+    }
 }
 
 /// The clients' admins.
@@ -73,6 +76,9 @@ impl World {
             pick(&["yes", "yes", "no"]),
             if protects { "yes" } else { "no" },
         );
+        if let Some(key) = client.key() {
+            line += &format!(" key={key}");
+        }
         if let Some(timeout) = settings.heartbeat_timeout_ms {
             line += &format!(" heartbeat_timeout_ms={timeout}");
         }
@@ -187,18 +193,19 @@ impl World {
 
 /// The server's admin.
 impl World {
-    /// Loads the whole list, as at boot. The caller has the turn.
+    /// Loads the keys and the whole list, as at boot. The caller has the turn.
     pub(crate) fn load_rules(&self) {
+        (self.clients.iter()).for_each(|client| self.load_keys(client));
         let mut lines = vec!["begin".to_owned()];
         for device in &self.devices {
             for client in &self.clients {
                 let restricted = device.restricted.borrow();
                 let right = match restricted.iter().find(|rule| rule.0 == client.number) {
-                    None => "rw",
+                    None => "shared",
                     Some((_, true)) => "ro",
                     Some((_, false)) => continue,
                 };
-                lines.push(format!("{} {right}", subject(client.number, device)));
+                lines.push(format!("{} {right}", subject(client, device)));
             }
         }
         lines.extend(
@@ -219,14 +226,15 @@ impl World {
 
     /// Takes away a client's right to write a device, or to use it at all.
     pub(crate) fn restrict(&self) {
-        let (machine, device, reads) = (self.any_client().number, self.any_device(), one_in(3));
+        let (client, device, reads) = (self.any_client(), self.any_device(), one_in(3));
+        let machine = client.number;
         self.rules.try_with(|| {
             self.note_ended_claim(device);
             device.demoted.set(device.demoted.get() || reads);
             device.restricted.borrow_mut().insert(0, (machine, reads));
             let done = match reads {
-                true => self.server.store("allow", subject(machine, device) + " ro"),
-                false => self.server.store("revoke", subject(machine, device)),
+                true => self.server.store("allow", subject(client, device) + " ro"),
+                false => self.server.store("revoke", subject(client, device)),
             };
             if done == Some(Ok(())) {
                 count("admin: a right is taken away");

@@ -98,6 +98,8 @@ pub(crate) struct Device {
     pub(crate) claim_ended: Cell<bool>,
     /// A rule may have made a writer read-only.
     pub(crate) demoted: Cell<bool>,
+    /// An admin has set the size of one of its disks, perhaps to one that was no longer true.
+    pub(crate) resized_by_hand: Cell<bool>,
 }
 
 impl Device {
@@ -154,6 +156,7 @@ impl Device {
             may_lose: Cell::new(false),
             claim_ended: Cell::new(false),
             demoted: Cell::new(false),
+            resized_by_hand: Cell::new(false),
         }
     }
 

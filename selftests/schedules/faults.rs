@@ -44,6 +44,9 @@ pub(crate) fn choose() -> Vec<Strike> {
         (3, |world| world.map(world.any_client(), world.any_device())),
         (1, unmap),
         (1, set_timeout),
+        (2, |world| world.with_any_disk(change_mode)),
+        (2, World::replace_key),
+        (1, World::pose_as_host),
         (1, |world| world.with_any_disk(remap)),
         (2, |world| world.with_any_disk(Mapping::accept_loss)),
         (1, World::read_everything),
@@ -199,6 +202,10 @@ fn grow_device(world: &'static World) {
     world.with_any_disk(|mapping| {
         let storage = mapping.device.storage;
         storage.resize(storage.sectors() + 8);
+        if one_in(2) {
+            return count("a device grows, and nobody tells its clients");
+        }
+        mapping.device.resized_by_hand.set(true);
         // Only a disk that is open takes it.
         if mapping
             .store("resize", &storage.sectors().to_string())
@@ -288,6 +295,14 @@ fn set_timeout(world: &'static World) {
             .store("no_path_timeout", timeout)
             .expect("a timeout");
     });
+}
+
+/// Every map asks for `rw`, so the device still has one writer at a time.
+fn change_mode(mapping: &Mapping) {
+    let mode = pick(&["rw", "migration", "shared", "shared"]);
+    if mapping.writer.is_some() && mapping.store("access_mode", mode).is_ok() {
+        count("admin: a mode is changed");
+    }
 }
 
 pub(crate) fn remap(mapping: &Mapping) {

@@ -21,6 +21,8 @@ pub(crate) struct Machine {
     /// In the order of their loading.
     pub(crate) modules: RefCell<Vec<Loaded>>,
     pub(crate) power_cuts: Cell<u32>,
+    /// The secrets that the server has for it, the newer first. None unless it is a named host.
+    pub(crate) secrets: RefCell<Vec<u64>>,
 }
 
 impl Machine {
@@ -30,6 +32,7 @@ impl Machine {
             turn: Turn::default(),
             modules: RefCell::default(),
             power_cuts: Cell::new(0),
+            secrets: RefCell::default(),
         }
     }
 

@@ -7,6 +7,7 @@
 mod admin;
 mod device;
 mod faults;
+mod hosts;
 mod machines;
 mod mapping;
 mod neighbour;

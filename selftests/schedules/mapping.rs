@@ -125,6 +125,12 @@ impl Mapping {
         self.mount.take()
     }
 
+    /// Whether it is as large as its device.
+    pub(crate) fn has_grown(&self) -> bool {
+        let user = self.mount.borrow().clone().expect("a disk that is mounted");
+        self.device.resized_by_hand.get() || user.sectors() == self.device.storage.sectors() as u64
+    }
+
     pub(crate) fn is_in_use(&self) -> bool {
         self.users.get() != 0
     }

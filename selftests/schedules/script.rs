@@ -169,6 +169,7 @@ fn is_settled(world: &World, mapping: &Mapping) -> bool {
         "none" if !hears_news && !mapping.probe() => return false,
         // The error of a flush that the server made itself goes to the client's next.
         "none" if device.may_lose.get() && !mapping.can_flush() => return false,
+        "none" if settings.rnbd_extension && !mapping.has_grown() => return false,
         "none" => {
             assert!(
                 !mapping.is_overtaken(),
@@ -222,7 +223,8 @@ fn part(world: &'static World) {
                 .server
                 .on(|| sysfs::read(&format!("{SERVER_CTL}/claims")));
             let claims = claims.and_then(Result::ok).expect("a list of claims");
-            let own = format!(" {} {}", mapping.session, mapping.device.name);
+            let session = mapping.client.on_server(&mapping.session);
+            let own = format!(" {session} {}", mapping.device.name);
             let is_left = mapping.writer.is_some() && claims.lines().any(|c| c.ends_with(&own));
             assert!(!is_left, "leak: an unmap leaves a claim: {claims}");
         }

@@ -96,7 +96,7 @@ impl World {
             settings,
             server: Machine::new(SERVER),
             clients: (1..=pick(&[1, 2, 2]))
-                .map(|n| Machine::new(SERVER + n))
+                .map(|n| Machine::new(SERVER + n).perhaps_named())
                 .collect(),
             devices: (0..pick(&[1, 1, 2, 3])).map(Device::new).collect(),
             mappings: RefCell::default(),

@@ -117,7 +117,7 @@ fn no_takeover_takes_only_the_hosts_own_claim() {
         map("a", DEVICE, "takeover=no");
         assert_eq!(
             read("/sys/class/rnbd-client/ctl/features"),
-            "takeover io_timeout protect_writes"
+            "takeover io_timeout protect_writes key shared"
         );
     });
 }

@@ -37,7 +37,7 @@ pub(crate) fn load_bare() -> Result {
 /// Loads it anew, and admits everybody.
 pub(crate) fn load() {
     load_bare().unwrap();
-    put("load_rules", "begin\n* * rw\ncommit");
+    put("load_rules", "begin\n* * shared\ncommit");
 }
 
 pub(crate) fn unload() {
