@@ -19,7 +19,7 @@ fn they_ride_out_a_power_cut_together() {
     case(|| {
         let (device, disks) = start();
         for disk in disks {
-            assert_eq!(disk.show("writes"), "write-through");
+            assert_eq!(disk.show("writes"), "through shared");
             disk.stamp_cached(disk.session).unwrap();
         }
         server::reboot(&[device]);
