@@ -99,6 +99,25 @@ $(obj)/$(call crate-stem,$1).o: $(obj)/$2_generated.rs
 endef
 
 # ---------------------------------------------------------------------------
+# Kernel series
+
+# In a pattern, an errno that the kernel crate does not name would match anything.
+rustflags-y += -Dnon_snake_case
+
+quiet_cmd_series_probe = PROBE   $@
+      cmd_series_probe = \
+	for probe in $$(sed -n 's/.*cfg(probe = "\(.*\)").*/\1/p' $<); do \
+		if $(rust_common_cmd) --cap-lints=allow --cfg "probe=\"$$probe\"" \
+			--emit=metadata=$@.rmeta $< 2>/dev/null; then echo --cfg=has_$$probe; fi; \
+	done > $@; rm -f $@.rmeta $(depfile)
+
+series-flags := bindings/series/flags_generated
+targets += $(series-flags)
+
+$(obj)/$(series-flags): $(src)/bindings/series/probes.rs $(wildcard $(objtree)/rust/libkernel.rmeta) FORCE
+	+$(call if_changed,series_probe)
+
+# ---------------------------------------------------------------------------
 # Tracepoints
 
 # The system in bindings/trace that a module defines.
@@ -198,3 +217,6 @@ $(foreach m,$(wanted), \
 		$(eval $(call doc-rules,$m,$(call crate-stem,$m)))) \
 	$(if $(call crate-import,$m), \
 		$(eval $(call export-rules,$m,$(call crate-stem,$m),$(addprefix $(obj)/,$($m-y))))))
+
+RUSTFLAGS_$(call crate-stem,rdma_rust_base).o += @$(obj)/$(series-flags)
+$(obj)/$(call crate-stem,rdma_rust_base).o: $(obj)/$(series-flags)

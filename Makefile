@@ -45,7 +45,7 @@ clean:
 	rm -rf target Module.symvers modules.order rust-project.json
 	find . -name .git -prune -o -type f \( -name '*.o' -o -name '*.ko' -o -name '*.mod' \
 		-o -name '*.mod.c' -o -name '*.bc' -o -name '*.rmeta' -o -name '.*.cmd' -o -name '.*.d' \
-		-o -name '*_exports.c' -o -name '*_generated.rs' \) -exec rm {} +
+		-o -name '*_exports.c' -o -name '*_generated.rs' -o -name '*_generated' \) -exec rm {} +
 
 rustdoc rust-analyzer:
 	+@$(find-kdir) && scripts/$@ "$$kdir"
@@ -91,7 +91,7 @@ help:
 	@echo 'make rust-analyzer    write rust-project.json'
 	@echo 'make clean            remove build output from the checkout'
 	@echo
-	@echo 'These set up a lab (packages, Linux 7.3, QEMU) on first use.'
+	@echo 'These set up a lab (packages, Linux, QEMU) on first use.'
 	@echo 'KERNEL_SRC= names a Linux tarball or tree to use instead of the Debian package.'
 	@echo 'make demo             map a remote disk in a guest, and copy files to it through a power cut'
 	@echo 'make test             run the test suite, but for its slowest cases'

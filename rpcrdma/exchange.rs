@@ -18,8 +18,8 @@ use crate::{
     ring::Ring,
     rpc::{Offer, Rpc},
 };
+use base::prelude::*;
 use core::{fmt, net::SocketAddr, ops::Range};
-use kernel::{prelude::*, sync::Arc};
 use rdma::{Completion, Handler, ProtectionDomain, QueuePair, Quiet, Revocation, SendQueue, Tag};
 use sunrpc::{Call, Layout, Outgoing, Reply, Side, Xprt, CALLBACK_SLOTS};
 

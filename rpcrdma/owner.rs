@@ -17,8 +17,7 @@ use crate::{
     },
     shared::Shared,
 };
-use base::time::now_ms;
-use kernel::{prelude::*, sync::Arc};
+use base::prelude::*;
 use rdma::{
     Completion, Config, Connection, Failure, Handler, Id, Polling, Received, SocketAddress, Tag,
 };

@@ -12,7 +12,7 @@ use crate::{
         Segment,
     },
 };
-use kernel::prelude::*;
+use base::prelude::*;
 use rdma::{Direction, ProtectionDomain, SendQueue};
 use sunrpc::{Call, Reply, Side};
 

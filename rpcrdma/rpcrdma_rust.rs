@@ -50,12 +50,13 @@ struct Module {
 }
 
 impl kernel::Module for Module {
-    fn init(_module: &'static ThisModule) -> Result<Self> {
-        let registration = Registration::new::<Self, transport::Rdma>().inspect_err(|error| {
-            if *error == EEXIST {
-                pr_err!("the C module rpcrdma is loaded, and only one can carry proto=rdma\n");
-            }
-        })?;
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        let registration =
+            Registration::new::<Self, transport::Rdma>(module).inspect_err(|error| {
+                if *error == EEXIST {
+                    pr_err!("the C module rpcrdma is loaded, and only one can carry proto=rdma\n");
+                }
+            })?;
         Ok(Self {
             _registration: registration,
         })

@@ -9,8 +9,11 @@ use crate::{
     proto::{terms::Terms, PLAIN_HEADER},
     shared::Shared,
 };
-use base::thread::{without_io, Thread};
-use kernel::{prelude::*, seq_file::SeqFile, sync::Arc};
+use base::{
+    prelude::*,
+    thread::{without_io, Thread},
+};
+use kernel::seq_file::SeqFile;
 use sunrpc::{Call, Connecting, Outgoing, Statistics, Transport, Xprt};
 
 pub(crate) struct Rdma {

@@ -18,7 +18,7 @@ mod dial;
 use base::{
     net::Namespace,
     param::Text,
-    sync::Bell,
+    prelude::*,
     sysfs::{Attr, Class, Dir, Page},
     thread::Thread,
 };
@@ -28,10 +28,6 @@ use datagram::{
     PortWatcher, Refused, Role, Sender, Socket, Source, DEFAULT_KEY,
 };
 use dial::{Cause, Health};
-use kernel::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-};
 use rdma::{Failure, SocketAddress};
 
 base::module! {

@@ -12,11 +12,9 @@
 
 #![deny(unsafe_code)]
 
-use base::sysfs::{Attr, Class, Dir, Page};
-use kernel::{
+use base::{
     prelude::*,
-    str::CString,
-    sync::{new_mutex, Arc, Mutex},
+    sysfs::{Attr, Class, Dir, Page},
 };
 use rtrs_client::{Config, Events, PathAddress, Session};
 use rtrs_server::{Direction, Request, Server, Service, SessionHandler};

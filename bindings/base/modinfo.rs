@@ -103,7 +103,7 @@ macro_rules! module {
                     static PARAM: ::kernel::module_param::KernelParam =
                         super::params::$param.describe(
                             ::kernel::c_str!(stringify!($param)),
-                            ::kernel::module::this_module::<super::LocalModule>(),
+                            $crate::this_module!(super),
                         );
                 };
             )*)?

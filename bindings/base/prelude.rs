@@ -6,6 +6,7 @@
 //! be added to `bindings/host/kernel` too.
 
 pub use crate::{
+    series::*,
     sync::{Bell, Condition, Rcu},
     text::Escaped,
     time::now_ms,
@@ -18,8 +19,7 @@ pub use kernel::{
     str::CString,
     sync::{
         atomic::{Acquire, Atomic, Full, Relaxed, Release},
-        new_mutex, new_spinlock_irq, rcu, Arc, ArcBorrow, Mutex, MutexGuard, SetOnce, SpinLockIrq,
-        SpinLockIrqGuard,
+        new_mutex, rcu, Arc, ArcBorrow, Mutex, MutexGuard, SetOnce,
     },
     time::{delay::fsleep, Delta},
     Module,

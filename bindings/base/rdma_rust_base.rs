@@ -26,6 +26,8 @@ pub mod random;
 pub mod reserve;
 pub mod scatter;
 pub mod secret;
+#[path = "../series/mod.rs"]
+pub mod series;
 pub mod sync;
 #[path = "../sys/base.rs"]
 mod sys;

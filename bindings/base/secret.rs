@@ -4,17 +4,9 @@
 
 use core::ptr::{self, NonNull};
 
-use kernel::{
-    error::{from_err_ptr, to_result},
-    prelude::*,
-    str::CString,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        rcu,
-    },
-};
+use kernel::error::{from_err_ptr, to_result};
 
-use crate::sys;
+use crate::{prelude::*, sys};
 
 /// The bytes in a secret, and in a signature.
 pub const LEN: usize = 32;

@@ -12,7 +12,7 @@ pub use bell::Bell;
 pub use condition::Condition;
 pub use promise::Promise;
 pub use raise::raise;
-pub use rcu::Rcu;
+pub use rcu::{await_readers, Rcu};
 
 /// Like `new_spinlock_irq!`, for generic or inlined code that several modules may compile.
 ///
@@ -23,6 +23,6 @@ macro_rules! shared_spinlock_irq {
     ($value:expr, $name:literal) => {{
         static NAME: [u8; $name.len() + 1] = $crate::modinfo::entry($name);
         let name = ::core::ffi::CStr::from_bytes_until_nul(&NAME).unwrap_or_default();
-        ::kernel::sync::SpinLockIrq::new($value, name, ::kernel::static_lock_class!())
+        $crate::series::SpinLockIrq::new($value, name, ::kernel::static_lock_class!())
     }};
 }

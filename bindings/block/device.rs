@@ -281,7 +281,7 @@ impl BlockDevice {
 
     /// Adds a link in `parent` to the whole disk's directory in sysfs, like [`Dir::link`].
     pub fn link_from(&self, parent: &Dir, name: &[u8]) -> Result<Link> {
-        let owner = kernel::module::this_module::<crate::LocalModule>();
+        let owner = base::this_module!(crate);
         // SAFETY: By the type invariant the disk's kobject is live, and it is only linked to.
         let target = unsafe { Dir::borrow(sys::disk_kobj(self.disk()), owner) };
         parent.link(name, &target)

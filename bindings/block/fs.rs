@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Files, looked up from the initial root, which kernel threads do not have as their own.
+//! Files, looked up from the initial root, which kernel threads may not have as their own.
 //!
 //! Everything here sleeps.
 

@@ -4,14 +4,8 @@
 
 use core::ptr;
 
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc, SpinLockIrq,
-    },
-    types::Opaque,
-};
+use base::prelude::*;
+use kernel::types::Opaque;
 
 use crate::{device::BlockDevice, sys};
 

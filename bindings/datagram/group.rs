@@ -8,8 +8,9 @@ use crate::{
     port::Port,
     waiter::Waiter,
 };
+use base::prelude::*;
 use core::{net::IpAddr, ptr};
-use kernel::{error::to_result, prelude::*, sync::Arc};
+use kernel::error::to_result;
 use rdma::{
     raw::{RawId, Storage},
     sys, SocketAddress,

@@ -12,15 +12,9 @@ use crate::{
     source::{Header, Source},
     waiter::Waiter,
 };
+use base::prelude::*;
 use core::ptr;
-use kernel::{
-    error::{from_err_ptr, to_result},
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
-};
+use kernel::error::{from_err_ptr, to_result};
 use rdma::{sys, SocketAddress};
 
 /// How long each step of finding a host may take.

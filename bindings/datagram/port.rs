@@ -2,17 +2,9 @@
 
 //! One port of a device: its state, its rate and its events.
 
-use base::net::Namespace;
+use base::{net::Namespace, prelude::*};
 use core::ptr;
-use kernel::{
-    error::to_result,
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
-    types::Opaque,
-};
+use kernel::{error::to_result, types::Opaque};
 use rdma::{
     raw::{RawId, Storage},
     sys, ProtectionDomain, SocketAddress,

@@ -7,13 +7,7 @@ use crate::{
     destination::{AddressHandle, Destination, ALL_ATTACHED},
     source::{Header, Source},
 };
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
-};
+use base::prelude::*;
 use rdma::{Completion, Failure, QueuePair, Received, SendQueue, Tag};
 
 /// A datagram that has arrived.

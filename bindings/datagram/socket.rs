@@ -10,16 +10,9 @@ use crate::{
     sender::{Adapter, Handler, Outgoing, Sender},
     DEFAULT_KEY, MAX_MTU,
 };
+use base::prelude::*;
 use core::{mem, ptr};
-use kernel::{
-    error::to_result,
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
-    time::{delay::fsleep, Delta},
-};
+use kernel::{error::to_result, time::delay::fsleep};
 use rdma::{
     raw::{Queues, RawId, BATCH},
     sys, Failure, Polling,

@@ -2,11 +2,7 @@
 
 //! Sleeping until one of ib_core's or rdma_cm's handlers has an answer.
 
-use base::{sync::Bell, time::now_ms};
-use kernel::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-};
+use base::prelude::*;
 use rdma::{Event, Watcher};
 
 /// Passes an answer from a handler in process context to the one task that waits for it.

@@ -7,7 +7,7 @@ use crate::{
     limits::{Limits, REGION_PAGE},
     strict, sys,
 };
-use kernel::prelude::*;
+use base::prelude::*;
 
 /// How a region deals with a list whose pieces do not meet at the ends of pages.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -3,11 +3,11 @@
 //! Socket addresses as the connection manager takes them.
 
 use crate::sys;
+use base::prelude::*;
 use core::{
     net::{Ipv6Addr, SocketAddr, SocketAddrV6},
     ptr,
 };
-use kernel::prelude::*;
 use zerocopy::big_endian::{U16, U64};
 use zerocopy_derive::Immutable;
 

@@ -3,16 +3,9 @@
 //! Connection manager ids and their events.
 
 use crate::{address::Storage, sys, ProtectionDomain, SocketAddress};
-use base::net::Namespace;
+use base::{net::Namespace, prelude::*};
 use core::{ptr, slice};
-use kernel::{
-    error::{from_err_ptr, to_result},
-    prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Release},
-        Arc,
-    },
-};
+use kernel::error::{from_err_ptr, to_result};
 
 /// What the connection manager reports about one connection.
 #[derive(Debug)]

@@ -9,12 +9,9 @@ use crate::{
     send::MAX_SEGMENTS,
     sys, Handler, Id, ProtectionDomain, QueuePair,
 };
+use base::prelude::*;
 use core::{mem, ptr};
-use kernel::{
-    error::{from_err_ptr, to_result},
-    prelude::*,
-    sync::{atomic::Acquire, atomic::Release, Arc},
-};
+use kernel::error::{from_err_ptr, to_result};
 
 /// How long a sender pauses when it finds no receive posted: 0.64 ms, not the default 655 ms.
 const RNR_TIMER: u8 = 12;

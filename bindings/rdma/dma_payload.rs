@@ -16,9 +16,11 @@ use crate::{
     send_ring::{Position, Tag},
     sys,
 };
-use base::payload::{PageList, Payload, Segment};
+use base::{
+    payload::{PageList, Payload, Segment},
+    prelude::*,
+};
 use core::mem;
-use kernel::{page::PAGE_SIZE, prelude::*};
 
 /// Neighbours are joined only up to about this size, since bounce buffers take at most 256 KiB.
 const MAX_JOINED: usize = 128 << 10;

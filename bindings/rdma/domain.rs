@@ -8,15 +8,8 @@ use crate::{
     limits::Limits,
     sys,
 };
-use base::pages::Pages;
-use kernel::{
-    error::from_err_ptr,
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Full, Relaxed},
-        new_mutex, Arc, Mutex,
-    },
-};
+use base::{pages::Pages, prelude::*};
+use kernel::error::from_err_ptr;
 
 /// In [`ProtectionDomain::active`]: no queue pair is active, and none can be added.
 const SEALED: usize = usize::MAX;

@@ -8,8 +8,8 @@ use crate::{
     connection::Queues,
     sys, Config, Connection, Handler, Id, ProtectionDomain, SocketAddress, Watcher,
 };
-use base::net::Namespace;
-use kernel::{error::to_result, prelude::*, sync::Arc};
+use base::{net::Namespace, prelude::*};
+use kernel::error::to_result;
 
 const BACKLOG: c_int = 128;
 

@@ -10,14 +10,8 @@ use crate::{
     send_ring::{Position, SendRing, Tag},
     sys,
 };
+use base::prelude::*;
 use core::ptr;
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Relaxed, Release},
-        Arc, ArcBorrow, SetOnce, SpinLockIrq,
-    },
-};
 
 /// Why a queue pair has stopped working.
 #[derive(Clone, Copy, Debug)]

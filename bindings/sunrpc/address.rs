@@ -3,12 +3,12 @@
 //! A transport's server address, and the strings that show it.
 
 use crate::sys;
+use base::prelude::*;
 use core::{
     mem,
     net::{SocketAddr, SocketAddrV6},
     ptr,
 };
-use kernel::{prelude::*, str::CString};
 
 /// Long enough for an IPv6 address with a scope.
 const TEXT: usize = 64;

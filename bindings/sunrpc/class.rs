@@ -14,10 +14,10 @@ use base::net::Namespace;
 use core::{mem::offset_of, ptr};
 use kernel::{
     error::to_result,
-    module::{this_module, ModuleMetadata},
     prelude::*,
     sync::atomic::{Acquire, Atomic, Release},
     types::Opaque,
+    ModuleMetadata,
 };
 
 /// For RPCs whose client names no timeout.
@@ -53,14 +53,14 @@ unsafe impl Send for Registration {}
 unsafe impl Sync for Registration {}
 
 impl Registration {
-    /// Registers `T` for the module `M`, under that module's name.
+    /// Registers `T` for `module`, whose type is `M`, under that module's name.
     ///
     /// `EEXIST` means that its number is taken, and `EBUSY` that another registration exists.
-    pub fn new<M: ModuleMetadata, T: Transport>() -> Result<Self> {
+    pub fn new<M: ModuleMetadata, T: Transport>(module: &'static ThisModule) -> Result<Self> {
         let mut class = sys::xprt_class {
             ident: T::IDENT,
             setup: Some(setup::<T>),
-            owner: this_module::<M>().as_ptr(),
+            owner: module.as_ptr(),
             ..Default::default()
         };
         let room = class.name.len() - 1;

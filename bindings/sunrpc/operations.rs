@@ -17,11 +17,9 @@ use crate::{
     xprt::Connecting,
     Transport,
 };
-use base::time::now_ns;
+use base::{prelude::*, time::now_ns};
 use core::marker::PhantomData;
-use kernel::{
-    error::from_result, page::PAGE_SIZE, prelude::*, seq_file::SeqFile, sync::atomic::Relaxed,
-};
+use kernel::{error::from_result, seq_file::SeqFile};
 
 pub(crate) struct Operations<T>(PhantomData<T>);
 

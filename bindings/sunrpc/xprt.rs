@@ -3,15 +3,8 @@
 //! SUNRPC's half of a transport, and what the other half may ask of it.
 
 use crate::{address, locked::Locked, message::Reply, slot::Slot, sys};
-use base::net::Namespace;
+use base::{net::Namespace, prelude::*};
 use core::{net::SocketAddr, ptr::NonNull};
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Relaxed, Release},
-        Arc,
-    },
-};
 
 pub(crate) const HZ: usize = sys::CONFIG_HZ as usize;
 

@@ -197,3 +197,25 @@ void rdma_rust_memzero_explicit(void *bytes, size_t size)
 {
 	memzero_explicit(bytes, size);
 }
+
+static DEFINE_PER_CPU(unsigned long[2], lock_nesting);
+
+void *rdma_rust_lock_nesting(void)
+{
+	return raw_cpu_ptr(&lock_nesting);
+}
+
+void rdma_rust_lock_saving_irqs(spinlock_t *lock, unsigned long *flags)
+{
+	spin_lock_irqsave(lock, *flags);
+}
+
+bool rdma_rust_try_lock_saving_irqs(spinlock_t *lock, unsigned long *flags)
+{
+	return spin_trylock_irqsave(lock, *flags);
+}
+
+void rdma_rust_unlock_restoring_irqs(spinlock_t *lock, unsigned long flags)
+{
+	spin_unlock_irqrestore(lock, flags);
+}

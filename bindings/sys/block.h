@@ -4,11 +4,12 @@
 #include <linux/bio.h>
 #include <linux/blk-mq.h>
 #include <linux/blkdev.h>
-#include <linux/fs_struct.h>
 #include <linux/hdreg.h>
 #include <linux/ioprio.h>
 #include <linux/namei.h>
 #include <linux/part_stat.h>
+
+#include "../series/series.h"
 
 /* bindgen cannot evaluate macros that hold a cast. */
 static const blk_status_t RUST_BLK_STS_OK = BLK_STS_OK;

@@ -55,7 +55,8 @@ impl Connections {
     ) -> Result<Arc<Link>, Cause> {
         let (terms, domain) = (self.terms, &self.domain);
         let (admin, mailboxes) = (self.list.first().ok_or(EINVAL)?, self.mailboxes());
-        let awaited = Phase::Handshake(Some((KVVec::zeroed(self.reply_len(), GFP_KERNEL)?, None)));
+        let reply = KVVec::from_elem(0, self.reply_len(), GFP_KERNEL)?;
+        let awaited = Phase::Handshake(Some((reply, None)));
         admin.queue_pair().with(|_, state| state.phase = awaited);
 
         let slots = self.new_slots()?;

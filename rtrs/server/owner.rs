@@ -171,7 +171,7 @@ impl Owner {
                 let tasks = (self.established.as_ref()).map(|it| it.table.tasks.lock().take());
                 drop(tasks);
                 // The last answers may still be on their way out of `Request::respond`.
-                rcu::synchronize_rcu();
+                base::sync::await_readers();
                 return None;
             }
         };

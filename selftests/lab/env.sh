@@ -6,7 +6,8 @@ LAB_DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 LAB_TOP=$(cd "$LAB_DIR/../.." && pwd)
 LAB_CACHE=${LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rnbd-rust}
 LAB_NFS_TOOLS=$LAB_CACHE/nfs-utils
-LAB_SERIES=7.3
+# The kernel series that are tested, the newest first.
+LAB_TESTED=(7.3 7.2)
 LAB_BINDGEN=0.71.1
 LAB_LLVM=19
 
@@ -27,6 +28,15 @@ lab_say() {
 lab_die() {
 	lab_say "$@"
 	exit 1
+}
+
+# lab_best_series SERIES...: the newest that is tested, or else the first that follows those.
+lab_best_series() {
+	local series
+	for series in "${LAB_TESTED[@]}"; do
+		[[ " $* " != *" $series "* ]] || { echo "$series" && return; }
+	done
+	printf '%s\n' "${LAB_TESTED[0]}" "$@" | sort -V | grep -xF -A 1 "${LAB_TESTED[0]}" | sed 1d | grep .
 }
 
 # lab_make_flags FLAVOUR: the toolchain arguments of that kernel, for make.

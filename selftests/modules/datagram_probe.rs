@@ -15,7 +15,7 @@ mod dial;
 use base::{
     net::Namespace,
     param::Text,
-    sync::Bell,
+    prelude::*,
     sysfs::{Attr, Class, Dir, Page},
 };
 use core::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -25,11 +25,6 @@ use datagram::{
     PortWatcher, Role, Sender, Socket, Source, DEFAULT_KEY,
 };
 use dial::Health;
-use kernel::{
-    prelude::*,
-    str::CString,
-    sync::{new_mutex, Arc, Mutex},
-};
 use rdma::{Failure, SocketAddress};
 
 base::module! {

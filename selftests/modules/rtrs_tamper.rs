@@ -7,15 +7,8 @@
 
 #![deny(unsafe_code)]
 
-use base::sync::Bell;
+use base::prelude::*;
 use core::net::Ipv4Addr;
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        new_mutex, Arc, Mutex,
-    },
-};
 use rdma::{
     Completion, Config, Connection, Direction::Outgoing, DmaBuffer, Event, Failure, Handler, Id,
     Polling, ProtectionDomain, Received, Remote, SocketAddress, Tag, Watcher,

@@ -14,6 +14,12 @@ use kernel::{
 
 use crate::sys;
 
+/// Sleeps until every reader that is under way has ended.
+pub fn await_readers() {
+    // SAFETY: It only needs to be able to sleep.
+    unsafe { sys::synchronize_rcu() };
+}
+
 /// A value that is read often, without a lock, and seldom replaced.
 ///
 /// # Invariants

@@ -2,7 +2,7 @@
 
 //! Names of directory entries.
 
-use kernel::prelude::*;
+use crate::prelude::*;
 
 /// Leaves room for the rest of a path.
 const MAX_LEN: usize = 1024;

@@ -4,15 +4,9 @@
 
 use core::ptr;
 
-use kernel::{
-    list::{
-        impl_list_arc_safe, impl_list_item, AtomicTracker, List, ListArc, ListLinks, TryNewListArc,
-    },
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        new_spinlock_irq, Arc, SpinLockIrq,
-    },
+use base::prelude::*;
+use kernel::list::{
+    impl_list_arc_safe, impl_list_item, AtomicTracker, List, ListArc, ListLinks, TryNewListArc,
 };
 
 use crate::sys;

@@ -4,17 +4,13 @@
 
 use core::ptr::{self, NonNull};
 
-use base::sysfs::{Attr, Dir, Link};
+use base::{
+    prelude::*,
+    sysfs::{Attr, Dir, Link},
+};
 use kernel::{
     error::{from_err_ptr, to_result},
-    prelude::*,
     static_lock_class,
-    str::CString,
-    sync::{
-        atomic::{Atomic, Full, Relaxed},
-        barrier::smp_mb,
-        Arc,
-    },
 };
 
 use super::{
@@ -230,7 +226,8 @@ impl<D: Driver> Disk<D> {
     pub fn set_paused(&self, paused: bool) {
         if self.data.paused.xchg(paused, Relaxed) && !paused {
             // Either this kick finds a request in line, or whoever put it there sees the flag.
-            smp_mb(Full);
+            // SAFETY: A barrier has no conditions.
+            unsafe { sys::smp_mb() };
             // SAFETY: By the type invariant, and the queue lives as long as its disk.
             unsafe { sys::blk_mq_kick_requeue_list((*self.raw.as_ptr()).queue) };
         }

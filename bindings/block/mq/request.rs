@@ -9,13 +9,7 @@ use core::{
 };
 
 use base::payload::{Lender, Payload, Segment};
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{Full, Relaxed},
-        barrier::smp_mb,
-    },
-};
+use kernel::{prelude::*, sync::atomic::Relaxed};
 
 use super::{node::Node, queue_data::QueueData, Driver, Outcome};
 use crate::{sys, Io, Operation};
@@ -381,7 +375,8 @@ pub(super) unsafe fn requeue(request: *mut sys::request, is_due: impl FnOnce() -
     // SAFETY: By the caller's promise.
     unsafe { sys::blk_mq_requeue_request(request, false) };
     // Pairs with the barrier in `Disk::set_paused`.
-    smp_mb(Full);
+    // SAFETY: A barrier has no conditions.
+    unsafe { sys::smp_mb() };
     if is_due() {
         // SAFETY: The count keeps the queue alive.
         unsafe { sys::blk_mq_kick_requeue_list(queue) };

@@ -12,15 +12,13 @@ mod raise;
 mod rcu;
 
 pub use bell::{Bell, Condition};
-#[doc(hidden)]
-pub use kernel::sync::SpinLockIrq;
 pub use promise::Promise;
 pub use raise::raise;
-pub use rcu::Rcu;
+pub use rcu::{await_readers, Rcu};
 
 #[macro_export]
 macro_rules! shared_spinlock_irq {
     ($value:expr, $name:literal) => {
-        $crate::sync::SpinLockIrq::new($value)
+        $crate::series::SpinLockIrq::new($value)
     };
 }

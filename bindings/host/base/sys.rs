@@ -81,3 +81,5 @@ pub(crate) unsafe fn coarse_ms() -> u64 {
 pub(crate) unsafe fn synchronize_rcu_expedited() {
     sched::grace_period();
 }
+
+pub(crate) use synchronize_rcu_expedited as synchronize_rcu;

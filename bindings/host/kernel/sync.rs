@@ -14,8 +14,6 @@ pub use lock::{Mutex, MutexGuard, SpinLockIrq, SpinLockIrqGuard};
 pub mod rcu {
     use crate::sched::{self, Atomically};
 
-    pub use sched::grace_period as synchronize_rcu;
-
     pub struct Guard {
         _section: Atomically,
     }
