@@ -220,12 +220,6 @@ impl<T: Clone> KVec<T> {
     }
 }
 
-impl KVec<u8> {
-    pub fn zeroed(len: usize, flags: Flags) -> Result<Self, AllocError> {
-        Self::from_elem(0, len, flags)
-    }
-}
-
 impl<T> Default for KVec<T> {
     fn default() -> Self {
         Self::new()
