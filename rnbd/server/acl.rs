@@ -124,8 +124,10 @@ impl Rules {
     fn right(&self, client: &Client, name: &Name) -> Right {
         let devices = [None, Some(name.path_digest())];
         let prefixes = (self.lengths.iter()).filter_map(|&len| client.address.widened(len));
-        let named = [Who::ALL].into_iter().chain(client.host.map(Who::Host));
-        let sets = prefixes.map(Who::Addresses).chain(named);
+        let named = [Some(Who::ALL), client.host.map(Who::Host)]
+            .into_iter()
+            .flatten();
+        let sets = Iterator::chain(prefixes.map(Who::Addresses), named);
         let keys = sets.flat_map(|clients| devices.map(|device| (device, clients)));
         let alike = keys.filter_map(|key| self.by_subject.get(&key));
         let rules = alike.flat_map(|alike| alike.iter().map(|(_, rule)| rule));

@@ -34,11 +34,8 @@ impl Session {
         while let Some(digest) = from {
             let exported = self.exporter.catalog.lock().first_from(&digest);
             let ruled = self.exporter.acl.lock().rules.first_name_from(digest);
-            let Some(name) = exported
-                .into_iter()
-                .chain(ruled)
-                .min_by_key(Name::path_digest)
-            else {
+            let names = [exported, ruled].into_iter().flatten();
+            let Some(name) = names.min_by_key(Name::path_digest) else {
                 break;
             };
             if let Some(listed) = self.describe(&name, false)? {

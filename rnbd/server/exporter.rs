@@ -90,7 +90,7 @@ impl Exporter {
         buffer: &'b mut [u8],
     ) -> Result<&'b CStr, Refused> {
         if let Some(path) = self.catalog.lock().path_of(name) {
-            let terminated = path.as_bytes().iter().chain(&[0]);
+            let terminated = Iterator::chain(path.as_bytes().iter(), &[0]);
             (buffer.iter_mut().zip(terminated)).for_each(|(to, from)| *to = *from);
             return Ok(CStr::from_bytes_until_nul(buffer).map_err(|_| EINVAL)?);
         }

@@ -60,6 +60,7 @@ impl Session {
         queue_depth: usize,
     ) -> Result<Arc<Self>> {
         let (_, host) = Host::split_session(name.as_bytes());
+        let paths = Arc::pin_init(new_mutex!(Paths::new(host)), GFP_KERNEL)?;
         let this = try_pin_init!(Self {
             name,
             host,
@@ -70,7 +71,7 @@ impl Session {
             denied: Atomic::new(false),
             new_path: Atomic::new(false),
             ids <- new_mutex!(Ids::default()),
-            paths: Arc::pin_init(new_mutex!(Paths::new(host)), GFP_KERNEL)?,
+            paths,
         });
         Arc::pin_init(this, GFP_KERNEL)
     }

@@ -178,7 +178,7 @@ impl RecordStore {
         slots.reserve(added.iter().len(), GFP_KERNEL)?;
         let stored = self.with_file(|file, open, entries, draft| {
             let own = entries.get(key).ok_or(EINVAL)?.slots.iter().copied();
-            file.write(open, own.chain(added), draft)?;
+            file.write(open, Iterator::chain(own, added), draft)?;
             open.sync()
         });
         if stored.is_err() && added.is_some() && is_new {

@@ -375,7 +375,8 @@ impl Directory {
     pub(crate) fn close(&self) {
         let Inner { entries, lobby, .. } = &*self.inner.lock();
         let unproved = lobby.values().map(|setup| &*setup.link);
-        for link in unproved.chain(entries.values().flat_map(|entry| entry.active.links())) {
+        let proved = entries.values().flat_map(|entry| entry.active.links());
+        for link in Iterator::chain(unproved, proved) {
             (link.health).fail(Cause::new(ECANCELED, "the server is stopping"));
         }
     }

@@ -24,7 +24,12 @@ fn a_client_discovers_what_it_may_map_and_nothing_else() {
             device(name);
         }
         server::load_bare().unwrap();
-        for line in ["vm1 /dev/one", "vm2 /dev/two", "vm3 /dev/secret", "vm4 /dev/gone"] {
+        for line in [
+            "vm1 /dev/one",
+            "vm2 /dev/two",
+            "vm3 /dev/secret",
+            "vm4 /dev/gone",
+        ] {
             server::put("export", line);
         }
         server::put("addresses", "ip:10.1.0.1 ip:10.1.1.1");
@@ -40,7 +45,10 @@ fn a_client_discovers_what_it_may_map_and_nothing_else() {
             "device vm1 1024 rw 1",
             "device vm2 1024 ro 0",
         ];
-        assert_eq!(discover(0, "").unwrap(), [&addresses[..], &devices].concat());
+        assert_eq!(
+            discover(0, "").unwrap(),
+            [&addresses[..], &devices].concat()
+        );
         let one = discover(0, "device_path=vm1").unwrap();
         assert_eq!(one[2..], [devices[1], "holder a ip:10.2.0.1 rw"]);
         assert_eq!(discover(0, "device_path=vm3"), Ok(vec![]));

@@ -56,7 +56,11 @@ fn a_refusal_names_its_cause_and_disturbs_nobody() {
         let (device, disk) = start();
         let (load, events) = (Load::start(disk, device), disk.path(0, "events"));
         for (options, error, cause) in [
-            (with_key("hv1", 2), EKEYREJECTED, "another key for this host"),
+            (
+                with_key("hv1", 2),
+                EKEYREJECTED,
+                "another key for this host",
+            ),
             (with_key("hv3", 1), ENOKEY, "does not know the key's host"),
             (String::new(), ENOKEY, "this session has no key"),
         ] {

@@ -13,7 +13,10 @@ fn start(options: &str) -> (&'static Storage, Disk) {
 #[track_caller]
 fn expect_mode(disk: Disk, mode: &str) {
     let on_server = format!("devices/disk/sessions/{}/access_mode", disk.session);
-    assert_eq!([disk.show("access_mode"), server::read(&on_server)], [mode; 2]);
+    assert_eq!(
+        [disk.show("access_mode"), server::read(&on_server)],
+        [mode; 2]
+    );
 }
 
 #[test]
