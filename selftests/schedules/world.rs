@@ -68,7 +68,7 @@ impl World {
         }
         set! {
             rdma.bounce = one_in(3);
-            rdma.max_queue_entries = pick(&[18, 34, 66, u32::MAX]);
+            rdma.max_queue_entries = pick(&[19, 35, 67, u32::MAX]);
             rdma.max_send_segments = pick(&[2, 4, u32::MAX]);
             rtrs_client.extensions = settings.rtrs_extensions || one_in(2);
             rtrs_server.extensions =

@@ -39,7 +39,7 @@ fn data_reaches_the_medium_and_comes_back() {
 #[test]
 fn a_burst_of_reads_returns_each_its_own_data_on_any_adapter() {
     // Gather entries, and entries of a queue.
-    let adapters = [(32, 4096), (4, 4096), (3, 18), (1, 4096)];
+    let adapters = [(32, 4096), (4, 4096), (3, 19), (1, 4096)];
     cases(&adapters, |(segments, entries)| {
         rdma::params::max_send_segments.set(segments);
         rdma::params::max_queue_entries.set(entries);

@@ -5,7 +5,9 @@
 use crate::lab::*;
 
 fn start() -> (&'static Storage, Disk) {
-    let device = device("disk");
+    let device = device_with("disk", |model| {
+        model.attributes.push(("wwid", "naa.1".into()))
+    });
     server::load();
     server::put("set_cache", "other through");
     (device, map("a", DEVICE, ""))
@@ -18,6 +20,7 @@ fn try_every_file() {
         !all.iter()
             .any(|other| other.starts_with(&format!("{path}/")))
     };
+    let takes_a_name = |file: &str| file.ends_with("/unexport") || file.ends_with("/remove_host");
     for file in all.iter().filter(is_file) {
         assert!(!read(file).is_empty(), "{file}");
         for text in ["", "nonsense", "1 2 3 4"] {
@@ -25,6 +28,8 @@ fn try_every_file() {
             match write(file, text) {
                 Err(EACCES) => (),
                 Ok(()) if text.is_empty() && file.ends_with("/load_rules") => (),
+                // It could be a name.
+                Err(ENOENT) if text == "nonsense" && takes_a_name(file) => assert!(logged("")),
                 outcome => assert!(outcome == Err(EINVAL) && logged(""), "{file}: {outcome:?}"),
             }
         }
@@ -35,6 +40,10 @@ fn try_every_file() {
 fn every_file_shows_something_and_refuses_nonsense() {
     case(|| {
         let (device, a) = start();
+        server::put("export", "vm1 /dev/disk");
+        server::put("addresses", "ip:10.1.0.1");
+        server::put("set_host", &format!("rtrs-key-1:hv1:{:064}", 1));
+        put("/sys/class/rnbd-client/ctl/discover", "sessname=a");
         try_every_file();
         server::on(try_every_file);
         a.goes_on(device);
@@ -104,7 +113,7 @@ fn a_list_of_rules_is_loaded_whole_or_not_at_all() {
             server::put("load_rules", "begin\nip:10.9.0.1 /dev/other rw");
             assert_eq!(server::write("load_rules", bad), Err(EINVAL));
             assert_eq!(server::write("load_rules", "commit"), Err(EINVAL));
-            assert_eq!(server::read("rules"), "* * rw");
+            assert_eq!(server::read("rules"), "* * shared");
         }
         a.goes_on(device);
     });

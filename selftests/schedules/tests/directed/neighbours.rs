@@ -236,7 +236,7 @@ fn a_fatal_signal_ends_each_wait_for_a_stuck_device() {
 
 #[test]
 fn a_small_read_passes_a_deep_large_writer() {
-    cases(&[34, u32::MAX], |entries| {
+    cases(&[35, u32::MAX], |entries| {
         rdma::params::max_queue_entries.set(entries);
         start();
         let [a, other] = [DEVICE, OTHER].map(|name| map("a", name, ""));

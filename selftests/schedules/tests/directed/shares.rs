@@ -105,7 +105,7 @@ fn a_path_that_cannot_grow_is_slower_and_stays() {
 #[test]
 fn chunks_need_no_contiguous_memory() {
     cases(
-        &[(true, u32::MAX), (false, 18)],
+        &[(true, u32::MAX), (false, 19)],
         |(invalidates, entries)| {
             params::always_invalidate.set(invalidates);
             rdma::params::max_queue_entries.set(entries);
