@@ -129,7 +129,7 @@ impl<T: Kind + ?Sized> Param<T> {
 }
 
 macro_rules! scalar {
-    ($type:ty, $implied:expr, $from_bits:expr, $shown:expr) => {
+    ($type:ty, $parse:expr, $implied:expr, $from_bits:expr, $shown:expr) => {
         impl Param<$type> {
             #[doc(hidden)]
             pub const fn new(default: $type, mode: u16) -> Self {
@@ -155,7 +155,7 @@ macro_rules! scalar {
 
             fn set(store: &Atomic<u32>, text: &[u8], check: &dyn Fn(&Self) -> bool) -> Result {
                 let text = BStr::from_bytes(text.strip_suffix(b"\n").unwrap_or(text));
-                let value = Self::try_from_param_arg(text).map_err(|error| {
+                let value = $parse(text).map_err(|error| {
                     // C's parameters tell a number that is too large from one that is malformed.
                     match (Self::IMPLIED, u64::try_from_param_arg(text)) {
                         (None, Ok(_)) => ERANGE,
@@ -176,12 +176,24 @@ macro_rules! scalar {
     };
 }
 
-scalar!(bool, Some(b"Y"), |bits| bits != 0, |bits| match bits {
-    0 => 'N',
-    _ => 'Y',
-});
-scalar!(u16, None, |bits| bits as u16, u32::from);
-scalar!(u32, None, u32::from, u32::from);
+scalar!(
+    bool,
+    kernel::str::kstrtobool_bytes,
+    Some(b"Y"),
+    |bits| bits != 0,
+    |bits| match bits {
+        0 => 'N',
+        _ => 'Y',
+    }
+);
+scalar!(
+    u16,
+    u16::try_from_param_arg,
+    None,
+    |bits| bits as u16,
+    u32::from
+);
+scalar!(u32, u32::try_from_param_arg, None, u32::from, u32::from);
 
 /// A string parameter of fewer than 4096 bytes, which can be set only when the module loads.
 ///

@@ -6,7 +6,7 @@
 //! be added to `bindings/host/kernel` too.
 
 pub use crate::{
-    series::*,
+    series::prelude::*,
     sync::{Bell, Condition, Rcu},
     text::Escaped,
     time::now_ms,

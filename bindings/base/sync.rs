@@ -23,6 +23,6 @@ macro_rules! shared_spinlock_irq {
     ($value:expr, $name:literal) => {{
         static NAME: [u8; $name.len() + 1] = $crate::modinfo::entry($name);
         let name = ::core::ffi::CStr::from_bytes_until_nul(&NAME).unwrap_or_default();
-        $crate::series::SpinLockIrq::new($value, name, ::kernel::static_lock_class!())
+        $crate::prelude::SpinLockIrq::new($value, name, ::kernel::static_lock_class!())
     }};
 }

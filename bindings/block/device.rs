@@ -306,8 +306,8 @@ impl Deref for Exclusive {
 impl Drop for Exclusive {
     fn drop(&mut self) {
         // The close that follows is deferred, and would keep others out until it has run.
-        //
-        // SAFETY: It is an open block device file, and nobody else uses it.
-        unsafe { sys::bdev_yield_claim(self.device.file.as_ptr()) };
+        let file = ARef::into_raw(self.device.file.clone());
+        // SAFETY: It is an open block device file, and the call takes the reference just made.
+        unsafe { sys::bdev_fput(file.as_ptr().cast()) };
     }
 }

@@ -10,25 +10,37 @@ mod errno;
 #[cfg(not(has_irq_lock))]
 mod irq_lock;
 
-#[cfg(not(has_all_errnos))]
-pub use errno::*;
-#[cfg(not(has_irq_lock))]
-pub use irq_lock::{SpinLockIrq, SpinLockIrqGuard};
-#[cfg(has_irq_lock)]
-pub use kernel::sync::{SpinLockIrq, SpinLockIrqGuard};
+/// The part that `base::prelude` has too.
+pub mod prelude {
+    #[cfg(not(has_all_errnos))]
+    pub use super::errno::*;
+    #[cfg(not(has_irq_lock))]
+    pub use super::irq_lock::{SpinLockIrq, SpinLockIrqGuard};
+    pub use crate::new_spinlock_irq;
+    #[cfg(has_irq_lock)]
+    pub use kernel::sync::{SpinLockIrq, SpinLockIrqGuard};
+}
 
-/// Makes a [`SpinLockIrq`] with a lock class of its own.
+/// How many bytes of its present vector a bio's iterator has passed.
+#[inline]
+pub fn offset_in_vector(iter: &kernel::bindings::bvec_iter) -> u32 {
+    #[cfg(has_bi_offset)]
+    return iter.bi_offset;
+    #[cfg(not(has_bi_offset))]
+    return iter.bi_bvec_done;
+}
+
+/// Makes a [`SpinLockIrq`](prelude::SpinLockIrq) with a lock class of its own.
 #[macro_export]
 macro_rules! new_spinlock_irq {
     ($value:expr) => {
-        $crate::series::SpinLockIrq::new(
+        $crate::prelude::SpinLockIrq::new(
             $value,
             ::kernel::optional_name!(),
             ::kernel::static_lock_class!(),
         )
     };
 }
-pub use new_spinlock_irq;
 
 /// The `&'static ThisModule` of the module whose root is at that path.
 #[cfg(has_this_module)]

@@ -8,3 +8,6 @@ pub use kernel::error::code::EKEYREJECTED;
 pub use kernel::module::this_module;
 #[cfg(probe = "irq_lock")]
 pub use kernel::sync::SpinLockIrq;
+
+#[cfg(probe = "bi_offset")]
+const _: usize = core::mem::offset_of!(kernel::bindings::bvec_iter, bi_offset);

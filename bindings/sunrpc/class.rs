@@ -125,7 +125,7 @@ unsafe fn make<T: Transport>(arguments: &sys::xprt_create) -> Result<*mut sys::r
         let raw = unsafe { &mut *raw };
         (raw.ops, raw.xprt_class, raw.timeout) = (Operations::<T>::TABLE, class, &TIMEOUT);
         // The server's port is asked for over TCP.
-        raw.prot = sys::IPPROTO_TCP as c_int;
+        raw.prot = sys::RUST_IPPROTO_TCP;
         raw.max_payload = T::MAX_PAYLOAD;
         raw.bind_timeout = TIMEOUT.to_initval;
         raw.connect_timeout = TIMEOUT.to_initval;

@@ -5,3 +5,6 @@
 #include <linux/sunrpc/bc_xprt.h>
 #include <linux/sunrpc/clnt.h>
 #include <linux/wait_bit.h>
+
+/* Its enum has no name by which bindgen could be asked for it. */
+static const int RUST_IPPROTO_TCP = IPPROTO_TCP;

@@ -71,7 +71,8 @@ impl World {
         (self.devices.iter()).for_each(|device| device.turn.with(|| ()));
         client.on(|| {
             let key = client.key().expect("a key");
-            for file in sysfs::find(SESSIONS).iter().filter(|f| f.ends_with("/key")) {
+            let is_own = |file: &&String| file.ends_with("/key") && !file.contains("impostor");
+            for file in sysfs::find(SESSIONS).iter().filter(is_own) {
                 // The session may be gone.
                 while sysfs::write(file, &key) == Err(ENOMEM) {
                     sched::sleep(100 * MS);

@@ -292,7 +292,7 @@ unsafe impl<D: Driver> Lender for Loan<D> {
             // SAFETY: A request's bios live as long as it does.
             let (iter, vecs, next) = unsafe { ((*bio).bi_iter, (*bio).bi_io_vec, (*bio).bi_next) };
             let mut vec = vecs.wrapping_add(iter.bi_idx as usize);
-            let (mut skip, mut left) = (iter.bi_offset, iter.bi_size);
+            let (mut skip, mut left) = (base::series::offset_in_vector(&iter), iter.bi_size);
             while left > 0 {
                 // SAFETY: The vectors from the iterator's position on cover its remaining size.
                 let (start, len) = unsafe { (sys::bvec_virt(vec).cast::<u8>(), (*vec).bv_len) };

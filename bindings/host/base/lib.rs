@@ -34,8 +34,10 @@ pub mod work;
 pub use kernel::{pr_err as err_limited, pr_info as info_limited, pr_warn as warn_limited};
 
 /// The host is like the newest series.
-pub mod series {
-    pub use kernel::sync::{new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard};
+mod series {
+    pub(crate) mod prelude {
+        pub use kernel::sync::{new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard};
+    }
 }
 
 /// There is one network namespace, and its interfaces have no names.

@@ -19,6 +19,6 @@ pub use rcu::{await_readers, Rcu};
 #[macro_export]
 macro_rules! shared_spinlock_irq {
     ($value:expr, $name:literal) => {
-        $crate::series::SpinLockIrq::new($value)
+        $crate::prelude::SpinLockIrq::new($value)
     };
 }
