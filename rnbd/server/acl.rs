@@ -123,14 +123,17 @@ impl Rules {
 
     fn right(&self, client: &Client, name: &Name) -> Right {
         let devices = [None, Some(name.path_digest())];
-        let prefixes = (self.lengths.iter()).filter_map(|&len| client.address.widened(len));
-        let named = [Some(Who::ALL), client.host.map(Who::Host)]
-            .into_iter()
+        let clients = |n: usize| match n.checked_sub(self.lengths.len()) {
+            None => (client.address.widened(*self.lengths.get(n)?)).map(Who::Addresses),
+            Some(0) => Some(Who::ALL),
+            Some(_) => client.host.map(Who::Host),
+        };
+        let alike = |n: usize| self.by_subject.get(&(devices[n % 2], clients(n / 2)?));
+        let mut all = (0..2 * (self.lengths.len() + 2))
+            .filter_map(alike)
             .flatten();
-        let sets = Iterator::chain(prefixes.map(Who::Addresses), named);
-        let keys = sets.flat_map(|clients| devices.map(|device| (device, clients)));
-        let alike = keys.filter_map(|key| self.by_subject.get(&key));
-        let rules = alike.flat_map(|alike| alike.iter().map(|(_, rule)| rule));
+        // This hides the adapters' types, whose names would make symbols too long for objtool.
+        let rules = core::iter::from_fn(move || all.next().map(|(_, rule)| rule));
         allow::right(rules, client, name)
     }
 }
