@@ -166,7 +166,7 @@ snapshot() {
 		*/stats/rdma | */cpu_migration_* | */cur_latency | */diskseq | */dev | */bdi)
 			CONTENT=${CONTENT//+([0-9])/N}
 			;;
-		*/block/*/uevent) CONTENT=${CONTENT//@(MAJOR|DISKSEQ)=+([0-9])/N} ;;
+		*/block/*/uevent) CONTENT=${CONTENT//@(MAJOR|MINOR|DISKSEQ)=+([0-9])/N} ;;
 		*/block/*/stat) CONTENT='' ;;
 		esac
 		path=${path#/sys/}
