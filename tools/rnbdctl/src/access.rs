@@ -2,25 +2,28 @@
 
 //! The allow-list. The configuration file has the rules, and the kernel is given a copy.
 
+mod allow;
 mod cuts;
 mod leaks;
 pub mod list;
+mod revoke;
 
-use std::{collections::BTreeSet, fs::File, path::Path};
+use std::fs::File;
 
 use rnbd_proto::allow::{Right, Rule, Subject};
 
 use crate::{
-    cli,
-    config::Editor,
-    error::{bail, Error, Result, Status},
-    output::Format,
+    config::{Config, Editor},
+    error::{Error, Result},
     rules::{self, Lookup},
+    setup::{self, Licence},
     state::Host,
     steps::{Outcome, Steps},
 };
+pub use allow::allow;
 use cuts::Holder;
 use list::{Enforcement, List};
+pub use revoke::revoke;
 
 const LOAD: &str = "load the allow-list";
 
@@ -92,6 +95,7 @@ impl Kernel {
 
     /// Makes `rules` the list, and switches that on.
     fn replace(&self, rules: &[Rule], steps: &mut Steps) -> Result {
+        let rules = &rules::literal(rules);
         let changes = rules::changes(&self.list.rules, rules);
         if changes.is_empty() && self.is(Enforcement::On) {
             return Ok(());
@@ -109,7 +113,7 @@ impl Kernel {
 
     /// Makes `rules` the list one rule at a time, which leaves it pending if it is.
     fn amend(&self, rules: &[Rule], steps: &mut Steps) -> Result {
-        for change in rules::changes(&self.list.rules, rules) {
+        for change in rules::changes(&self.list.rules, &rules::literal(rules)) {
             if !steps.dry_run {
                 self.list.change(&change)?;
             }
@@ -132,211 +136,31 @@ fn leave_unequal(objection: Error, steps: &mut Steps) {
     steps.cannot(Outcome::Ignored, "load the rest of the file".into(), why);
 }
 
-fn leave_unloaded(steps: &mut Steps) {
+pub fn leave_unloaded(steps: &mut Steps) {
     let why = Error::new("rnbd_server is not loaded");
     let why = why.hint("run `modprobe rnbd_server`, and then `rnbdctl apply`");
-    steps.cannot(Outcome::Ignored, LOAD.into(), why);
+    steps.cannot(Outcome::Ignored, "load the change".into(), why);
 }
 
-fn save(file: &Editor, rules: &[Rule], steps: &mut Steps) -> Result {
+fn save(file: &mut Editor, rules: &[Rule], steps: &mut Steps) -> Result {
     if file.save(rules)? {
         steps.record(format!("edit {file}"));
     }
     Ok(())
 }
 
-/// Names the rules that keep `rule` from meaning what it seems to.
-fn warn_of_overlaps(rules: &[Rule], rule: &Rule, steps: &mut Steps) {
-    let own = &rule.subject;
-    let prevails = |other: &&Rule| match (rule.right, other.right) {
-        (Right::None, theirs) => theirs != Right::None && own.contains(&other.subject),
-        (_, Right::None) => !other.subject.contains(own),
-        (ours, theirs) => theirs > ours,
-    };
-    let others = rules.iter().filter(|other| other.subject.overlaps(own));
-    for other in others.filter(prevails) {
-        let action = format!("override the rule '{}'", rules::words(other).join(" "));
-        let why = Error::new("it prevails wherever both rules match");
-        steps.cannot(Outcome::Ignored, action, why);
-    }
+/// Gives a server that is starting the rest of the file. Returns false if some of that has failed.
+fn prepare(host: &Host, kernel: &Kernel, file: &Editor, steps: &mut Steps) -> bool {
+    !kernel.is(Enforcement::Pending) || setup::apply(host, file.server(), Licence::default(), steps)
 }
 
-fn add_rule(host: &Host, rule: &Rule, command: &cli::Allow, steps: &mut Steps) -> Result {
-    let file = Editor::open(&command.config)?;
-    let wanted = rules::with(file.rules().unwrap_or_default(), rule);
-    if host.server_ctl().is_err() {
-        save(&file, &wanted, steps)?;
-        warn_of_overlaps(&wanted, rule, steps);
-        leave_unloaded(steps);
-        return Ok(());
-    }
-    let _lock = list::lock(host)?;
-    let kernel = Kernel::read(host)?;
-    let asked = Amendment {
-        subject: &rule.subject,
-        rules: rules::with(&kernel.in_force(), rule),
-    };
-    let objection = match file.rules() {
-        None if !kernel.list.rules.is_empty() && !kernel.is(Enforcement::Off) => {
-            Some(Error::new("the kernel has rules that the file lacks"))
-        }
-        _ => kernel.objection(Some(&wanted), Some(&asked)),
-    };
-    match objection.filter(|_| !command.force) {
-        None => {
-            save(&file, &wanted, steps)?;
-            kernel.replace(&wanted, steps)?;
-        }
-        Some(objection) if kernel.is(Enforcement::Off) => bail!(
-            "this would switch access control on, and {objection}; \
-             put all rules in {file} and run `rnbdctl apply`, or add --force"
-        ),
-        Some(objection) => {
-            save(&file, &wanted, steps)?;
-            kernel.amend_for(&asked, steps)?;
-            leave_unequal(objection, steps);
-        }
-    }
-    warn_of_overlaps(&wanted, rule, steps);
-    Ok(())
-}
-
-/// Reports the steps that were taken, also if a later one failed.
-fn conclude(mut steps: Steps, action: String, result: Result, format: Format) -> Result<Status> {
-    match result {
-        Err(error) if error.status == Status::Usage => return Err(error),
-        Err(error) => steps.cannot(Outcome::Failed, action, error),
-        Ok(()) => {}
-    }
-    steps.report(format)
-}
-
-pub fn allow(host: &Host, command: &cli::Allow, format: Format) -> Result<Status> {
-    let (Some(client), Some(device), Some(access)) =
-        (command.client, &command.device, command.access)
-    else {
-        return List::read(host)?.show(format).map(|()| Status::Success);
-    };
-    let (rule, mut steps) = (rules::rule(client, device, access), Steps::default());
-    rules::check_literal(&rule.subject).map_err(Error::usage)?;
-    let result = add_rule(host, &rule, command, &mut steps);
-    let action = format!("allow {}", rules::words(&rule).join(" "));
-    conclude(steps, action, result, format)
-}
-
-/// Whether a revoke of `subject` finds something to do in `rules`, or finds that it has been done.
-fn concerns(rules: &[Rule], subject: &Subject) -> bool {
-    rules.iter().any(|rule| match rule.right {
-        Right::None => subject.contains(&rule.subject),
-        _ => subject.overlaps(&rule.subject),
-    })
-}
-
-/// The file after a revoke, which nobody else may edit until the kernel has followed.
-struct Revoked {
-    _editor: Editor,
-    rules: Vec<Rule>,
-    was_concerned: bool,
-}
-
-/// Returns `None` if the file has no rules to take `subject` out of.
-fn revoke_in_file(path: &Path, subject: &Subject, steps: &mut Steps) -> Result<Option<Revoked>> {
-    if !path.try_exists()? {
-        return Ok(None);
-    }
-    let editor = Editor::open(path)?;
-    let Some(old) = editor.rules() else {
-        return Ok(None);
-    };
-    let (rules, was_concerned) = (rules::without(old, subject), concerns(old, subject));
-    save(&editor, &rules, steps)?;
-    Ok(Some(Revoked {
-        _editor: editor,
-        rules,
-        was_concerned,
-    }))
-}
-
-fn revoke_in_kernel(
-    host: &Host,
-    subject: &Subject,
-    file: Option<&Revoked>,
-    force: bool,
-    steps: &mut Steps,
-) -> Result {
-    let was_in_file = file.is_some_and(|file| file.was_concerned);
-    if was_in_file && host.server_ctl().is_err() {
-        leave_unloaded(steps);
-        return Ok(());
-    }
-    let _lock = list::lock(host)?;
-    let (kernel, server) = (Kernel::read(host)?, host.server());
-    let is_off = kernel.is(Enforcement::Off);
-    if !was_in_file && !is_off && !concerns(&kernel.list.rules, subject) {
-        bail!("there is no such rule; `rnbdctl allow` lists them");
-    }
-    let wanted = file.map(|file| &*file.rules);
-    let asked = Amendment {
-        subject,
-        rules: rules::without(&kernel.in_force(), subject),
-    };
-    let objection = wanted.and_then(|rules| kernel.objection(Some(rules), Some(&asked)));
-    let mut amended = Vec::new();
-    match (wanted, objection.filter(|_| !force)) {
-        (Some(rules), None) => kernel.replace(rules, steps)?,
-        (None, _) if is_off => bail!("access control is off, so everybody may still write"),
-        (_, Some(objection)) if is_off => bail!(
-            "access control is off, so everybody may still write, and if it were switched on \
-             {objection}; add the missing rules to the file, or add --force"
-        ),
-        (_, objection) => {
-            kernel.amend_for(&asked, steps)?;
-            amended = asked.rules;
-            objection.into_iter().for_each(|o| leave_unequal(o, steps));
-        }
-    }
-
-    // A way in that only the file has would open at the next boot.
-    let mut leaks = BTreeSet::new();
-    for rules in [wanted.unwrap_or_default(), &amended] {
-        leaks.extend(
-            server
-                .iter()
-                .flat_map(|server| leaks::find(host, server, rules, subject)),
-        );
-    }
-    if !leaks.is_empty() {
-        let leaks = Vec::from_iter(leaks).join(", and ");
-        bail!("the client may still write {leaks}; revoke that too before another host writes");
-    }
-    Ok(())
-}
-
-/// Edits the file first, so that the revoke lasts whatever becomes of the rest. It cuts the client
-/// off also if the file cannot be edited.
-pub fn revoke(host: &Host, command: &cli::Revoke, format: Format) -> Result<Status> {
-    let subject = rules::subject(command.client, &command.device);
-    let is_listed = |list: List| list.rules.iter().any(|rule| rule.subject == subject);
-    if let Err(why) = rules::check_literal(&subject) {
-        if !List::read(host).is_ok_and(is_listed) {
-            return Err(Error::usage(why));
-        }
-    }
-    let mut steps = Steps::default();
-    let file = revoke_in_file(&command.config, &subject, &mut steps).unwrap_or_else(|error| {
-        let why = error.hint("until the file is edited, `apply` or a reboot lets the client in");
-        steps.cannot(Outcome::Failed, "make the revoke last".into(), why);
-        None
-    });
-    let result = revoke_in_kernel(host, &subject, file.as_ref(), command.force, &mut steps);
-    let action = format!("shut out {}", rules::label(&subject));
-    conclude(steps, action, result, format)
-}
+const INCOMPLETE: &str = "an export or a host is missing, so its clients would be refused";
 
 fn load(
     host: &Host,
     lock: Result<Option<File>>,
     wanted: Option<&[Rule]>,
+    is_prepared: bool,
     force: bool,
     steps: &mut Steps,
 ) -> Result {
@@ -345,7 +169,9 @@ fn load(
         return Ok(());
     }
     let kernel = Kernel::read(host)?;
-    let objection = kernel.objection(wanted, None);
+    let is_early = !is_prepared && kernel.is(Enforcement::Pending);
+    let objection = is_early.then(|| Error::new(INCOMPLETE));
+    let objection = objection.or_else(|| kernel.objection(wanted, None));
     if wanted.is_none() && objection.is_none() {
         if kernel.is(Enforcement::Pending) {
             let why = Error::new("the file has no [server] table, so every client is told to wait");
@@ -361,22 +187,24 @@ fn load(
     if steps.dry_run {
         kernel.replace(rules, steps)?;
     } else if kernel.is(Enforcement::Pending) && kernel.list.rules.is_empty() {
-        // At boot, one claim without a rule must not keep all other clients waiting.
+        // At boot, one claim without a rule, or one missing key, must not keep all other clients waiting.
         kernel.amend(rules, steps)?;
     }
     Err(objection.hint("correct the file, or run `rnbdctl apply --force` if that is meant"))
 }
 
-/// Makes `wanted` the allow-list, and switches that on. `lock` dates from before the file was read,
-/// so that no revoke falls in between. A dry run has none.
+/// Gives the server its part of the file, the rules last, since they let clients in. `lock` dates
+/// from before the file was read, so that no revoke falls in between. A dry run has none.
 pub fn apply(
     host: &Host,
     lock: Result<Option<File>>,
-    wanted: Option<&[Rule]>,
-    force: bool,
+    config: &Config,
+    licence: Licence,
     steps: &mut Steps,
 ) {
-    if let Err(error) = load(host, lock, wanted, force, steps) {
+    let (server, wanted) = (config.server.as_ref(), config.rules());
+    let is_prepared = server.is_none_or(|server| setup::apply(host, server, licence, steps));
+    if let Err(error) = load(host, lock, wanted, is_prepared, licence.force, steps) {
         steps.cannot(Outcome::Failed, LOAD.into(), error);
     }
     for rule in wanted.unwrap_or_default() {
@@ -384,7 +212,7 @@ pub fn apply(
             // A grant that matches nothing keeps a client out, but such a denial lets it in.
             let outcome = match rule.right {
                 Right::None => Outcome::Failed,
-                Right::Read | Right::Write => Outcome::Ignored,
+                Right::Read | Right::Write | Right::Share => Outcome::Ignored,
             };
             steps.cannot(
                 outcome,

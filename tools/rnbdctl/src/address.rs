@@ -99,7 +99,10 @@ enum End {
 
 impl End {
     fn parse(text: &str) -> Result<Self> {
-        if let Some(address) = Address::parse(text) {
+        // `ip address` prints each with the length of its network.
+        let parts = text.split_once('/');
+        let bare = parts.filter(|(_, length)| length.parse::<u8>().is_ok());
+        if let Some(address) = Address::parse(bare.map_or(text, |(bare, _)| bare)) {
             return Ok(Self::Address(address));
         }
         // The resolver would read 10.1 and 010.0.0.1 as addresses that nobody meant.
@@ -262,6 +265,7 @@ mod tests {
         for (typed, sent) in [
             ("192.0.2.1", "ip:192.0.2.1"),
             ("IP:192.0.2.1, 192.0.2.2", "ip:192.0.2.1@ip:192.0.2.2"),
+            ("192.0.2.1/24", "ip:192.0.2.1"),
             ("[2001:DB8:0::1]", "ip:2001:db8::1"),
             ("fe80::1%eth0", "ip:fe80::1%eth0"),
             ("gid:fe80::1@gid:fe80::2", "gid:fe80::1@gid:fe80::2"),

@@ -2,6 +2,8 @@
 
 //! Bringing the kernel into line with the configuration file.
 
+pub mod extras;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     panic::resume_unwind,
@@ -16,16 +18,21 @@ use crate::{
     config::{self, Config},
     disk,
     error::{Error, Result, Status},
+    key::{self, Key},
     map::{self, Mapped, Request},
     name::Name,
     options::Setting,
     output::{self, Format},
-    path,
+    path, rekey,
+    setup::Licence,
     state::{self, Disk, Host, Implementation},
     steps::{Outcome, Steps},
     sysfs::Dir,
-    write_through,
+    system,
+    values::Mode,
 };
+
+const MAP: &str = "map the disks";
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -46,6 +53,7 @@ type Progress = BTreeMap<Name, Settled>;
 struct Attempt<'a> {
     host: &'a Host,
     wanted: &'a config::Session,
+    key: Option<Key>,
     /// The session's disks: those that it had before the attempt, and those mapped since.
     disks: Mapped,
     settled: Settled,
@@ -97,6 +105,7 @@ impl Attempt<'_> {
             session: &self.wanted.name,
             device: &disk.device,
             routes: std::slice::from_ref(route),
+            key: self.key.as_ref(),
             session_options: &self.wanted.options,
             disk_options: &disk.options,
             takes_over: false,
@@ -153,9 +162,8 @@ impl Attempt<'_> {
                 Err(error) => return self.fail(action, error),
             },
         };
-        if mapped.mode != mode.to_string() {
-            let why = Error::new(format!("it is mapped {}; unmap it first", mapped.mode));
-            return self.fail(format!("{action} {mode}"), why);
+        if mapped.mode != mode.to_string() && !self.set_mode(&mapped, mode) {
+            return false;
         }
         // Only an admin may let it go on, so there is nothing to try again.
         if let Some(trouble) = mapped.trouble().filter(|_| mapped.is_stopped()) {
@@ -170,6 +178,31 @@ impl Attempt<'_> {
             disk.options.settings(self.host),
         );
         true
+    }
+
+    fn set_mode(&mut self, disk: &Disk, mode: Mode) -> bool {
+        let action = format!("set the mode of {} to {mode}", disk.label());
+        if disk.mode == Mode::Migration.to_string() && self.host.client_has("shared") {
+            let why = Error::new("it is in a migration, which only `rnbdctl mode` ends");
+            self.steps.cannot(Outcome::Ignored, action, why);
+            return true;
+        }
+        self.steps
+            .run(action, || disk::set_mode(self.host, disk, mode))
+    }
+
+    /// Returns false if disks must not join the session, since it would not prove its server.
+    fn take_key(&mut self, existing: Option<&state::Session>) -> bool {
+        let action = format!("give {} its key", self.wanted.name);
+        self.key = match self.wanted.key.as_deref().map(key::read).transpose() {
+            Ok(key) => key,
+            Err(error) => return self.fail(action, error),
+        };
+        let Some((session, key)) = existing.zip(self.key.as_ref()) else {
+            return true;
+        };
+        session.fingerprints.contains(&key.fingerprint())
+            || self.steps.run(action, || rekey::offer(session, key))
     }
 
     fn fail(&mut self, action: String, why: Error) -> bool {
@@ -188,6 +221,9 @@ impl Attempt<'_> {
         // A disk joins an existing session only over a path of the file, since the name alone
         // does not show that it leads to the same server.
         let existing = self.live();
+        if !self.take_key(existing.as_ref()) {
+            return (self.steps, self.settled);
+        }
         match &existing {
             Some(session) => self.add_paths(session),
             None => {
@@ -223,7 +259,7 @@ impl Attempt<'_> {
 /// Works on all sessions at once, so that a dead server holds up no other.
 fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, steps: &mut Steps) {
     if let (Err(error), [_, ..]) = (host.client_ctl(), sessions) {
-        return steps.cannot(Outcome::Failed, "map the disks".into(), error);
+        return steps.cannot(Outcome::Failed, MAP.into(), error);
     }
     let mut disks = Mapped::all(host);
     thread::scope(|scope| {
@@ -232,6 +268,7 @@ fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, s
             let attempt = Attempt {
                 host,
                 wanted,
+                key: None,
                 disks: disks.remove(&wanted.name).unwrap_or_default(),
                 settled: progress.remove(&wanted.name).unwrap_or_default(),
                 steps: Steps::new(steps.dry_run),
@@ -276,7 +313,7 @@ fn retry(
         pause = LONGEST_PAUSE.min(pause * 2);
         let mut steps = Steps::default();
         // What has been taken out of the file meanwhile is no longer wanted.
-        match config::read(&command.config) {
+        match config::read(&command.file.config) {
             Ok(config) => map_all(host, &config.sessions, &mut progress, &mut steps),
             Err(error) => steps.cannot(Outcome::Failed, "read the file".into(), error),
         }
@@ -290,24 +327,34 @@ fn retry(
 
 pub fn run(host: &Host, command: &cli::Apply, format: Format) -> Result<Status> {
     let loads = !command.dry_run && !command.undo;
-    let lock = loads.then(|| access::list::lock(host)).transpose();
-    let config = config::read(&command.config)?;
-    let mut all = Steps::new(command.dry_run);
+    let read = || {
+        let lock = loads.then(|| access::list::lock(host)).transpose();
+        config::read(&command.file.config).map(|config| (lock, config))
+    };
+    let ((mut lock, mut config), mut all) = (read()?, Steps::new(command.dry_run));
     if command.undo {
         undo(host, &config, &mut all);
         return all.report(format);
     }
 
-    // Before the rules let anybody in.
-    if let Some(names) = &config.write_through {
-        write_through::apply(host, names, &mut all);
+    if config.server.is_some() && system::load_server(host, &mut all) {
+        drop(lock);
+        (lock, config) = read()?;
     }
+    let licence = Licence {
+        force: command.force,
+        prune: command.prune,
+    };
     // Before the maps, since clients wait for the rules and a map can take minutes.
-    access::apply(host, lock, config.rules.as_deref(), command.force, &mut all);
+    access::apply(host, lock, &config, licence, &mut all);
     let server_status = all.status();
     let (mut progress, mut client) = (Progress::new(), Steps::new(command.dry_run));
-    map_all(host, &config.sessions, &mut progress, &mut client);
+    match (loads && !config.sessions.is_empty()).then(|| system::load_client(host)) {
+        Some(Err(error)) => client.cannot(Outcome::Failed, MAP.into(), error),
+        _ => map_all(host, &config.sessions, &mut progress, &mut client),
+    }
     all.append(client.clone());
+    extras::apply(host, &config.sessions, licence, &mut all);
     let status = all.report(format)?;
     if !command.retry {
         return Ok(status);

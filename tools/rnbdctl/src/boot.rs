@@ -58,6 +58,9 @@ pub fn udev_id(host: &Host, kernel_name: &str) -> Result {
     if disk.session.as_bytes().starts_with(PROBE_PREFIX.as_bytes()) {
         return output::line("RNBD_PROBE=1");
     }
+    if let Some(serial) = &disk.serial {
+        output::line(format_args!("ID_SERIAL={serial}\nID_SERIAL_SHORT={serial}"))?;
+    }
     output::line(format_args!(
         "RNBD_ID={}\nRNBD_STATE={}",
         stable_id(&disk),

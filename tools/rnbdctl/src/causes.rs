@@ -26,9 +26,20 @@ pub const CONNECT: Causes<'_> = &[
     (EINTR, "interrupted"),
 ];
 
+/// A path has a key, and the two ends do not agree on it. Before [`OPEN`] and [`CONNECT`].
+pub const KEY: Causes<'_> = &[
+    (ENOKEY, "the server does not know the key's host; `rnbdctl host list` there shows those that it does"),
+    (EKEYREJECTED, "the key is wrong: the server has other keys for that host, or the session exists with another key or none; compare `rnbdctl host list` there with `rnbdctl list` here"),
+    (EBADE, "the server has not proved that it knows the key: it is the C server or an older one, or another machine answers at its address"),
+];
+
 /// The server was reached, and does not open the device.
 pub const OPEN: Causes<'_> = &[
-    (ENOENT, "the server has no such device beneath its dev_search_path"),
+    (ENOENT, "the server has no such device, neither as an export nor beneath its dev_search_path; `rnbdctl discover` shows what it offers"),
+    (ENOKEY, "the session has no key, and no rule of the server admits this address; give --key, or see `rnbdctl allow` on the server"),
+    (EOPNOTSUPP, "the server is the C one or too old for the mode shared, or the device's blocks are larger than 32 KiB"),
+    (ENOSPC, "the device has as many writers as it can"),
+    (ESTALE, "another writer has had the device since this session; map it in a new session"),
     (ENOTBLK, "on the server, that is not a block device"),
     (EPERM, "another session has the device open for writing, or has a claim on it; `rnbdctl list` on the server shows which; unmount and unmap it on that host, or revoke that host"),
     (EBUSY, "the device is in use on the server: it is mounted or in an array or volume group there, or its disk or one of its partitions is exported; see `lsblk` there"),
@@ -41,7 +52,37 @@ pub const OPEN: Causes<'_> = &[
     (EINVAL, "the kernel or the server rejects a name or a value; `dmesg` says which"),
 ];
 
-/// `add_path`, before [`CONNECT`].
+/// `discover`, before those of a map.
+pub const DISCOVER: Causes<'_> = &[
+    (EOPNOTSUPP, "the server cannot list its devices: it is the C one or an older one, or its extensions are off"),
+    (E2BIG, "the server lists more devices than this client takes; name one"),
+];
+
+/// `access_mode`, before [`OPEN`] and [`CONNECT`].
+pub const MODE: Causes<'_> = &[
+    (EBUSY, "the disk is open, which it must not be for a change to or from ro, or the device is in use on the server"),
+    (EOPNOTSUPP, "the server is the C one or too old to change a mode; unmap the disk, and map it again"),
+    (ENOTCONN, "the disk is not running; `rnbdctl list` says why"),
+    (EROFS, "the server refuses the disk's writes; see `rnbdctl allow` there"),
+];
+
+/// A session's `key`.
+pub const REKEY: Causes<'_> = &[(
+    EKEYREJECTED,
+    "the session belongs to another host than the key",
+)];
+
+pub const EXPORT: Causes<'_> = &[(
+    EEXIST,
+    "the name stands for another device; unexport it first",
+)];
+
+pub const PORT: Causes<'_> = &[(
+    EADDRINUSE,
+    "something else listens on that port; see `rdma resource show cm_id`",
+)];
+
+/// `add_path`, before [`KEY`] and [`CONNECT`].
 pub const ADD_PATH: Causes<'_> = &[
     (EEXIST, "the session has this path already"),
     (EACCES, "the server's allow-list does not give this address all of the session's devices; see `rnbdctl allow` on the server"),

@@ -2,11 +2,13 @@
 
 //! The command line. The help texts are also the man page.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+mod server;
+
+use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 use clap_complete::Shell;
-use rnbd_proto::allow::Clients;
+use rnbd_proto::clients::Who;
 
 use crate::{
     address::PathSpec,
@@ -14,8 +16,9 @@ use crate::{
     name::Name,
     options::{DiskOptions, SessionOptions},
     rules,
-    values::{self, Access, DeviceName, SessionName, DEFAULT_PORT},
+    values::{self, Access, DeviceName, Mode, SessionName, DEFAULT_PORT},
 };
+pub use server::{Export, HostCommand, OneHost, Unexport};
 
 pub const CONFIG: &str = "/etc/rnbd/rnbd.toml";
 
@@ -29,7 +32,7 @@ pub const STATUSES: [(&str, &str); 4] = [
     ("2", "The command line or the configuration file is wrong."),
     (
         "3",
-        "From apply and recover: nothing failed, except that a path does not connect.",
+        "From apply, recover and rekey: nothing failed, except that a path does not connect.",
     ),
 ];
 
@@ -54,16 +57,16 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Map a server's device, and print its node
+    /// Show what a server lets this client map
+    Discover(Discover),
+    /// Map a server's device, and print its node; with a key, also at each boot
     Map(Map),
-    /// Remove disks
-    Unmap {
-        #[arg(value_name = "DISK", required = true, help = "The disks")]
-        disks: Vec<String>,
-        /// Also if they are in use: their I/O then fails, and what is not yet written is lost
-        #[arg(short, long)]
-        force: bool,
-    },
+    /// Remove disks, and what map has put into the configuration file for them
+    Unmap(Unmap),
+    /// Change a disk's mode without unmapping it
+    Mode(ChangeMode),
+    /// Give the sessions of a host its new key, and reconnect their paths one by one
+    Rekey(Rekey),
     /// Ask the server to open a closed or timed-out disk again
     Remap {
         /// The disk
@@ -83,12 +86,19 @@ pub enum Command {
         #[arg(long, requires = "target")]
         accept_lost_writes: bool,
     },
-    /// Show sessions, with their devices and paths
+    /// Show sessions, with their devices and paths, and a server's exports and hosts
     #[command(visible_alias = "ls")]
     List,
     /// Change the paths of a session
     #[command(subcommand)]
     Path(PathCommand),
+    /// On the server: offer a block device under a name, also after a reboot
+    Export(Export),
+    /// On the server: stop offering a name
+    Unexport(Unexport),
+    /// On the server: make, replace and remove the keys of named hosts
+    #[command(subcommand)]
+    Host(HostCommand),
     /// On the server: add a rule to the configuration file and load it, or show the allow-list
     Allow(Allow),
     /// On the server: take rights away for good, and make sure that those clients stop writing
@@ -103,7 +113,7 @@ pub enum Command {
     },
     /// On the server: free a claimed device for local use, which stops its clients' disks
     Release(Release),
-    /// Map the disks and load the allow-list of the configuration file
+    /// Put the configuration file in place, and report what differs from it
     Apply(Apply),
     /// Show IOPS, bandwidth, latency and state as they change
     Top {
@@ -115,17 +125,7 @@ pub enum Command {
         count: Option<u64>,
     },
     /// Check modules, links, routes, servers, disks and claims, and say how to fix what fails
-    Doctor {
-        /// Servers to try, in place of this host's sessions and configuration file
-        #[arg(value_name = "PATH", value_hint = ValueHint::Hostname)]
-        paths: Vec<PathSpec>,
-        /// The port of those servers
-        #[arg(long, default_value_t = DEFAULT_PORT)]
-        port: u16,
-        /// The configuration file
-        #[arg(short, long, value_name = "FILE", default_value = CONFIG)]
-        config: PathBuf,
-    },
+    Doctor(Doctor),
     /// Print metrics in the Prometheus text format
     Metrics,
     /// Print a shell's completion script
@@ -140,11 +140,36 @@ pub enum Command {
 }
 
 #[derive(Args)]
+pub struct ConfigFile {
+    /// The configuration file
+    #[arg(short, long, value_name = "FILE", default_value = CONFIG)]
+    pub config: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Discover {
+    /// A PATH to the server
+    #[arg(value_hint = ValueHint::Hostname)]
+    pub server: PathSpec,
+    /// Ask only about this device, and who holds it
+    pub device: Option<DeviceName>,
+    /// The file with this host's key, which `rnbdctl host add` has printed on the server
+    #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub key: Option<PathBuf>,
+    /// The server's port; 1234 by default
+    #[arg(long)]
+    pub port: Option<u16>,
+    /// The session to ask in, for a server whose search path has %SESSNAME%
+    #[arg(short, long, value_name = "NAME")]
+    pub session: Option<SessionName>,
+}
+
+#[derive(Args)]
 pub struct Map {
     /// The first PATH to the server
     #[arg(value_hint = ValueHint::Hostname)]
     pub server: PathSpec,
-    /// The device's name beneath the server's dev_search_path
+    /// The name of an export, or a device's name beneath the server's dev_search_path
     pub device: DeviceName,
     /// A further path; all must connect
     #[arg(short, long = "path", value_name = "PATH", value_hint = ValueHint::Hostname)]
@@ -152,10 +177,78 @@ pub struct Map {
     /// The session to open or join; THISHOST-SERVER by default
     #[arg(short, long, value_name = "NAME")]
     pub session: Option<SessionName>,
+    /// The file with this host's key, which `rnbdctl host add` has printed on the server
+    #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub key: Option<PathBuf>,
+    /// Put the disk into the configuration file until it is unmapped, as with --key
+    #[arg(long)]
+    pub save: bool,
+    /// Leave the configuration file alone, as without --key
+    #[arg(long, conflicts_with = "save")]
+    pub temporary: bool,
+    #[command(flatten)]
+    pub file: ConfigFile,
     #[command(flatten)]
     pub disk_options: DiskOptions,
     #[command(flatten)]
     pub session_options: SessionOptions,
+}
+
+#[derive(Args)]
+pub struct Unmap {
+    #[arg(value_name = "DISK", required = true, help = "The disks")]
+    pub disks: Vec<String>,
+    /// Also if they are in use: their I/O then fails, and what is not yet written is lost
+    #[arg(short, long)]
+    pub force: bool,
+    /// Leave the configuration file alone, so that the next boot or apply maps them again
+    #[arg(long)]
+    pub temporary: bool,
+    #[command(flatten)]
+    pub file: ConfigFile,
+}
+
+#[derive(Args)]
+pub struct ChangeMode {
+    /// The disk, which must be unused for a change to or from ro
+    pub disk: String,
+    /// The new mode
+    #[arg(ignore_case = true)]
+    pub mode: Mode,
+    /// Leave the disk's entry in the configuration file alone
+    #[arg(long)]
+    pub temporary: bool,
+    #[command(flatten)]
+    pub file: ConfigFile,
+}
+
+#[derive(Args)]
+pub struct Rekey {
+    /// The session; by default each of the key's host whose server takes the key
+    pub session: Option<Name>,
+    /// The file with the key that `rnbdctl host rotate` has printed on the server
+    #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub key: PathBuf,
+    /// The server's port; by default that of the configuration file, or 1234
+    #[arg(long)]
+    pub port: Option<u16>,
+    #[command(flatten)]
+    pub file: ConfigFile,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Servers to try, in place of this host's sessions and configuration file
+    #[arg(value_name = "PATH", value_hint = ValueHint::Hostname)]
+    pub paths: Vec<PathSpec>,
+    /// The port of those servers
+    #[arg(long, default_value_t = DEFAULT_PORT)]
+    pub port: u16,
+    /// The file with a key to try on those servers
+    #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath, requires = "paths")]
+    pub key: Option<PathBuf>,
+    #[command(flatten)]
+    pub file: ConfigFile,
 }
 
 #[derive(Args)]
@@ -213,9 +306,9 @@ pub struct OnePath {
 
 #[derive(Args)]
 pub struct Allow {
-    /// An address, a prefix such as 10.0.0.0/24, or '*'
+    /// host:NAME, an address, a prefix such as 10.0.0.0/24, or '*'
     #[arg(value_parser = rules::clients, requires_all = ["device", "access"])]
-    pub client: Option<Clients>,
+    pub client: Option<Who>,
     /// The name that the client maps, or '*'
     pub device: Option<DeviceName>,
     /// What the client may do
@@ -224,24 +317,22 @@ pub struct Allow {
     /// Load the whole file also if that cuts other clients off
     #[arg(short, long, requires = "client")]
     pub force: bool,
-    /// The configuration file
-    #[arg(short, long, value_name = "FILE", default_value = CONFIG)]
-    pub config: PathBuf,
+    #[command(flatten)]
+    pub file: ConfigFile,
 }
 
 #[derive(Args)]
 pub struct Revoke {
-    /// An address, a prefix or '*'; it may be part of a rule's prefix
+    /// host:NAME, an address, a prefix or '*'; it may be part of a rule's prefix
     #[arg(value_parser = rules::clients)]
-    pub client: Clients,
+    pub client: Who,
     /// The name that the client maps, or '*' for all
     pub device: DeviceName,
     /// Load the whole file also if that cuts other clients off
     #[arg(short, long)]
     pub force: bool,
-    /// The configuration file
-    #[arg(short, long, value_name = "FILE", default_value = CONFIG)]
-    pub config: PathBuf,
+    #[command(flatten)]
+    pub file: ConfigFile,
 }
 
 #[derive(Args)]
@@ -256,15 +347,17 @@ pub struct Release {
 
 #[derive(Args)]
 pub struct Apply {
-    /// The configuration file
-    #[arg(short, long, value_name = "FILE", default_value = CONFIG)]
-    pub config: PathBuf,
+    #[command(flatten)]
+    pub file: ConfigFile,
     /// Only say what would change
     #[arg(short = 'n', long)]
     pub dry_run: bool,
-    /// Load the rules also if they cut clients off, or if the file has no [server] table
+    /// Also if that cuts clients off, or if the file has no [server] table
     #[arg(short, long, conflicts_with = "undo")]
     pub force: bool,
+    /// Remove the exports, hosts, paths and unused disks that the file lacks
+    #[arg(long, conflicts_with = "undo")]
+    pub prune: bool,
     /// Keep trying the disks and paths that fail, until all are in place
     #[arg(long, conflicts_with_all = ["dry_run", "undo"])]
     pub retry: bool,
@@ -278,8 +371,8 @@ pub struct Apply {
 pub enum Internal {
     /// Print the udev properties of a disk or partition
     UdevId { kernel_name: String },
-    /// Write a line to map_device, unless the parent process ends first
-    MapDevice { line: OsString },
+    /// Write the standard input to map_device, unless the parent process ends first
+    MapDevice,
     /// Wait while a disk has I/O or copies for a server that is away, and say so
     AwaitDisks {
         /// Go on watching when no disk waits

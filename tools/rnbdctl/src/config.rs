@@ -3,97 +3,71 @@
 //! The configuration file.
 
 mod editor;
+mod edits;
 mod rewrite;
+mod server;
+mod session;
 
-use std::{collections::HashSet, fmt::Display, fs, hash::Hash, ops::Range, path::Path};
+use std::{
+    collections::HashSet,
+    fmt::Display,
+    fs,
+    hash::Hash,
+    ops::Range,
+    path::{self, Path, PathBuf},
+};
 
 use rnbd_proto::allow::Rule;
 use serde::Deserialize;
 use toml::Spanned;
 
 use crate::{
-    address::PathSpec,
     error::{Error, Result},
-    name::{plain, Name},
-    options::{DiskOptions, SessionOptions},
-    rules,
-    values::{
-        normal, Access, Attempts, DeviceName, HeartbeatTimeout, Mode, Policy, PollQueues,
-        RetryDelay, Seconds, SessionName, Timeout, Tos, Within,
-    },
+    key,
+    name::{plain, shown, Name},
 };
 pub use editor::Editor;
+use server::ServerTable;
+pub use server::{Export, Host, Server};
+use session::SessionTable;
+pub use session::{Disk, Session, UNTIL_UNMAP};
 
+/// That of a file which names none.
+const VERSION: i64 = 1;
+
+const NO_SECRETS: &str =
+    "a key does not belong in this file, which anybody can read; `key` takes the name of its file";
+
+#[derive(Clone, Default, PartialEq)]
 pub struct Config {
     pub sessions: Vec<Session>,
-    /// `None` without a `[server]` table. An empty list admits nobody.
-    pub rules: Option<Vec<Rule>>,
-    /// The devices to export without their write cache; `None` as above.
-    pub write_through: Option<Vec<Name>>,
+    /// `None` without a `[server]` table.
+    pub server: Option<Server>,
 }
 
-pub struct Session {
-    pub name: Name,
-    pub paths: Vec<PathSpec>,
-    pub options: SessionOptions,
-    pub disks: Vec<Disk>,
-}
+impl Config {
+    pub fn session(&self, name: &Name) -> Option<&Session> {
+        self.sessions.iter().find(|session| session.name == *name)
+    }
 
-pub struct Disk {
-    pub device: Name,
-    pub options: DiskOptions,
+    pub fn rules(&self) -> Option<&[Rule]> {
+        Some(&self.server.as_ref()?.rules)
+    }
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
+    version: Option<Spanned<i64>>,
     #[serde(default)]
     session: Vec<SessionTable>,
     server: Option<ServerTable>,
 }
 
+/// What every version has.
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a [[session]] table")]
-struct SessionTable {
-    name: Spanned<SessionName>,
-    paths: Spanned<Vec<Spanned<PathSpec>>>,
-    port: Option<Within<0, 65535>>,
-    policy: Option<Policy>,
-    heartbeat_timeout_ms: Option<HeartbeatTimeout>,
-    retry_delay_ms: Option<RetryDelay>,
-    max_reconnect_attempts: Option<Attempts>,
-    tos: Option<Tos>,
-    #[serde(default)]
-    disk: Vec<DiskTable>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a [[session.disk]] table")]
-struct DiskTable {
-    device: Spanned<DeviceName>,
-    #[serde(default)]
-    mode: Mode,
-    no_path_timeout: Option<Timeout>,
-    io_timeout: Option<Seconds>,
-    protect_writes: Option<bool>,
-    poll_queues: Option<PollQueues>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a [server] table")]
-struct ServerTable {
-    #[serde(default)]
-    allow: Vec<RuleTable>,
-    #[serde(default)]
-    write_through: Vec<Spanned<DeviceName>>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a [[server.allow]] table")]
-struct RuleTable {
-    client: Spanned<String>,
-    device: DeviceName,
-    access: Access,
+struct Versioned {
+    version: Option<Spanned<i64>>,
 }
 
 /// What is wrong, and at which byte.
@@ -111,99 +85,20 @@ fn repeated<T, K: Eq + Hash>(items: &[T], key: impl Fn(&T) -> K) -> Option<&T> {
     items.iter().find(|item| !seen.insert(key(item)))
 }
 
-impl SessionTable {
-    fn check(self) -> Checked<Session> {
-        let paths = self.paths.get_ref();
-        if paths.is_empty() {
-            return mistake(self.paths.span(), "a session needs a path");
-        }
-        let mut indexed = paths.iter().enumerate();
-        if let Some((_, path)) = indexed.find(|(index, path)| paths[..*index].contains(path)) {
-            return mistake(
-                path.span(),
-                format!("the path {} is repeated", path.get_ref()),
-            );
-        }
-        if self.disk.is_empty() {
-            return mistake(self.name.span(), "a session needs a [[session.disk]]");
-        }
-        let key = |disk: &DiskTable| normal(&disk.device.get_ref().0);
-        if let Some(DiskTable { device, .. }) = repeated(&self.disk, key) {
-            return mistake(
-                device.span(),
-                format!("the device {} is repeated", device.get_ref().0),
-            );
-        }
-        let polling = self
-            .disk
-            .iter()
-            .find(|disk| disk.poll_queues.is_some_and(|n| n.0 != 0));
-        if let Some(disk) = polling.filter(|_| self.disk.len() > 1) {
-            return mistake(
-                disk.device.span(),
-                "a disk with poll_queues needs a session to itself",
-            );
-        }
-        let disks = self.disk.into_iter().map(|disk| Disk {
-            device: disk.device.into_inner().0,
-            options: DiskOptions {
-                mode: disk.mode,
-                no_path_timeout: disk.no_path_timeout,
-                io_timeout: disk.io_timeout,
-                protect_writes: disk.protect_writes,
-                poll_queues: disk.poll_queues,
-            },
-        });
-        Ok(Session {
-            name: self.name.into_inner().0,
-            paths: self
-                .paths
-                .into_inner()
-                .into_iter()
-                .map(Spanned::into_inner)
-                .collect(),
-            options: SessionOptions {
-                port: self.port.map(|port| port.0 as u16),
-                policy: self.policy,
-                heartbeat_timeout_ms: self.heartbeat_timeout_ms,
-                retry_delay_ms: self.retry_delay_ms,
-                max_reconnect_attempts: self.max_reconnect_attempts,
-                tos: self.tos,
-            },
-            disks: disks.collect(),
-        })
+fn key_file(value: &Spanned<String>, directory: &Path) -> Checked<PathBuf> {
+    match value.get_ref() {
+        text if text.is_empty() || key::is_in(text) => mistake(value.span(), NO_SECRETS),
+        text => Ok(directory.join(text)),
     }
 }
 
-impl ServerTable {
-    fn write_through(&self) -> Checked<Vec<Name>> {
-        let name = |device: &Spanned<DeviceName>| match device.get_ref().0.as_bytes() {
-            b"*" => mistake(device.span(), "write_through takes names, not *"),
-            _ => Ok(device.get_ref().0.clone()),
-        };
-        self.write_through.iter().map(name).collect()
-    }
-
-    fn check(self) -> Checked<Vec<Rule>> {
-        let (mut rules, mut subjects) = (Vec::new(), HashSet::new());
-        for RuleTable {
-            client,
-            device,
-            access,
-        } in self.allow
-        {
-            let clients =
-                rules::clients(client.get_ref()).or_else(|why| mistake(client.span(), why))?;
-            let rule = rules::rule(clients, &device, access);
-            if !subjects.insert(rules::key(&rule.subject)) {
-                return mistake(
-                    client.span(),
-                    format!("a second rule for {clients} {}", device.0),
-                );
-            }
-            rules.push(rule);
-        }
-        Ok(rules)
+fn check_version(version: Option<Spanned<i64>>) -> Checked<()> {
+    match version.filter(|version| *version.get_ref() != VERSION) {
+        None => Ok(()),
+        Some(other) => mistake(
+            other.span(),
+            format!("the file has version {other}, and this rnbdctl reads only {VERSION}"),
+        ),
     }
 }
 
@@ -232,7 +127,7 @@ fn list_form(text: &str, at: usize) -> Option<String> {
     ))
 }
 
-fn parse(bytes: &[u8]) -> Checked<Config> {
+fn parse(bytes: &[u8], directory: &Path) -> Checked<Config> {
     let text = std::str::from_utf8(bytes).map_err(|error| {
         Mistake(
             error.valid_up_to(),
@@ -240,11 +135,17 @@ fn parse(bytes: &[u8]) -> Checked<Config> {
         )
     })?;
     let file: File = toml::from_str(text).or_else(|error| {
+        check_version(
+            toml::from_str(text)
+                .ok()
+                .and_then(|it: Versioned| it.version),
+        )?;
         let (span, message) = (error.span().unwrap_or_default(), error.message());
         let form = message.ends_with("expected a sequence");
         let form = form.then(|| list_form(text, span.start)).flatten();
         mistake(span, form.as_deref().unwrap_or(message))
     })?;
+    check_version(file.version)?;
     let key = |session: &SessionTable| session.name.get_ref().0.clone();
     if let Some(SessionTable { name, .. }) = repeated(&file.session, key) {
         return mistake(
@@ -252,32 +153,37 @@ fn parse(bytes: &[u8]) -> Checked<Config> {
             format!("the session {} is repeated", name.get_ref().0),
         );
     }
-    let sessions = file.session.into_iter().map(SessionTable::check);
+    let sessions = file.session.into_iter().map(|it| it.check(directory));
     Ok(Config {
         sessions: sessions.collect::<Checked<_>>()?,
-        write_through: file
-            .server
-            .as_ref()
-            .map(ServerTable::write_through)
-            .transpose()?,
-        rules: file.server.map(ServerTable::check).transpose()?,
+        server: file.server.map(|it| it.check(directory)).transpose()?,
     })
 }
 
+/// Where the names of key files begin. If `path` is a link, the secrets stay beside the link.
+fn directory(path: &Path) -> Result<PathBuf> {
+    Ok(path::absolute(path)?.with_file_name(""))
+}
+
 pub fn read(path: &Path) -> Result<Config> {
-    let bytes = fs::read(path).map_err(|error| Error::usage(error).context(path.display()))?;
+    let bytes = fs::read(path).map_err(|error| Error::usage(error).context(shown(path)))?;
     check(path, &bytes)
 }
 
 /// Parses what was read from `path`.
 fn check(path: &Path, bytes: &[u8]) -> Result<Config> {
-    parse(bytes).map_err(|Mistake(offset, message)| {
+    parse(bytes, &directory(path)?).map_err(|Mistake(offset, message)| {
         let line = 1 + bytes
             .iter()
             .take(offset)
             .filter(|&&byte| byte == b'\n')
             .count();
+        let message = if key::is_in(&message) {
+            NO_SECRETS
+        } else {
+            &message
+        };
         Error::usage(plain(message.as_bytes()))
-            .context(format_args!("{}, line {line}", path.display()))
+            .context(format_args!("{}, line {line}", shown(path)))
     })
 }

@@ -11,12 +11,16 @@ use std::{fmt::Display, path::Path};
 use serde::Serialize;
 
 use crate::{
-    address::PathSpec,
-    config,
+    apply::extras,
+    cli,
+    config::{self, Config},
     error::{Result, Status},
+    key,
     map::Mapped,
     output::{self, Format},
-    state::Host,
+    setup::{self, Licence},
+    state::{Host, Implementation},
+    steps::{Outcome, Steps},
 };
 use network::{ports, Port};
 
@@ -78,6 +82,47 @@ impl Doctor<'_> {
         }
     }
 
+    /// Reports what `apply` would change or prune. The rules and the disks have their own checks.
+    fn differences(&mut self, config: &Config) {
+        let (mut steps, licence) = (Steps::new(true), Licence::default());
+        let is_served = self.host.implementation("rnbd_server") == Implementation::Rust;
+        if let Some(server) = config.server.as_ref().filter(|_| is_served) {
+            setup::apply(self.host, server, licence, &mut steps);
+        }
+        extras::apply(self.host, &config.sessions, licence, &mut steps);
+        for step in steps.iter() {
+            let (action, error) = (&step.action, step.error.as_deref().unwrap_or_default());
+            let (why, fix) = (error.split_once("; ")).unwrap_or((error, "mend that, and apply it"));
+            match step.outcome {
+                Outcome::Planned | Outcome::Done => {
+                    let detail = format!("the file differs: `apply` would {action}");
+                    self.warn("config", detail, "run `rnbdctl apply`, or correct the file");
+                }
+                Outcome::Ignored | Outcome::Deferred => {
+                    self.warn(
+                        "config",
+                        format_args!("`apply` will not {action}: {why}"),
+                        fix,
+                    );
+                }
+                Outcome::Failed => {
+                    self.fail(
+                        "config",
+                        format_args!("`apply` cannot {action}: {why}"),
+                        fix,
+                    );
+                }
+            }
+        }
+        let hosts = config.server.iter().flat_map(|server| &server.hosts);
+        let sessions = config.sessions.iter().flat_map(|session| &session.key);
+        let files = hosts.map(|host| &host.key).chain(sessions);
+        for exposure in files.filter_map(|file| key::exposure(file)) {
+            let fix = "run `chmod 600` on it, and replace the key if others have been on this host";
+            self.warn("key", exposure, fix);
+        }
+    }
+
     fn whole_host(&mut self, file: &Path) {
         let config = file.exists().then(|| config::read(file)).transpose();
         let config = config.unwrap_or_else(|error| {
@@ -88,7 +133,8 @@ impl Doctor<'_> {
             );
             None
         });
-        let (sessions, rules) = config.map_or((Vec::new(), None), |c| (c.sessions, c.rules));
+        let config = config.unwrap_or_default();
+        let (sessions, rules) = (&config.sessions, config.rules());
         let (client, server) = (self.host.client(), self.host.server());
         let no_role =
             client.is_none() && server.is_none() && sessions.is_empty() && rules.is_none();
@@ -97,33 +143,31 @@ impl Doctor<'_> {
         self.links();
         client.iter().for_each(|client| self.client(client));
         let mut disks = Mapped::all(self.host);
-        for session in &sessions {
+        for session in sessions {
             self.configured(session, &disks.remove(&session.name).unwrap_or_default());
         }
         if let Some(server) = &server {
-            self.server(server, rules.as_deref());
+            self.server(server, rules);
         }
+        self.differences(&config);
     }
 }
 
-pub fn run(
-    host: &Host,
-    paths: &[PathSpec],
-    port: u16,
-    file: &Path,
-    format: Format,
-) -> Result<Status> {
+pub fn run(host: &Host, command: &cli::Doctor, format: Format) -> Result<Status> {
+    let key = command.key.as_deref().map(key::read_given).transpose()?;
     let mut doctor = Doctor {
         host,
         ports: ports(host),
         findings: Vec::new(),
     };
-    if paths.is_empty() {
-        doctor.whole_host(file);
+    if command.paths.is_empty() {
+        doctor.whole_host(&command.file.config);
     } else {
         doctor.module("client", host.client_ctl().is_ok(), true);
         doctor.links();
-        paths.iter().for_each(|path| doctor.reach(path, port));
+        for path in &command.paths {
+            doctor.reach(path, command.port, key.as_ref());
+        }
     }
 
     match format {

@@ -55,6 +55,12 @@ impl Error {
         self
     }
 
+    /// Gives the same failure in other words.
+    pub fn reworded(mut self, message: impl fmt::Display) -> Self {
+        self.message = message.to_string();
+        self
+    }
+
     pub fn is(&self, errno: i32) -> bool {
         self.errno == Some(errno)
     }

@@ -1,96 +1,135 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! On the server: taking a device from its clients.
+//! The `export` and `unexport` commands.
 
-use std::{fs, os::unix::ffi::OsStrExt};
+use std::path::{self, Path, PathBuf};
 
 use crate::{
-    causes,
-    claim::Claim,
+    access,
+    catalog::{self, block_device},
     cli,
-    error::{bail, Result, Status},
-    name::Name,
+    config::{self, Editor},
+    error::{bail, Error, Result, Status},
+    name::{shown, Name},
     output::Format,
-    state::{Host, Implementation},
-    steps::Steps,
-    values::components,
+    rules, serving,
+    setup::exports,
+    state::Host,
+    steps::{Outcome, Steps},
+    values::normal,
 };
 
-pub fn close(host: &Host, device: &Name, session: Option<&Name>) -> Result {
-    host.server_ctl()?;
-    let sessions = host.server().into_iter().flat_map(|server| server.sessions);
-    let exports: Vec<_> = sessions
-        .flat_map(|session| session.exports)
-        .filter(|export| session.is_none_or(|session| export.session == *session))
-        .filter(|export| {
-            export.backing == *device || components(&export.device) == components(device)
-        })
-        .collect();
-    match exports.as_slice() {
-        [] => bail!("no such session has {device} open; `rnbdctl list` shows what is"),
-        [export] => {
-            export.dir.write("force_close", "1", &[])?;
-            // The C server reports success without closing, while the session opens or closes.
-            if host.implementation("rnbd_server") == Implementation::C && export.dir.exists() {
-                bail!("{device} is still open, since its session was busy; try again");
-            }
-            Ok(())
-        }
-        _ => {
-            let all = exports
-                .iter()
-                .map(|e| format!("{} in session {}", e.backing, e.session));
-            let all = all.collect::<Vec<_>>().join(", ");
-            bail!("{device} is ambiguous: {all}; name the kernel's device and give --session")
-        }
+/// Takes a path, or a name as `lsblk` or `lvs` prints it. Links stay, since they are what lasts.
+fn locate(host: &Host, command: &cli::Export) -> Result<PathBuf> {
+    let own = path::absolute(&command.path)?;
+    let others = ["/dev", "/dev/mapper"].map(|start| Path::new(start).join(&command.path));
+    let mut all = [own.clone()].into_iter().chain(others);
+    match all.find(|path| block_device(&host.sysfs, path).is_some()) {
+        Some(found) => Ok(found),
+        None if own.exists() => bail!(
+            "{} is not a block device; `losetup` makes one of a file",
+            shown(&own)
+        ),
+        None if command.force => Ok(own),
+        None => bail!(
+            "{} does not exist; add --force if it is to come later",
+            shown(&own)
+        ),
     }
 }
 
-/// The kernel's name for the device whose node, or a link to that, is `path`.
-fn kernel_name(path: &Name) -> Option<Name> {
-    let path = path.as_path();
-    let node = fs::canonicalize(path).ok().filter(|_| path.is_absolute())?;
-    Some(Name::new(
-        node.strip_prefix("/dev").ok()?.as_os_str().as_bytes(),
-    ))
+fn warn_of_kernel_name(path: &Path, steps: &mut Steps) {
+    if path.parent() == Some(Path::new("/dev")) && !path.is_symlink() {
+        let action = format!("keep {} the same device across a reboot", shown(path));
+        let why = Error::new("the kernel's names can change");
+        let why = why.hint("export a link from /dev/disk/by-id instead");
+        steps.cannot(Outcome::Ignored, action, why);
+    }
 }
 
-/// The claims on the one device that is called `device`.
-fn claims_on<'a>(claims: &'a [Claim], device: &Name) -> Result<Vec<&'a Claim>> {
-    let backing = kernel_name(device).unwrap_or_else(|| device.clone());
-    let named = claims.iter().filter(|claim| {
-        claim.key.as_bytes() == device.as_bytes()
-            || claim.backing.as_ref() == Some(&backing)
-            || components(&claim.device) == components(device)
-    });
-    let named: Vec<_> = named.collect();
-    let Some(Claim { key, .. }) = named.first() else {
-        bail!("no client has a claim on {device}; `rnbdctl list` shows the claims");
+fn add(host: &Host, command: &cli::Export, steps: &mut Steps) -> Result {
+    let path = locate(host, command)?;
+    let Some(text) = path.to_str() else {
+        bail!("{} is not UTF-8, as the file must be", shown(&path));
     };
-    if named.iter().any(|claim| claim.key != *key) {
-        let all = named.iter().map(|c| format!("{} of {}", c.key, c.label()));
-        let all = all.collect::<Vec<_>>().join(", ");
-        bail!("{device} is ambiguous: {all}; give one of these keys");
+    let export = config::Export::new(&command.name, text).map_err(Error::usage)?;
+    let mut file = Editor::open(&command.file.config)?;
+    let _lock = serving::begin(host, &file, steps)?;
+    let ctl = host.server_ctl().ok();
+    let loaded = ctl.as_ref().map(catalog::exports).transpose()?;
+
+    let is_named = |name: &Name| normal(name) == normal(&export.name);
+    let mut loaded = loaded.iter().flatten();
+    let loaded = loaded.find(|old| is_named(&old.name)).map(|old| &old.path);
+    let saved = file.server().exports.iter().find(|old| is_named(&old.name));
+    let saved = saved.map(|old| old.path.clone());
+    let mut old = saved.iter().chain(loaded);
+    if let Some(other) = old.find(|old| normal(old) != normal(&export.path)) {
+        bail!("the name stands for {other}; unexport it first");
     }
-    Ok(claims.iter().filter(|claim| claim.key == *key).collect())
+    // Clients may have the name through the search path.
+    let server = host.server().filter(|_| loaded.is_none() && !command.force);
+    let harm = server.and_then(|it| exports::harm(host, &it, &export.name, Some(&export.path)));
+    if let Some(harm) = harm {
+        bail!("{harm}, which is another device now; add --force if that is meant");
+    }
+
+    if saved.is_none() {
+        file.add_export(&export)?;
+        steps.record(format!("edit {file}"));
+    }
+    match ctl {
+        None => access::leave_unloaded(steps),
+        Some(_) if loaded.is_some() => {}
+        Some(ctl) => _ = steps.run(exports::action(&export), || exports::add(&ctl, &export)),
+    }
+    warn_of_kernel_name(&path, steps);
+    serving::finish(host, &file, &command.file.config, steps);
+    Ok(())
 }
 
-pub fn release(host: &Host, command: &cli::Release, format: Format) -> Result<Status> {
-    let ctl = host.server_ctl()?;
-    if !ctl.join("release").exists() {
-        bail!("this server keeps no record of writers, and so has no claims");
-    }
-    let (action, word) = match &command.device {
-        None => ("drop the damaged entries".into(), "damaged".into()),
-        Some(device) => {
-            let claims = Claim::read_all(&ctl)?;
-            let claims = claims_on(&claims, device)?;
-            let labels: Vec<_> = claims.iter().map(|claim| claim.label()).collect();
-            let action = format!("release {device}, which stops {}", labels.join(" and "));
-            (action, claims[0].key.clone())
-        }
-    };
+pub fn export(host: &Host, command: &cli::Export, format: Format) -> Result<Status> {
     let mut steps = Steps::default();
-    steps.run(action, || ctl.write("release", word, causes::RELEASE));
-    steps.report(format)
+    let result = add(host, command, &mut steps);
+    steps.conclude(format!("export {}", command.name.0), result, format)
+}
+
+fn remove(host: &Host, command: &cli::Unexport, steps: &mut Steps) -> Result {
+    let name = &command.name.0;
+    let is_named = |other: &Name| normal(other) == normal(name);
+    let mut file = Editor::open(&command.file.config)?;
+    let _lock = serving::lock(host)?;
+    let server = host.server();
+    let mut loaded = server.iter().flat_map(|it| it.exports.iter().flatten());
+    let is_loaded = loaded.any(|export| is_named(&export.name));
+    let saved = (file.server().exports.iter()).position(|export| is_named(&export.name));
+    if saved.is_none() && !is_loaded {
+        bail!("there is no such export; `rnbdctl list` shows them");
+    }
+    let harm = server.and_then(|server| exports::harm(host, &server, name, None));
+    if let Some(harm) = harm.filter(|_| !command.force) {
+        bail!("{harm}; unmap it there or revoke that client first, or add --force");
+    }
+
+    if let Some(index) = saved {
+        file.remove_export(index)?;
+        steps.record(format!("edit {file}"));
+    }
+    if is_loaded {
+        let ctl = host.server_ctl()?;
+        steps.run(format!("unexport {name}"), || exports::remove(&ctl, name));
+    }
+    let all = file.server().rules.iter();
+    for rule in all.filter(|rule| is_named(&rules::device_of(&rule.subject))) {
+        let action = format!("remove the rule '{}'", rules::words(rule).join(" "));
+        let why = Error::new("it will hold for the next device of that name, unless it is revoked");
+        steps.cannot(Outcome::Ignored, action, why);
+    }
+    Ok(())
+}
+
+pub fn unexport(host: &Host, command: &cli::Unexport, format: Format) -> Result<Status> {
+    let mut steps = Steps::default();
+    let result = remove(host, command, &mut steps);
+    steps.conclude(format!("unexport {}", command.name.0), result, format)
 }

@@ -8,7 +8,7 @@ use crate::{
     claim::Claim,
     error::{bail, Result},
     output::{self, Format},
-    state::{Client, Disk, Host, Path, Server},
+    state::{Client, Disk, Host, NamedExport, Path, Server},
 };
 
 /// Both ends, each if its module is loaded.
@@ -36,6 +36,7 @@ fn disk_row(disk: &Disk) -> Vec<String> {
         disk.mode.clone(),
         disk.state.clone(),
     ];
+    row.extend(disk.serial.as_ref().map(|it| format!("serial {it}")));
     row.extend((disk.lost_writes == Some(true)).then(|| "lost writes".into()));
     row
 }
@@ -60,6 +61,38 @@ fn claim_row(claim: &Claim) -> Vec<String> {
         claim.state.clone(),
         claim.addresses.join(","),
     ]
+}
+
+fn export_row(export: &NamedExport) -> Vec<String> {
+    let mut row = vec![format!("export {}", export.name), export.path.to_string()];
+    row.push(export.size_bytes.map_or("absent".into(), output::size));
+    if let Some(io) = &export.io {
+        row.extend([
+            format!("reads {} ({})", io.reads, output::size(io.read_bytes)),
+            format!("writes {} ({})", io.writes, output::size(io.write_bytes)),
+        ]);
+    }
+    row
+}
+
+/// The exports, each with its holders, and then the hosts.
+fn offered(server: &Server) -> Vec<Vec<String>> {
+    let exports = || server.exports.iter().flatten();
+    let mut children = leaves(exports().map(export_row));
+    for (lines, export) in children.iter_mut().zip(exports()) {
+        let holders = export.holders.iter();
+        lines.extend(
+            holders.map(|it| format!("  held by {}  {}  {}", it.session, it.mode, it.state)),
+        );
+    }
+    children.extend(leaves(server.hosts.iter().flatten().map(|key| {
+        vec![
+            format!("host {}", key.host),
+            format!("key {}", key.fingerprint),
+            format!("paths {}", key.paths),
+        ]
+    })));
+    children
 }
 
 fn path_row(path: &Path) -> Vec<String> {
@@ -109,7 +142,10 @@ fn client_tree(client: &Client) -> Vec<String> {
         for (lines, disk) in disks.iter_mut().zip(&session.disks) {
             lines.extend(disk_notes(disk).iter().map(|note| format!("  {note}")));
         }
-        let title = format!("session {}  {}", session.name, session.policy);
+        let mut title = format!("session {}  {}", session.name, session.policy);
+        if let Some(host) = &session.host {
+            title += &format!("  host {host}  key {}", session.fingerprints.join(" "));
+        }
         session_tree(title, disks, &session.paths)
     });
     tree(
@@ -157,7 +193,8 @@ fn server_tree(server: &Server) -> Vec<String> {
             .map(|state| format!("record {state}")),
     );
     let claims = leaves(server.claims.iter().flatten().map(claim_row));
-    tree(title.join("  "), sessions.chain(claims).collect())
+    let children = offered(server).into_iter().chain(sessions).chain(claims);
+    tree(title.join("  "), children.collect())
 }
 
 pub fn run(host: &Host, format: Format) -> Result {

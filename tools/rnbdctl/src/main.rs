@@ -9,14 +9,20 @@ mod address;
 mod advice;
 mod apply;
 mod boot;
+mod catalog;
 mod causes;
 mod claim;
 mod cli;
 mod config;
+mod discover;
+mod discovery;
 mod disk;
 mod doctor;
+mod durable;
 mod error;
 mod export;
+mod hosts;
+mod key;
 mod list;
 mod manual;
 mod map;
@@ -26,15 +32,20 @@ mod options;
 mod output;
 mod path;
 mod recover;
+mod rekey;
+mod release;
 mod rules;
+mod saved;
 mod scope;
+mod serving;
+mod setup;
 mod state;
 mod steps;
 mod sysfs;
+mod system;
 mod top;
 mod users;
 mod values;
-mod write_through;
 
 use std::process::ExitCode;
 
@@ -45,38 +56,54 @@ use cli::{Cli, Command, Internal};
 use error::{Error, Result, Status};
 use output::Format;
 
+/// The report of a command that is one step.
+fn done(action: String, format: Format) -> Result<Status> {
+    let mut steps = steps::Steps::default();
+    steps.record(action);
+    steps.report_quietly(format)
+}
+
 fn run(cli: Cli) -> Result<Status> {
     let host = &state::Host {
         sysfs: sysfs::Dir::new(cli.sysfs),
     };
     let format = if cli.json { Format::Json } else { Format::Text };
     match cli.command {
+        Command::Discover(discover) => discover::run(host, &discover, format)?,
         Command::Map(map) => map::run(host, map, format)?,
-        Command::Unmap { disks, force } => return disk::unmap_all(host, &disks, force, format),
-        Command::Remap { disk, force } => recover::remap(host, &host.find_disk(&disk)?, force)?,
+        Command::Unmap(unmap) => return disk::unmap_all(host, &unmap, format),
+        Command::Mode(change) => disk::change_mode(host, &change, format)?,
+        Command::Rekey(rekey) => return rekey::run(host, &rekey, format),
+        Command::Remap { disk, force } => {
+            let disk = host.find_disk(&disk)?;
+            recover::remap(host, &disk, force)?;
+            return done(format!("remap {}", disk.node), format);
+        }
         Command::Resize(resize) => disk::resize(host, &resize, format)?,
         Command::Recover {
             target,
             accept_lost_writes,
         } => return recover::run(host, target.as_deref(), accept_lost_writes)?.report(format),
         Command::List => list::run(host, format)?,
-        Command::Path(command) => path::run(host, &command)?,
+        Command::Path(command) => return done(path::run(host, &command)?, format),
+        Command::Export(export) => return export::export(host, &export, format),
+        Command::Unexport(unexport) => return export::unexport(host, &unexport, format),
+        Command::Host(command) => return hosts::run(host, &command, format),
         Command::Allow(allow) => return access::allow(host, &allow, format),
         Command::Revoke(revoke) => return access::revoke(host, &revoke, format),
-        Command::Close { device, session } => export::close(host, &device, session.as_ref())?,
-        Command::Release(release) => return export::release(host, &release, format),
+        Command::Close { device, session } => {
+            release::close(host, &device, session.as_ref())?;
+            return done(format!("close {device}"), format);
+        }
+        Command::Release(release) => return release::release(host, &release, format),
         Command::Apply(apply) => return apply::run(host, &apply, format),
         Command::Top { interval, count } => top::run(host, interval, count, format)?,
-        Command::Doctor {
-            paths,
-            port,
-            config,
-        } => return doctor::run(host, &paths, port, &config, format),
+        Command::Doctor(doctor) => return doctor::run(host, &doctor, format),
         Command::Metrics => metrics::run(host, format)?,
         Command::Completions { shell } => manual::completions(shell)?,
         Command::Man => manual::man()?,
         Command::Internal(Internal::UdevId { kernel_name }) => boot::udev_id(host, &kernel_name)?,
-        Command::Internal(Internal::MapDevice { line }) => map::write_for_parent(host, &line)?,
+        Command::Internal(Internal::MapDevice) => map::write_for_parent(host)?,
         Command::Internal(Internal::AwaitDisks { endless }) => boot::await_disks(host, endless)?,
     }
     Ok(Status::Success)
@@ -84,6 +111,11 @@ fn run(cli: Cli) -> Result<Status> {
 
 /// With `--json`, a mistake in it is reported as any other error.
 fn parse() -> Result<Cli> {
+    // Any other message would repeat it.
+    if std::env::args_os().any(|word| key::is_in(&word.to_string_lossy())) {
+        let why = Error::usage("a key does not belong on a command line, which anybody can read");
+        return Err(why.hint("replace it with `rnbdctl host rotate`, and give --key a file"));
+    }
     Cli::try_parse().map_err(|mistake| {
         if !mistake.use_stderr() || !wants_json() {
             mistake.exit();

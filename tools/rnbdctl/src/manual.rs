@@ -15,26 +15,56 @@ use crate::{
 };
 
 const DESCRIPTION: &str = "rnbdctl drives the RNBD client and server, which carry block devices \
-    over RDMA. It speaks only sysfs, works with the Rust and the C modules, and loads neither. \
+    over RDMA. It speaks only sysfs, and works with the Rust and the C modules. A command that sets \
+    something up loads the module that it needs, but never the C server. A key proves who a host \
+    is, and the data is neither encrypted nor signed. \
     Changes need root. In a name, a space or a byte that is not printable ASCII is shown as \\xNN, \
     and a backslash as \\\\; names can be typed in the same way.";
 
-const FILES: [(&str, &str); 2] = [
+const FILES: [(&str, &str); 5] = [
     (
         CONFIG,
-        "The disks and the allow-list that apply, and so rnbd.service, puts in place. allow and \
-        revoke edit it.",
+        "A client's disks, and a server's port, exports, hosts and rules, which apply, and so \
+        rnbd.service, puts in place. The commands that change those edit it.",
+    ),
+    (
+        "/etc/rnbd/hosts/HOST.key",
+        "On a server, a host's one or two keys. Only root can read it.",
+    ),
+    (
+        "/etc/rnbd/keys/SESSION.key",
+        "On a client, the copy that map keeps of a session's key. Only root can read it.",
     ),
     (
         "/dev/disk/by-id/rnbd-SESSION:DEVICE",
         "A disk's stable name. A slash in DEVICE becomes +.",
     ),
+    (
+        "/dev/disk/by-id/rnbd-SERIAL",
+        "Its name on every host, if its device has an identity.",
+    ),
 ];
 
-const EXAMPLES: [(&str, &str); 3] = [
+const EXAMPLES: [(&str, &str); 7] = [
     (
-        "rnbdctl map storage1 vm1",
-        "Map the device vm1 of the host storage1.",
+        "rnbdctl export vm1 /dev/vg0/vm1",
+        "On the server, offer that volume as vm1.",
+    ),
+    (
+        "rnbdctl host add hv1 >hv1.key",
+        "On the server, make a key for the host hv1. Copy the file there.",
+    ),
+    (
+        "rnbdctl allow host:hv1 vm1 rw",
+        "On the server, let that host write vm1.",
+    ),
+    (
+        "rnbdctl discover storage1 --key hv1.key",
+        "Show what the server storage1 offers to this host.",
+    ),
+    (
+        "rnbdctl map storage1 vm1 --key hv1.key",
+        "Map vm1, now and at each boot.",
     ),
     (
         "rnbdctl map 10.0.0.1@10.0.0.2 vm1 --path 10.0.1.1@10.0.1.2 --no-path-timeout forever",
@@ -42,7 +72,7 @@ const EXAMPLES: [(&str, &str); 3] = [
     ),
     (
         "rnbdctl allow 10.0.0.0/23 vm1 rw",
-        "On the server, admit that client, also after a reboot.",
+        "On the server, admit those addresses without a key.",
     ),
 ];
 

@@ -2,6 +2,8 @@
 
 //! The `metrics` command.
 
+mod families;
+
 use std::collections::BTreeMap;
 
 use serde::Serialize;
@@ -11,138 +13,9 @@ use crate::{
     output::{self, Format},
     state::{Client, Disk, FailedRequests, Host, Implementation, Path, Protection, Server},
 };
+use families::*;
 
-/// A name, a type and a help text.
-type Family = (&'static str, &'static str, &'static str);
 type Labels = BTreeMap<&'static str, String>;
-
-const MODULE: Family = (
-    "rnbd_module_info",
-    "gauge",
-    "An end whose module is loaded.",
-);
-const DISK: Family = (
-    "rnbd_disk_info",
-    "gauge",
-    "A mapped disk, with its node and mode.",
-);
-const OPEN: Family = (
-    "rnbd_disk_open",
-    "gauge",
-    "Whether the disk's requests go to the server.",
-);
-const SIZE: Family = ("rnbd_disk_size_bytes", "gauge", "The size of the disk.");
-const LOST: Family = (
-    "rnbd_disk_lost_writes",
-    "gauge",
-    "Whether the disk is stopped because writes may be lost.",
-);
-const IO: Family = (
-    "rnbd_disk_io",
-    "gauge",
-    "What becomes of the disk's requests.",
-);
-const CAUSE: Family = (
-    "rnbd_disk_cause",
-    "gauge",
-    "Why the disk cannot do all of its I/O.",
-);
-const STALLED: Family = (
-    "rnbd_disk_stalled_seconds",
-    "gauge",
-    "The age of the disk's oldest request if that is overdue, or else 0.",
-);
-const FAILED: Family = (
-    "rnbd_disk_failed_requests_total",
-    "counter",
-    "Requests that ended with an error.",
-);
-const LOSSES: Family = (
-    "rnbd_disk_losses_total",
-    "counter",
-    "Times that writes may have been lost.",
-);
-const WRITES: Family = (
-    "rnbd_disk_writes",
-    "gauge",
-    "What keeps the disk's acknowledged writes safe.",
-);
-const COPIED: Family = (
-    "rnbd_disk_copied_bytes",
-    "gauge",
-    "Memory that holds copies of writes which the server has not flushed.",
-);
-const REPLAYS: Family = (
-    "rnbd_disk_replays_total",
-    "counter",
-    "Times that such copies were sent again.",
-);
-const PROTECTION: Family = (
-    "rnbd_disk_protection",
-    "gauge",
-    "What the server still knows of the disk after a reboot.",
-);
-const RECORD: Family = (
-    "rnbd_server_record",
-    "gauge",
-    "The state of the record of writers.",
-);
-const CLAIM: Family = (
-    "rnbd_claim_info",
-    "gauge",
-    "A writer in the server's record.",
-);
-const LATENCY: Family = (
-    "rnbd_disk_request_duration_seconds",
-    "histogram",
-    "How long requests took.",
-);
-const EXPORT: Family = (
-    "rnbd_export_info",
-    "gauge",
-    "A device that a client has open.",
-);
-const EXPORT_STALLED: Family = (
-    "rnbd_export_stalled_seconds",
-    "gauge",
-    "The age of the export's oldest request if that is overdue, or else 0.",
-);
-const ACCESS: Family = (
-    "rnbd_server_access_control",
-    "gauge",
-    "The state of the allow-list.",
-);
-const UP: Family = ("rnbd_path_up", "gauge", "Whether the path is connected.");
-const REQUESTS: Family = (
-    "rnbd_path_requests_total",
-    "counter",
-    "Requests, admin messages included.",
-);
-const BYTES: Family = (
-    "rnbd_path_bytes_total",
-    "counter",
-    "Bytes of data and of RNBD messages.",
-);
-const IN_FLIGHT: Family = (
-    "rnbd_path_requests_in_flight",
-    "gauge",
-    "Requests that have not ended.",
-);
-const FAILOVERS: Family = (
-    "rnbd_path_failovers_total",
-    "counter",
-    "Requests that moved to this path.",
-);
-const RECONNECTS: Family = (
-    "rnbd_path_reconnects_total",
-    "counter",
-    "Attempts to reconnect.",
-);
-const ROUND_TRIP: Family = (
-    "rnbd_path_round_trip_seconds",
-    "gauge",
-    "The last heartbeat's round trip.",
-);
 
 #[derive(Serialize)]
 struct Sample<'a> {
@@ -239,11 +112,11 @@ impl Metrics {
         }
     }
 
-    /// The kernel keeps no total of the times, so there is no `_sum`.
     fn latency(&mut self, labels: &Labels, disk: &Disk) {
         let Some(lines) = disk.dir.lines("rnbd/latency") else {
             return;
         };
+        let sums = disk.dir.numbers::<3>("rnbd/latency_sum");
         for (column, op) in ["read", "write", "other"].into_iter().enumerate() {
             let labels = with(labels, "op", op);
             let mut total = 0.0;
@@ -261,6 +134,9 @@ impl Metrics {
                     false => "+Inf".into(),
                 };
                 self.push(LATENCY, "_bucket", &with(&labels, "le", bound), total);
+            }
+            if let Some(micros) = sums {
+                self.push(LATENCY, "_sum", &labels, micros[column] as f64 / 1e6);
             }
             self.push(LATENCY, "_count", &labels, total);
         }
@@ -330,6 +206,15 @@ impl Metrics {
         self.one_of(ACCESS, none, &states, server.access_control.as_deref());
         let states = ["kept", "none", "damaged", "unwritable"];
         self.one_of(RECORD, none, &states, server.record.as_deref());
+        for export in server.exports.iter().flatten() {
+            let labels = with(none, "device", &export.name);
+            self.add(NAMED, &labels, u64::from(export.backing.is_some()));
+        }
+        for key in server.hosts.iter().flatten() {
+            let labels = with(none, "host", &key.host);
+            let labels = with(&labels, "fingerprint", &key.fingerprint);
+            self.add(HOST_PATHS, &labels, key.paths);
+        }
         for claim in server.claims.iter().flatten() {
             let backing = claim.backing.as_ref().map(ToString::to_string);
             let labels = Labels::from([

@@ -98,6 +98,11 @@ pub fn plain(text: &[u8]) -> String {
         .collect()
 }
 
+/// Makes a file's name safe to print.
+pub fn shown(path: &Path) -> String {
+    plain(path.as_os_str().as_bytes())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -27,9 +27,9 @@ pub const RUST_ONLY: [&str; 6] = [
     "tos",
 ];
 
-#[derive(Args, Clone, Default)]
+#[derive(Args, Clone, Default, PartialEq)]
 pub struct DiskOptions {
-    /// rw is the only writer; migration is one of at most two
+    /// rw is the only writer; migration is one of at most two; shared is one of many
     #[arg(short, long, default_value_t, ignore_case = true)]
     pub mode: Mode,
     /// How long I/O waits when every path is lost, or 'forever'; 600 by default
@@ -46,7 +46,7 @@ pub struct DiskOptions {
     pub poll_queues: Option<PollQueues>,
 }
 
-#[derive(Args, Clone, Default)]
+#[derive(Args, Clone, Default, PartialEq)]
 pub struct SessionOptions {
     /// The server's port; 1234 by default
     #[arg(long)]
@@ -126,6 +126,18 @@ impl DiskOptions {
 }
 
 impl SessionOptions {
+    /// These, and where they say nothing, the `other` ones.
+    pub fn or(&self, other: &Self) -> Self {
+        Self {
+            port: self.port.or(other.port),
+            policy: self.policy.or(other.policy),
+            heartbeat_timeout_ms: self.heartbeat_timeout_ms.or(other.heartbeat_timeout_ms),
+            retry_delay_ms: self.retry_delay_ms.or(other.retry_delay_ms),
+            max_reconnect_attempts: self.max_reconnect_attempts.or(other.max_reconnect_attempts),
+            tos: self.tos.or(other.tos),
+        }
+    }
+
     pub fn settings(&self) -> Vec<Setting> {
         let settings = [
             Setting::of("mpath_policy", self.policy),

@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub fn add(session: &Session, route: &Route) -> Result {
-    let causes = [causes::ADD_PATH, causes::CONNECT].concat();
+    let causes = [causes::ADD_PATH, causes::KEY, causes::CONNECT].concat();
     session.dir.write("add_path", route.to_string(), &causes)
 }
 
@@ -55,9 +55,16 @@ fn choose<'a>(paths: &'a [Path], wanted: &OnePath) -> Result<&'a Path> {
     Ok(path)
 }
 
-fn change(paths: &[Path], wanted: &OnePath, verb: &str, how: fn(&Path) -> Result) -> Result {
+fn change(
+    paths: &[Path],
+    wanted: &OnePath,
+    verb: &str,
+    how: fn(&Path) -> Result,
+) -> Result<String> {
     let path = choose(paths, wanted)?;
-    how(path).map_err(|error| error.context(format_args!("cannot {verb} {}", path.label())))
+    let action = format!("{verb} {}", path.label());
+    how(path).map_err(|error| error.context(format_args!("cannot {action}")))?;
+    Ok(action)
 }
 
 /// The server's paths if they are asked for, or if this host is only the session's server.
@@ -74,11 +81,14 @@ fn paths_to_disconnect(host: &Host, wanted: &OnePath, on_server: bool) -> Result
     }
 }
 
-pub fn run(host: &Host, command: &PathCommand) -> Result {
+/// Returns what it has done.
+pub fn run(host: &Host, command: &PathCommand) -> Result<String> {
     match command {
         PathCommand::Add { session, path } => {
             let (session, route) = (host.find_session(session)?, path.resolve()?);
-            add(&session, &route).map_err(|error| error.context(format_args!("cannot add {route}")))
+            add(&session, &route)
+                .map_err(|error| error.context(format_args!("cannot add {route}")))?;
+            Ok(format!("add {route}"))
         }
         PathCommand::Remove(wanted) => {
             let paths = host.find_session(&wanted.session)?.paths;

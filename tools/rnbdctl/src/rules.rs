@@ -7,24 +7,40 @@ use std::{
     fmt,
 };
 
-use rnbd_proto::allow::{self, Clients, Right, Rule, Subject};
+use rnbd_proto::{
+    allow::{self, Right, Rule, Subject},
+    clients::{Client, Clients, Who},
+};
 
 use crate::{
     error::{bail, Result},
     name::Name,
-    values::{normal, Access, DeviceName},
+    values::{host_name, normal, Access, DeviceName},
 };
 
-/// Parses the clients of a rule, for which `ip:` is optional.
-pub fn clients(text: &str) -> Result<Clients> {
-    let clients = Clients::parse(text.as_bytes());
-    match clients.or_else(|| Clients::parse(format!("ip:{text}").as_bytes())) {
-        Some(clients) => Ok(clients),
-        None => bail!("'{text}' is not an address, a prefix without host bits, or '*'"),
+/// Parses an address or a prefix, for which `ip:` is optional.
+pub fn addresses(text: &str) -> Option<Clients> {
+    let bare = text.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    let with_kind = || Clients::parse(format!("ip:{}", bare.unwrap_or(text)).as_bytes());
+    Clients::parse(text.as_bytes()).or_else(with_kind)
+}
+
+/// Parses the clients of a rule.
+pub fn clients(text: &str) -> Result<Who> {
+    if text.to_ascii_lowercase().starts_with("host:") {
+        return host_name(text).map(Who::Host);
+    }
+    match addresses(text) {
+        Some(clients) => Ok(Who::Addresses(clients)),
+        None if text.contains('%') => bail!("a rule holds on every interface; leave out the %"),
+        None => bail!(
+            "'{}' is not host:NAME, an address, a prefix without host bits, or '*'",
+            Name::new(text)
+        ),
     }
 }
 
-pub fn subject(clients: Clients, device: &DeviceName) -> Subject {
+pub fn subject(clients: Who, device: &DeviceName) -> Subject {
     let device = Some(device.0.as_bytes()).filter(|name| *name != b"*");
     Subject {
         clients,
@@ -33,13 +49,14 @@ pub fn subject(clients: Clients, device: &DeviceName) -> Subject {
     }
 }
 
-pub fn rule(clients: Clients, device: &DeviceName, access: Access) -> Rule {
+pub fn rule(clients: Who, device: &DeviceName, access: Access) -> Rule {
     Rule {
         subject: subject(clients, device),
         right: match access {
             Access::None => Right::None,
             Access::Ro => Right::Read,
             Access::Rw => Right::Write,
+            Access::Shared => Right::Share,
         },
     }
 }
@@ -52,8 +69,14 @@ pub fn check_literal(subject: &Subject) -> Result {
     Ok(())
 }
 
+/// The rules that the kernel takes. An earlier one took the others too, and never matched them.
+pub fn literal(rules: &[Rule]) -> Vec<Rule> {
+    let is_literal = |rule: &&Rule| check_literal(&rule.subject).is_ok();
+    rules.iter().filter(is_literal).cloned().collect()
+}
+
 pub fn everybody() -> Rule {
-    rule(Clients::ALL, &DeviceName(Name::new("*")), Access::Rw)
+    rule(Who::ALL, &DeviceName(Name::new("*")), Access::Shared)
 }
 
 pub fn device_of(subject: &Subject) -> Name {
@@ -92,7 +115,7 @@ pub fn index(rules: &[Rule]) -> BTreeMap<Key, Right> {
 
 /// A list in which a client's right is found without a look at the rules for others.
 pub struct Lookup<'a> {
-    rules: HashMap<Option<Name>, BTreeMap<Clients, Vec<&'a Rule>>>,
+    rules: HashMap<Option<Name>, BTreeMap<Who, Vec<&'a Rule>>>,
     prefix_lens: BTreeSet<u8>,
 }
 
@@ -106,7 +129,10 @@ impl<'a> Lookup<'a> {
                 .or_default()
                 .push(rule);
         }
-        let prefix_lens = list.iter().map(|rule| rule.subject.clients.prefix_len());
+        let prefix_lens = list.iter().filter_map(|rule| match rule.subject.clients {
+            Who::Addresses(set) => Some(set.prefix_len()),
+            Who::Host(_) => None,
+        });
         Self {
             rules,
             prefix_lens: prefix_lens.collect(),
@@ -114,15 +140,16 @@ impl<'a> Lookup<'a> {
     }
 
     /// What [`allow::right`] says of the whole list.
-    pub fn right(&self, client: &Clients, device: &rnbd_proto::name::Name) -> Right {
+    pub fn right(&self, client: &Client, device: &rnbd_proto::name::Name) -> Right {
         let mut matching = Vec::new();
         let paths = [None, Some(normal(&Name::new(device.as_bytes())))];
         for by_clients in paths.iter().filter_map(|path| self.rules.get(path)) {
             let wider = self
                 .prefix_lens
                 .iter()
-                .filter_map(|&len| client.widened(len));
-            let sets = wider.chain([Clients::ALL]);
+                .filter_map(|&len| client.address.widened(len));
+            let sets = wider.map(Who::Addresses).chain([Who::ALL]);
+            let sets = sets.chain(client.host.map(Who::Host));
             matching.extend(sets.filter_map(|set| by_clients.get(&set)).flatten());
         }
         allow::right(matching.iter().copied(), client, device)
@@ -202,7 +229,8 @@ mod tests {
         let lines =
             (subjects.iter()).flat_map(|s| ["none", "ro", "rw"].map(|r| format!("{s} {r}")));
         let all: Vec<_> = lines.map(|l| Rule::parse(l.as_bytes()).unwrap()).collect();
-        let hosts = [[192, 0, 2, 1], [192, 0, 2, 2], [198, 51, 100, 1]].map(Clients::v4);
+        let hosts = [[192, 0, 2, 1], [192, 0, 2, 2], [198, 51, 100, 1]];
+        let hosts = hosts.map(|address| Client::from(Clients::v4(address)));
         let names = [b"a", b"b"].map(|name| Name::new(name).unwrap());
 
         for n in 0..all.len().pow(3) {
@@ -222,7 +250,7 @@ mod tests {
                 let subject = Subject::parse(line.as_bytes()).unwrap();
                 let after = without(&list, &subject);
                 for (host, name) in hosts.iter().flat_map(|h| names.iter().map(move |n| (h, n))) {
-                    let wanted = match subject.clients.contains(host) && subject.covers(name) {
+                    let wanted = match subject.clients.includes(host) && subject.covers(name) {
                         true => Right::None,
                         false => right(&list, host, name),
                     };

@@ -2,6 +2,8 @@
 
 //! What the modules show, read into values. Whatever the C modules lack is optional.
 
+mod server;
+
 use std::{collections::BTreeMap, fs, path};
 
 use serde::Serialize;
@@ -9,12 +11,12 @@ use serde::Serialize;
 use crate::{
     address::{PathSpec, Route},
     advice,
-    claim::Claim,
     error::{bail, Result},
     name::Name,
     scope::Scope,
     sysfs::Dir,
 };
+pub use server::{NamedExport, Server};
 
 pub const SECTOR: u64 = 512;
 
@@ -49,6 +51,10 @@ pub struct Client {
 pub struct Session {
     pub name: Name,
     pub policy: String,
+    /// Whose key it has.
+    pub host: Option<String>,
+    /// Those of its one or two keys, the newer first.
+    pub fingerprints: Vec<String>,
     pub disks: Vec<Disk>,
     pub paths: Vec<Path>,
     #[serde(skip)]
@@ -63,6 +69,8 @@ pub struct Disk {
     pub mode: String,
     pub state: String,
     pub size_bytes: u64,
+    /// The identity of its device, which is the same on every host.
+    pub serial: Option<String>,
     pub no_path_timeout: Option<String>,
     pub io_timeout: Option<u64>,
     pub lost_writes: Option<bool>,
@@ -122,40 +130,6 @@ pub struct Path {
     pub failed_reconnects: Option<u64>,
     /// The interface that its addresses are on, if they are link-local and it is connected.
     pub interface: Option<Scope>,
-    #[serde(skip)]
-    pub dir: Dir,
-}
-
-#[derive(Serialize)]
-pub struct Server {
-    pub implementation: Implementation,
-    pub port: Option<u64>,
-    pub search_path: Option<Name>,
-    pub access_control: Option<String>,
-    pub record: Option<String>,
-    pub sessions: Vec<ServerSession>,
-    pub claims: Option<Vec<Claim>>,
-}
-
-#[derive(Serialize)]
-pub struct ServerSession {
-    pub name: Name,
-    pub exports: Vec<Export>,
-    pub paths: Vec<Path>,
-}
-
-#[derive(Clone, Serialize)]
-pub struct Export {
-    /// The name that the client sent.
-    pub device: Name,
-    /// The kernel's name for the device.
-    pub backing: Name,
-    pub mode: String,
-    /// The age of the oldest request if that is overdue, or else 0.
-    pub stalled_ms: Option<u64>,
-    pub next_step: Option<String>,
-    #[serde(skip)]
-    pub session: Name,
     #[serde(skip)]
     pub dir: Dir,
 }
@@ -224,7 +198,7 @@ impl Host {
             return Ok(disk.clone());
         }
         let name = Name::unescape(wanted);
-        disks.retain(|disk| disk.device == name || disk.label() == name.to_string());
+        disks.retain(|disk| disk.is_called(wanted));
         match disks.as_slice() {
             [] => bail!("{name} is not a mapped disk; `rnbdctl list` shows them"),
             [disk] => Ok(disk.clone()),
@@ -278,47 +252,16 @@ impl Host {
             sessions: self.sessions(),
         })
     }
-
-    pub fn server(&self) -> Option<Server> {
-        let ctl = self.server_ctl().ok()?;
-        let parameters = self.sysfs.join("module/rnbd_server/parameters");
-        let dirs = self.sysfs.join("class/rtrs-server");
-        // An export outlasts its session while it has I/O.
-        let mut sessions = by_session(exports(&ctl), |export| &export.session);
-        for (name, _) in dirs.children() {
-            sessions.entry(name).or_default();
-        }
-        let sessions = sessions.into_iter().map(|(name, exports)| ServerSession {
-            paths: paths(self, &dirs.join(name.as_path())),
-            name,
-            exports,
-        });
-        Some(Server {
-            implementation: self.implementation("rnbd_server"),
-            port: parameters.number("port_nr"),
-            search_path: parameters.name("dev_search_path"),
-            access_control: ctl.text("access_control"),
-            record: ctl.text("record"),
-            sessions: sessions.collect(),
-            claims: Claim::read_all(&ctl).ok(),
-        })
-    }
-}
-
-impl Server {
-    /// Where the search path begins, and whether each session has its own directory there.
-    pub fn search_root(&self) -> (path::PathBuf, bool) {
-        const TOKEN: &[u8] = b"%SESSNAME%";
-        let text = self.search_path.as_ref().map_or(&[][..], Name::as_bytes);
-        let token = text.windows(TOKEN.len()).position(|part| part == TOKEN);
-        let root = Name::new(&text[..token.unwrap_or(text.len())]);
-        (path::Path::new("/").join(root.as_path()), token.is_some())
-    }
 }
 
 impl Session {
     fn read(host: &Host, name: Name, dir: Dir, disks: Vec<Disk>) -> Self {
+        let key = dir.text("key").unwrap_or_default();
+        let (owner, fingerprints) = key.split_once(' ').unzip();
+        let fingerprints = fingerprints.unwrap_or_default().split_whitespace();
         Self {
+            host: owner.map(String::from),
+            fingerprints: fingerprints.map(String::from).collect(),
             policy: setting(&dir, "mpath_policy").unwrap_or_default(),
             disks,
             paths: paths(host, &dir),
@@ -346,6 +289,10 @@ pub fn setting(dir: &Dir, file: &str) -> Option<String> {
     Some(dir.text(file)?.split(' ').next()?.to_owned())
 }
 
+fn is_serial(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 impl Disk {
     fn read(name: &str, dir: Dir) -> Option<Self> {
         let cause = dir.text("rnbd/cause").unwrap_or_default();
@@ -358,6 +305,7 @@ impl Disk {
             mode: dir.text("rnbd/access_mode")?,
             state: dir.text("rnbd/state")?,
             size_bytes: dir.number("size")?.saturating_mul(SECTOR),
+            serial: (dir.text("rnbd/serial")).filter(|it| is_serial(it)),
             no_path_timeout: dir.text("rnbd/no_path_timeout"),
             io_timeout: dir.number("rnbd/io_timeout"),
             lost_writes: dir.number("rnbd/lost_writes").map(|lost| lost != 0),
@@ -392,6 +340,12 @@ impl Disk {
 
     pub fn label(&self) -> String {
         format!("{}@{}", self.device, self.session)
+    }
+
+    /// Whether `text` is its `DEVICE` or its `DEVICE@SESSION`.
+    pub fn is_called(&self, text: &str) -> bool {
+        let name = Name::unescape(text);
+        self.device == name || self.label() == name.to_string()
     }
 
     pub fn is_open(&self) -> bool {
@@ -441,14 +395,6 @@ impl Disk {
 fn overdue(stalled_ms: Option<u64>) -> Option<String> {
     let ms = stalled_ms.filter(|&ms| ms != 0)?;
     Some(format!("its oldest request is {} s old", ms / 1000))
-}
-
-impl Export {
-    /// How it stands if it is stalled, to follow "is", and the next step.
-    pub fn trouble(&self) -> Option<(String, &str)> {
-        let condition = format!("stalled: {}", overdue(self.stalled_ms)?);
-        Some((condition, self.next_step.as_ref()?))
-    }
 }
 
 impl Path {
@@ -525,24 +471,4 @@ impl Path {
 fn paths(host: &Host, session: &Dir) -> Vec<Path> {
     let dirs = session.join("paths").children().into_iter();
     dirs.filter_map(|(_, dir)| Path::read(host, dir)).collect()
-}
-
-fn exports(ctl: &Dir) -> Vec<Export> {
-    let mut exports = Vec::new();
-    for (backing, device) in ctl.join("devices").children() {
-        let sessions = device.join("sessions").children().into_iter();
-        exports.extend(sessions.filter_map(|(session, dir)| {
-            let stalled_ms = dir.number("stalled_ms");
-            Some(Export {
-                device: dir.name("mapping_path")?,
-                backing: backing.clone(),
-                mode: dir.text("access_mode")?,
-                stalled_ms,
-                next_step: overdue(stalled_ms).map(|_| advice::stalled_export(&backing)),
-                session,
-                dir,
-            })
-        }));
-    }
-    exports
 }

@@ -25,10 +25,10 @@ pub enum Outcome {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize)]
-struct Step {
-    action: String,
-    outcome: Outcome,
-    error: Option<String>,
+pub struct Step {
+    pub action: String,
+    pub outcome: Outcome,
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Default)]
@@ -84,6 +84,10 @@ impl Steps {
         self.list.extend(other.list);
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Step> {
+        self.list.iter()
+    }
+
     pub fn status(&self) -> Status {
         let any = |outcome| self.list.iter().any(|step| step.outcome == outcome);
         if any(Outcome::Failed) {
@@ -119,6 +123,24 @@ impl Steps {
             }
         }
         Ok(self.complain())
+    }
+
+    /// Reports the steps that were taken towards `action`, also if a later one failed.
+    pub fn conclude(mut self, action: String, result: Result, format: Format) -> Result<Status> {
+        match result {
+            Err(error) if error.status == Status::Usage => return Err(error),
+            Err(error) => self.cannot(Outcome::Failed, action, error),
+            Ok(()) => {}
+        }
+        self.report(format)
+    }
+
+    /// For a command that says nothing of its success, except in JSON.
+    pub fn report_quietly(&self, format: Format) -> Result<Status> {
+        match format {
+            Format::Text => Ok(self.complain()),
+            Format::Json => self.report(format),
+        }
     }
 
     /// Reports only what went wrong.

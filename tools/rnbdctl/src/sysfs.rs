@@ -14,7 +14,7 @@ use rustix::fs::{flock, FlockOperation};
 
 use crate::{
     error::{bail, Error, Result},
-    name::{plain, Name},
+    name::{plain, shown, Name},
 };
 
 /// What the errnos of a file mean.
@@ -159,10 +159,6 @@ impl Dir {
             Err(error) => Err(refusal(&error, causes)),
         }
     }
-}
-
-fn shown(path: &Path) -> String {
-    plain(path.as_os_str().as_bytes())
 }
 
 fn refusal(error: &io::Error, causes: Causes<'_>) -> Error {

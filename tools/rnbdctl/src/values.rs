@@ -14,9 +14,9 @@ use crate::{
     name::Name,
 };
 
-pub use rnbd_proto::options::DEFAULT_PORT;
+pub use rnbd_proto::{host::Host as HostName, options::DEFAULT_PORT};
 
-/// Begins the names of the sessions that `doctor` and `resize` open for a moment.
+/// Begins the names of the sessions that commands such as `doctor` open for a moment.
 pub const PROBE_PREFIX: &str = "rnbdctl-probe-";
 
 /// A name that cannot be taken for more than one word of a line to the kernel.
@@ -84,6 +84,23 @@ impl TryFrom<String> for DeviceName {
     }
 }
 
+/// Takes a host's name, also as a rule has it.
+pub fn host_name(text: &str) -> Result<HostName> {
+    let text = text.to_ascii_lowercase();
+    match HostName::new(text.strip_prefix("host:").unwrap_or(&text).as_bytes()) {
+        Some(name) => Ok(name),
+        None => bail!("a host's name has {}", HostName::FORM),
+    }
+}
+
+/// Splits a server's name for a session into the client's name for it and its host.
+pub fn split_session(session: &Name) -> (Name, Option<HostName>) {
+    match HostName::split_session(session.as_bytes()) {
+        (own, Some(host)) => (Name::new(own), Some(host)),
+        (_, None) => (session.clone(), None),
+    }
+}
+
 /// The parts of a device's name that decide which device it is.
 pub fn components(device: &Name) -> Vec<&[u8]> {
     let parts = device.as_bytes().split(|&byte| byte == b'/');
@@ -123,12 +140,14 @@ pub enum Mode {
     #[default]
     Rw,
     Migration,
+    Shared,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Access {
     Ro,
     Rw,
+    Shared,
     None,
 }
 

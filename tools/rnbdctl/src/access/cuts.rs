@@ -3,7 +3,9 @@
 //! What another list of rules would take from the server's present clients.
 
 use rnbd_proto::{
-    allow::{Clients, Right, Subject},
+    access::AccessMode,
+    allow::{Right, Subject},
+    clients::{Client, Clients},
     name::Name,
 };
 
@@ -12,20 +14,31 @@ use crate::{
     error::{bail, Result},
     rules::Lookup,
     state::{Host, Server},
+    values::split_session,
 };
 
 /// A live mapping, or one whose claim waits for it.
 pub struct Holder {
     label: String,
     device: Name,
-    addresses: Vec<Clients>,
+    addresses: Vec<Client>,
     needs: Right,
     is_live: bool,
 }
 
-pub fn addresses<'a>(shown: impl IntoIterator<Item = &'a String>) -> Vec<Clients> {
+/// The client of `session`, once for each of its addresses.
+pub fn clients<'a>(
+    session: &crate::name::Name,
+    addresses: impl IntoIterator<Item = &'a String>,
+) -> Vec<Client> {
+    let (_, host) = split_session(session);
     let parse = |address: &String| Clients::parse(address.as_bytes());
-    shown.into_iter().filter_map(parse).collect()
+    let addresses = addresses.into_iter().filter_map(parse);
+    addresses.map(|address| Client { address, host }).collect()
+}
+
+fn needed_for(mode: &str) -> Right {
+    AccessMode::parse(mode.as_bytes()).map_or(Right::Write, Right::needed_for)
 }
 
 impl Holder {
@@ -35,11 +48,11 @@ impl Holder {
                 Some(Self {
                     label: format!("{}@{}", export.device, session.name),
                     device: Name::new(export.device.as_bytes())?,
-                    addresses: addresses(session.paths.iter().map(|path| &path.source)),
-                    needs: match &*export.mode {
-                        "ro" => Right::Read,
-                        _ => Right::Write,
-                    },
+                    addresses: clients(
+                        &session.name,
+                        session.paths.iter().map(|path| &path.source),
+                    ),
+                    needs: needed_for(&export.mode),
                     is_live: true,
                 })
             })
@@ -50,8 +63,8 @@ impl Holder {
         Some(Self {
             label: claim.label(),
             device: Name::new(claim.device.as_bytes())?,
-            addresses: addresses(&claim.addresses),
-            needs: Right::Write,
+            addresses: clients(&claim.session, &claim.addresses),
+            needs: needed_for(&claim.mode),
             is_live: false,
         })
     }
@@ -68,7 +81,7 @@ impl Holder {
 
     pub fn is_within(&self, subject: &Subject) -> bool {
         let mut addresses = self.addresses.iter();
-        subject.covers(&self.device) && addresses.any(|own| subject.clients.contains(own))
+        subject.covers(&self.device) && addresses.any(|own| subject.clients.includes(own))
     }
 
     /// What going from `old` to `new` would do to it, as an action. A list that is off is `None`.
@@ -87,11 +100,12 @@ impl Holder {
         if left < had {
             return Some(match left {
                 Right::None => format!("cut off {label}"),
+                Right::Write => format!("take the right to share from {label}"),
                 _ => format!("make {label} read-only"),
             });
         }
         let lost = self.addresses.iter().filter(|own| after(own) < before(own));
-        let lost: Vec<_> = lost.map(Clients::to_string).collect();
+        let lost: Vec<_> = lost.map(|own| own.address.to_string()).collect();
         (!lost.is_empty()).then(|| format!("close the path of {label} from {}", lost.join(" and ")))
     }
 }

@@ -3,26 +3,25 @@
 //! The ways in which clients may still write a device after their rule for it has gone.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     ffi::OsStr,
     fs,
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{FileTypeExt, MetadataExt},
-    },
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
 use rnbd_proto::{
-    allow::{right, Clients, Right, Rule, Subject},
+    allow::{right, Right, Rule, Subject},
+    clients::{Client, Clients, Who},
     name::Name,
 };
-use rustix::fs::{major, minor};
 
-use super::cuts::addresses;
+use super::cuts::clients;
 use crate::{
-    rules,
+    catalog::block_device,
+    name, rules,
     state::{Host, Server},
+    values::normal,
 };
 
 /// How many entries of the search path are looked at before giving up, as in a loop of links.
@@ -35,43 +34,58 @@ fn unlisted() -> Name {
 }
 
 /// Whether `grant` lets any of `clients` write `name`, and no denial cancels that.
-fn lets_write(rules: &[Rule], grant: &Rule, clients: &Clients, name: &Name) -> bool {
+fn lets_write(rules: &[Rule], grant: &Rule, clients: &Who, name: &Name) -> bool {
     let own = &grant.subject.clients;
-    let both = if own.contains(clients) { clients } else { own };
-    grant.right == Right::Write
+    let both = match *if own.contains(clients) { clients } else { own } {
+        Who::Addresses(set) => set.into(),
+        Who::Host(host) => Client {
+            address: Clients::ALL,
+            host: Some(host),
+        },
+    };
+    grant.right >= Right::Write
         && own.overlaps(clients)
         && grant.subject.covers(name)
-        && right(rules, both, name) == Right::Write
+        && right(rules, &both, name) >= Right::Write
 }
 
-/// The directories in which the server looks names up.
+/// The exports and the directories in which the server looks names up.
 struct SearchPath<'a> {
     host: &'a Host,
+    /// Each name with its path.
+    exports: HashMap<name::Name, &'a Path>,
     roots: Vec<PathBuf>,
 }
 
 impl<'a> SearchPath<'a> {
-    fn new(host: &'a Host, server: &Server) -> Self {
+    fn new(host: &'a Host, server: &'a Server) -> Self {
         let (root, by_session) = server.search_root();
         // A client chooses its session's name, and so may use any session's directory.
         let roots = match by_session {
             true => entries(&root).collect(),
             false => vec![root],
         };
-        Self { host, roots }
+        let exports = server.exports.iter().flatten();
+        let exports = exports.map(|export| (normal(&export.name), export.path.as_path()));
+        Self {
+            host,
+            exports: exports.collect(),
+            roots,
+        }
     }
 
     /// Where `path` ends. For a device that is its directory in sysfs, beneath its disk's.
     fn place(&self, path: &Path) -> Option<PathBuf> {
-        let metadata = fs::metadata(path).ok().filter(|found| !found.is_dir())?;
-        if !metadata.file_type().is_block_device() {
-            return fs::canonicalize(path).ok();
+        match block_device(&self.host.sysfs, path) {
+            Some(link) => link.real_path(),
+            None => fs::canonicalize(path).ok().filter(|end| !end.is_dir()),
         }
-        let number = format!("{}:{}", major(metadata.rdev()), minor(metadata.rdev()));
-        self.host.sysfs.join("dev/block").join(number).real_path()
     }
 
     fn places(&self, name: &Name) -> Vec<PathBuf> {
+        if let Some(path) = self.exports.get(&normal(&name::Name::new(name.as_bytes()))) {
+            return Vec::from_iter(self.place(path));
+        }
         let name = Path::new(OsStr::from_bytes(name.as_bytes()));
         let name = name.strip_prefix("/").unwrap_or(name);
         let paths = self.roots.iter().map(|root| root.join(name));
@@ -80,7 +94,8 @@ impl<'a> SearchPath<'a> {
 
     /// Every name that there is, or `None` if there is no end to them.
     fn names(&self) -> Option<Vec<Name>> {
-        let mut names = Vec::new();
+        let exported = self.exports.keys().map(|name| Name::new(name.as_bytes()));
+        let mut names: Vec<_> = exported.flatten().collect();
         for root in &self.roots {
             let mut directories = vec![(root.clone(), 0)];
             while let Some((directory, depth)) = directories.pop() {
@@ -128,44 +143,70 @@ fn by_name(search: &SearchPath<'_>, rules: &[Rule], subject: &Subject) -> Vec<St
             continue;
         };
         leaks.extend(names.into_iter().filter(leak).map(|name| {
-            let name = crate::name::Name::new(name.as_bytes());
+            let name = name::Name::new(name.as_bytes());
             format!("by the name {name}, through the rule '{rule}'")
         }));
     }
     leaks
 }
 
-fn by_address(server: &Server, rules: &[Rule], subject: &Subject) -> Vec<String> {
+/// The sessions that `subject` is about, each with its client at every address that it has had.
+fn sessions<'a>(server: &'a Server, subject: &Subject) -> Vec<(&'a name::Name, Vec<Client>)> {
     let live = server.sessions.iter().map(|session| {
         let sources = session.paths.iter().map(|path| &path.source);
-        (&session.name, addresses(sources))
+        (&session.name, clients(&session.name, sources))
     });
     let claims = server.claims.iter().flatten();
     let away = claims.filter(|claim| claim.awaits_its_client());
-    let away = away.map(|claim| (&claim.session, addresses(&claim.addresses)));
-    let may_write = |address: &Clients| {
-        rules.iter().any(|grant| {
-            let name = subject.device.as_ref().or(grant.subject.device.as_ref());
-            lets_write(rules, grant, address, name.unwrap_or(&unlisted()))
-        })
-    };
-    let mut leaks = Vec::new();
-    for (session, addresses) in live.chain(away) {
-        let (named, others): (Vec<_>, Vec<_>) =
-            (addresses.into_iter()).partition(|address| subject.clients.contains(address));
-        if !named.is_empty() {
-            let others = others.into_iter().filter(may_write);
-            leaks.extend(others.map(|a| format!("from {a}, another address of session {session}")));
-        }
-    }
-    leaks
+    let away = away.map(|claim| (&claim.session, clients(&claim.session, &claim.addresses)));
+    let is_meant = |own: &[Client]| own.iter().any(|client| subject.clients.includes(client));
+    live.chain(away).filter(|(_, own)| is_meant(own)).collect()
+}
+
+/// Whether `client` may write the device of `subject`, or any if that names none.
+fn may_write(rules: &[Rule], client: &Client, subject: &Subject) -> bool {
+    let (grants, other) = (
+        rules.iter().filter(|rule| rule.right >= Right::Write),
+        unlisted(),
+    );
+    let mut grants = grants.filter(|grant| grant.subject.clients.includes(client));
+    grants.any(|grant| {
+        let name = subject.device.as_ref().or(grant.subject.device.as_ref());
+        right(rules, client, name.unwrap_or(&other)) >= Right::Write
+    })
 }
 
 /// How the clients of `subject` may write its device under `rules`, by way of other subjects.
 ///
 /// `server` is from before the change, which closes the paths that show whose address is whose.
 pub fn find(host: &Host, server: &Server, rules: &[Rule], subject: &Subject) -> BTreeSet<String> {
-    let by_name = by_name(&SearchPath::new(host, server), rules, subject);
-    let by_address = by_address(server, rules, subject);
-    by_name.into_iter().chain(by_address).collect()
+    let (mut leaks, mut guises) = (BTreeSet::new(), BTreeSet::from([subject.clients]));
+    let sessions = sessions(server, subject);
+    for (session, own) in &sessions {
+        for client @ Client { address, host } in own {
+            // A host can leave its key out.
+            if may_write(rules, &(*address).into(), subject) {
+                leaks.insert(match subject.clients {
+                    Who::Host(_) => format!("from {address}, whose rule asks for no key"),
+                    Who::Addresses(_) => {
+                        format!("from {address}, another address of session {session}")
+                    }
+                });
+            } else if let Some(host) = host.filter(|_| may_write(rules, client, subject)) {
+                leaks.insert(format!("as host:{host}, whose rule holds at any address"));
+            }
+            let both = host.map(|host| [Who::Host(host), Who::Addresses(*address)]);
+            guises.extend(both.into_iter().flatten());
+        }
+    }
+    let is_host = matches!(subject.clients, Who::Host(_));
+    if is_host && sessions.is_empty() && may_write(rules, &Clients::ALL.into(), subject) {
+        leaks.insert("without its key, through a rule for '*'".into());
+    }
+    let search = SearchPath::new(host, server);
+    for clients in guises {
+        let device = subject.device.clone();
+        leaks.extend(by_name(&search, rules, &Subject { clients, device }));
+    }
+    leaks
 }

@@ -1,27 +1,32 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Replacing the configuration file, so that a crash leaves the old one or the new one.
+//! The configuration file while a command changes it.
 
 use std::{
     fmt,
-    fs::{self, File, Permissions},
-    io::{self, ErrorKind, Write},
-    os::unix::fs::{fchown, MetadataExt, OpenOptionsExt, PermissionsExt},
+    fs::{self, File},
+    io::{self, ErrorKind},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
-use rnbd_proto::allow::Rule;
 use rustix::fs::{flock, FlockOperation};
-use tempfile::NamedTempFile;
 
-use super::{check, rewrite::rewrite};
+use super::{check, directory, rewrite::Text, server::Server, Config};
 use crate::{
+    durable,
     error::{bail, Error, Result},
-    rules,
+    name::shown,
 };
 
-/// As many links as the kernel follows.
-const MAX_LINKS: usize = 40;
+static NO_SERVER: Server = Server {
+    port: None,
+    addresses: None,
+    exports: Vec::new(),
+    hosts: Vec::new(),
+    rules: Vec::new(),
+    write_through: Vec::new(),
+};
 
 /// A file that only its owner can open, so that no other user can hold up a revoke.
 struct Lock {
@@ -55,89 +60,70 @@ impl Drop for Lock {
 pub struct Editor {
     /// Not a link, so that the links to it stay.
     path: PathBuf,
-    directory: PathBuf,
+    given: PathBuf,
+    keys: PathBuf,
     text: String,
-    rules: Option<Vec<Rule>>,
+    config: Config,
     _lock: Lock,
-}
-
-/// Unlike `canonicalize`, this also follows a link to a file that does not exist.
-fn follow(path: &Path) -> io::Result<PathBuf> {
-    let mut path = std::path::absolute(path)?;
-    for _ in 0..MAX_LINKS {
-        match fs::read_link(&path) {
-            Ok(target) => path = path.with_file_name("").join(target),
-            Err(_) => break,
-        }
-    }
-    Ok(path)
 }
 
 impl Editor {
     pub fn open(given: &Path) -> Result<Self> {
-        let failed = |error| Error::from(error).context(given.display());
-        let path = follow(given).map_err(failed)?;
+        let failed = |error| Error::from(error).context(shown(given));
+        let path = durable::follow(given).map_err(failed)?;
         let bytes = || match fs::metadata(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
             Ok(found) if !found.is_file() => Err(io::Error::other("it is not a regular file")),
             _ => fs::read(&path),
         };
-        let directory = path.with_file_name("");
-        fs::create_dir_all(&directory).map_err(failed)?;
-        let lock = Lock::take(directory.join(".rnbdctl.lock")).map_err(failed)?;
+        fs::create_dir_all(path.with_file_name("")).map_err(failed)?;
+        let lock = Lock::take(path.with_file_name(".rnbdctl.lock")).map_err(failed)?;
         let bytes = bytes().map_err(failed)?;
         Ok(Self {
-            rules: check(given, &bytes)?.rules,
+            config: check(given, &bytes)?,
             text: String::from_utf8(bytes).map_err(Error::new)?,
             path,
-            directory,
+            given: given.into(),
+            keys: directory(given)?,
             _lock: lock,
         })
     }
 
-    /// The rules as they were read, if there is a `[server]` table.
-    pub fn rules(&self) -> Option<&[Rule]> {
-        self.rules.as_deref()
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 
-    fn replace(&self, text: &str) -> io::Result<()> {
-        let mut new = NamedTempFile::new_in(&self.directory)?;
-        new.write_all(text.as_bytes())?;
-        let permissions = match fs::metadata(&self.path) {
-            Ok(old) => {
-                fchown(&new, Some(old.uid()), Some(old.gid()))?;
-                old.permissions()
-            }
-            Err(_) => Permissions::from_mode(0o644),
-        };
-        new.as_file().set_permissions(permissions)?;
-        new.as_file().sync_all()?;
-        new.persist(&self.path)?;
-        File::open(&self.directory)?.sync_all()
+    /// An empty one, if there is no `[server]` table.
+    pub fn server(&self) -> &Server {
+        self.config.server.as_ref().unwrap_or(&NO_SERVER)
     }
 
-    /// Makes `wanted` the file's rules, and returns whether that changed it.
-    pub fn save(&self, wanted: &[Rule]) -> Result<bool> {
-        let old = self.rules().unwrap_or_default();
-        if rules::changes(old, wanted).is_empty() {
-            return Ok(false);
-        }
-        let says_so = |text: &String| {
-            let found = check(&self.path, text.as_bytes()).ok();
-            let found = found.and_then(|config| config.rules);
-            found.is_some_and(|found| rules::index(&found) == rules::index(wanted))
+    /// The file that `key = NAME` means.
+    pub(super) fn beside(&self, name: &str) -> PathBuf {
+        self.keys.join(name)
+    }
+
+    /// Stores the text as `change` leaves it, if that reads back as the configuration it leaves.
+    pub(super) fn edit(
+        &mut self,
+        change: impl FnOnce(&mut Text, &mut Config) -> Option<()>,
+    ) -> Result {
+        let mut wanted = self.config.clone();
+        let text = Text::parse(&self.text)
+            .and_then(|mut text| change(&mut text, &mut wanted).map(|()| text.render()));
+        let says_so =
+            |text: &String| check(&self.given, text.as_bytes()).is_ok_and(|c| c == wanted);
+        let Some(text) = text.filter(says_so) else {
+            bail!("{self} has a form that cannot be edited; write each entry as a [[table]]");
         };
-        let Some(text) = rewrite(&self.text, old, wanted).filter(says_so) else {
-            bail!("{self} has its rules in a form that cannot be edited; use [[server.allow]]");
-        };
-        self.replace(&text)
-            .map_err(|error| Error::from(error).context(self))?;
-        Ok(true)
+        durable::write(&self.path, &text).map_err(|error| Error::from(error).context(&self))?;
+        (self.text, self.config) = (text, wanted);
+        Ok(())
     }
 }
 
 impl fmt::Display for Editor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.path.display().fmt(f)
+        f.write_str(&shown(&self.path))
     }
 }

@@ -6,7 +6,7 @@ use std::time::UNIX_EPOCH;
 
 use super::{network, Doctor};
 use crate::{
-    advice, config,
+    advice, config, key,
     map::Mapped,
     state::{Client, Disk, Path, Session},
     values::DEFAULT_PORT,
@@ -55,6 +55,11 @@ impl Doctor<'_> {
                  for each device of the session",
                 path.source
             ),
+            Some(why) if why.contains("key") || why.contains("prove") => {
+                "see that this is the right server, and compare `rnbdctl host list` there with \
+                 `rnbdctl list` here; `rnbdctl rekey` gives the session another key"
+                    .into()
+            }
             Some(why) if may_be_mtu(why) => self.mtu_fix(path),
             _ => format!(
                 "run `rnbdctl recover {}`; if that fails, `rnbdctl doctor {}`",
@@ -108,20 +113,47 @@ impl Doctor<'_> {
     /// Checks the file's disks, and those of its paths that no session has.
     pub fn configured(&mut self, wanted: &config::Session, disks: &Mapped) {
         let live = self.host.session_without_disks(&wanted.name);
+        let key = wanted.key.as_deref().map(key::read).transpose();
+        let key = key.unwrap_or_else(|error| {
+            self.fail(
+                "key",
+                error,
+                "put the host's key there, and run `rnbdctl doctor` as root",
+            );
+            None
+        });
+        if let Some((live, key)) = live.as_ref().zip(key.as_ref()) {
+            if !live.fingerprints.contains(&key.fingerprint()) {
+                let detail = format!("{} does not have the file's key", wanted.name);
+                self.fail("key", detail, "run `rnbdctl apply`");
+            }
+        }
         for spec in &wanted.paths {
             let has = |live: &Session| spec.resolve().is_ok_and(|route| live.has(&route));
             if !live.as_ref().is_some_and(has) {
-                self.reach(spec, wanted.options.port.unwrap_or(DEFAULT_PORT));
+                self.reach(
+                    spec,
+                    wanted.options.port.unwrap_or(DEFAULT_PORT),
+                    key.as_ref(),
+                );
                 if live.is_some() {
                     let detail = format!("{} lacks the path {spec}", wanted.name);
                     self.fail("path", detail, "run `rnbdctl apply`");
                 }
             }
         }
-        for config::Disk { device, .. } in &wanted.disks {
-            if disks.disk(self.host, &wanted.name, device).is_none() {
-                let detail = format!("{device}@{} is not mapped", wanted.name);
-                self.fail("disk", detail, "run `rnbdctl apply`");
+        for disk in &wanted.disks {
+            let (label, mode) = (
+                format!("{}@{}", disk.device, wanted.name),
+                disk.options.mode,
+            );
+            match disks.disk(self.host, &wanted.name, &disk.device) {
+                None => self.fail("disk", label + " is not mapped", "run `rnbdctl apply`"),
+                Some(live) if live.mode != mode.to_string() => {
+                    let detail = format!("{label} is {}, and in the file {mode}", live.mode);
+                    self.warn("config", detail, "`rnbdctl mode` changes both");
+                }
+                Some(_) => {}
             }
         }
     }

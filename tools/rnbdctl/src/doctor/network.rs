@@ -11,14 +11,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use super::{Doctor, Verdict};
 use crate::{
     address::{Address, PathSpec, Route},
-    causes, map,
+    causes,
+    discovery::NO_DEVICE,
+    key::Key,
+    map,
     name::Name,
     state::{Host, Path},
 };
 use drivers::{Unfit, DRIVERS};
-
-/// A server that answers that it has no such device has been reached.
-const NO_DEVICE: &str = "rnbdctl-probe-no-such-device";
 
 const ADD_LINK: &str = "load the adapter's driver, or add Soft-RoCE: \
     `rdma link add rxe0 type rxe netdev INTERFACE`";
@@ -208,7 +208,7 @@ impl Doctor<'_> {
         true
     }
 
-    pub fn reach(&mut self, spec: &PathSpec, port: u16) {
+    pub fn reach(&mut self, spec: &PathSpec, port: u16, key: Option<&Key>) {
         let route = match spec.resolve() {
             Ok(route) => route,
             Err(error) => return self.fail("route", error, "correct the name, or give an address"),
@@ -217,11 +217,18 @@ impl Doctor<'_> {
             return;
         }
         let server = format!("{route}, port {port}");
-        let error = match map::probe(self.host, &route, port, &Name::new(NO_DEVICE)) {
+        let error = match map::probe(self.host, &route, port, key, &Name::new(NO_DEVICE)) {
+            Err(error) if key.is_some() && error.is(libc::ENOKEY) => error,
             Err(error) if !causes::OPEN.iter().any(|(errno, _)| error.is(*errno)) => error,
             Err(error) if error.is(libc::EAGAIN) => {
                 let detail = format!("{server} answers, but its allow-list is pending");
                 return self.warn("server", detail, "run `rnbdctl doctor` there");
+            }
+            _ if key.is_some() => {
+                return self.ok(
+                    "server",
+                    format_args!("{server} answers, and knows the key"),
+                )
             }
             _ => return self.ok("server", format_args!("{server} answers")),
         };
@@ -230,7 +237,7 @@ impl Doctor<'_> {
             None => (&*text, "run `rnbdctl doctor` as root"),
             Some(libc::ECONNRESET) => (
                 "the connection is refused",
-                "run `modprobe rnbd_server` there, or give its port_nr as the port",
+                "run `modprobe rnbd_server` there, or give its port",
             ),
             Some(_) => text
                 .split_once("; ")

@@ -2,7 +2,7 @@
 
 //! The checks of a server's allow-list, its record of writers, and its claims.
 
-use rnbd_proto::allow::Rule;
+use rnbd_proto::allow::{Right, Rule};
 
 use super::Doctor;
 use crate::{
@@ -36,7 +36,7 @@ impl Doctor<'_> {
         self.warn("record", detail, &fix);
     }
 
-    fn access(&mut self, wanted: Option<&[Rule]>) {
+    fn access(&mut self, server: &Server, wanted: Option<&[Rule]>) {
         let list = match List::read(self.host) {
             Ok(list) => list,
             Err(error) => return self.fail("access", error, "reload rnbd_server"),
@@ -60,7 +60,22 @@ impl Doctor<'_> {
             }
             Enforcement::On => self.ok("access", "the allow-list is on"),
         }
-        let changes = rules::changes(&list.rules, wanted.unwrap_or_default()).len();
+        let is_wide = |rule: &&Rule| rule.subject.device.is_none() && rule.right != Right::None;
+        if let Some(rule) = list
+            .rules
+            .iter()
+            .find(is_wide)
+            .filter(|_| server.searches_all_devices())
+        {
+            let detail = format!("the rule '{rule}' reaches every block device, the root disk too");
+            self.warn(
+                "access",
+                detail,
+                "name each device, or narrow dev_search_path",
+            );
+        }
+        let wanted = rules::literal(wanted.unwrap_or_default());
+        let changes = rules::changes(&list.rules, &wanted).len();
         if changes != 0 {
             let detail = format!(
                 "the kernel and the file differ in {changes} of their rules, \
@@ -151,10 +166,26 @@ impl Doctor<'_> {
                 self.fail("export", format_args!("{name} is {condition}"), next_step);
             }
         }
+        for export in server
+            .exports
+            .iter()
+            .flatten()
+            .filter(|it| it.backing.is_none())
+        {
+            let detail = format!(
+                "{} is {}, which is no block device",
+                export.name, export.path
+            );
+            self.fail(
+                "export",
+                detail,
+                "bring the device back, or unexport the name",
+            );
+        }
         if server.implementation == Implementation::C {
             return self.c_server(wanted.is_some());
         }
-        self.access(wanted);
+        self.access(server, wanted);
         server.record.iter().for_each(|state| self.record(state));
         (server.claims.iter().flatten()).for_each(|claim| self.claim(claim));
     }

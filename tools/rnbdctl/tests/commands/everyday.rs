@@ -110,6 +110,8 @@ fn a_pattern_in_a_rule_does_not_pass_in_silence() {
         tree.put("rnbd.toml", format!("{CONFIG}{rule}"));
         let (out, error) = tree.run("apply --dry-run -c rnbd.toml", status);
         assert!(out.contains("allow * base ro") && error.contains("no pattern"));
+        // The kernel would refuse the whole list for it.
+        assert!(!out.contains("t/*"), "{out}");
     }
 }
 
@@ -129,4 +131,6 @@ fn with_json_an_error_is_json() {
         assert!(message.contains(words) && error.contains(message), "{out}");
     }
     assert_eq!(tree.run("unmap nothing", 1).0, "");
+    let steps = tree.json("path remove one 198.51.100.1");
+    assert_eq!(steps[0]["outcome"], "done");
 }

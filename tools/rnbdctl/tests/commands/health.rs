@@ -343,7 +343,7 @@ fn doctor_names_what_does_not_protect_a_disk() {
         ("record", "unwritable", "fail|record", "free space"),
         ("access_control", "pending", "fail|access", "rnbdctl apply"),
         ("access_control", "off", "fail|access", "anybody"),
-        ("rules", "* * rw", "warn|access", "differ in 1"),
+        ("rules", "* vm9 rw", "warn|access", "differ in 1"),
         ("claims", claims[0], "warn|identity", r"vm1@e\x1b\x0a\x20"),
         ("claims", claims[1], "fail|claim", "rnbdctl release 00bb"),
         ("claims", claims[2], "warn|claim", "vm2@three is away"),
@@ -418,4 +418,15 @@ fn claims_are_listed_and_released_by_any_name() {
         tree.ok(&format!("release {name}"));
     }
     assert_eq!(tree.server("release"), "00cc\n00aa\n00bb\ndamaged");
+}
+
+#[test]
+fn a_rule_for_every_device_of_the_host_is_pointed_out() {
+    let tree = Tree::serving(&[]);
+    assert_eq!(tree.run("allow * * ro -c rnbd.toml", 0).1, "");
+    tree.put("module/rnbd_server/parameters/dev_search_path", "/");
+    tree.fails("allow * * ro -c rnbd.toml", 0, "the root disk too");
+    tree.loaded();
+    let (findings, _) = tree.run("doctor -c rnbd.toml", 1);
+    assert!(findings.contains("'* * ro' reaches every"), "{findings}");
 }

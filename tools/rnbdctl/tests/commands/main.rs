@@ -1,13 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! What rnbdctl prints and writes, given a tree of ordinary files. What depends on the kernel's
-//! answers is in selftests/guest/rnbdctl and selftests/guest/rules.
+//! answers is in selftests/guest/rnbdctl, rules and set-up.
 
 mod editing;
 mod everyday;
 mod health;
+mod keys;
 mod rules;
 mod scale;
+mod serving;
 mod tree;
 
 use std::{
@@ -310,6 +312,11 @@ fn the_shipped_files_do_nothing_until_they_are_uncommented() {
         let lines = shipped.lines().filter(|line| !line.starts_with("# "));
         let lines: Vec<_> = lines.map(|line| line.trim_start_matches('#')).collect();
         tree.put("rnbd.toml", lines.join("\n"));
+        fs::create_dir(tree.0.join("keys")).unwrap();
+        fs::create_dir(tree.0.join("hosts")).unwrap();
+        for file in ["keys/host1-storage1.key", "hosts/hv1.key"] {
+            tree.put_key(file, keys::KEY);
+        }
         let plan = tree.ok("apply -n -c rnbd.toml");
         for step in [
             "map images/base@host1-storage1",
@@ -393,7 +400,7 @@ fn an_io_timeout_that_the_module_lacks_is_an_error() {
         let disk = format!("disk = [{{ device = 'vg/vm1', io_timeout = {seconds} }}]");
         tree.put(
             "rnbd.toml",
-            format!("[[session]]\nname = 'one'\npaths = ['192.0.2.2']\n{disk}"),
+            format!("[[session]]\nname = 'one'\npaths = ['192.0.2.2', '198.51.100.2']\n{disk}"),
         );
     };
     for words in ["too old for io_timeout", "C client has no io_timeout"] {

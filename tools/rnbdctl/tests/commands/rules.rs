@@ -14,7 +14,7 @@ const AWAY: &str = r"0123 away dm-1 yes rw ip:192.0.2.8 far\x20off vm2";
 
 impl Tree {
     /// A server that has `rules`, both in the kernel and in its file.
-    fn serving(rules: &[&str]) -> Self {
+    pub fn serving(rules: &[&str]) -> Self {
         let tree = Self::new();
         fs::remove_dir_all(tree.0.join("class/rtrs-server")).unwrap();
         fs::create_dir(tree.0.join("exports")).unwrap();
@@ -37,16 +37,20 @@ impl Tree {
     }
 
     /// Gives the server a session, named as its one device, with a path from each address.
-    fn connect(&self, device: &str, mode: &str, addresses: &[&str]) {
+    pub fn connect(&self, device: &str, mode: &str, addresses: &[&str]) {
+        self.connect_as(device, device, mode, addresses);
+    }
+
+    pub fn connect_as(&self, session: &str, device: &str, mode: &str, addresses: &[&str]) {
         let put = |directory: &str, file: &str, content: &str| {
             fs::create_dir_all(self.0.join(directory)).unwrap();
             self.put(&format!("{directory}/{file}"), content);
         };
-        let export = format!("{SERVER}/devices/{device}/sessions/{device}");
+        let export = format!("{SERVER}/devices/{device}/sessions/{session}");
         put(&export, "mapping_path", device);
         put(&export, "access_mode", mode);
         for address in addresses {
-            let path = format!("class/rtrs-server/{device}/paths/{address}");
+            let path = format!("class/rtrs-server/{session}/paths/{address}");
             put(&path, "src_addr", &format!("ip:{address}"));
             put(&path, "dst_addr", "ip:192.0.2.254");
             put(&format!("{path}/stats"), "rdma", "0 0 0 0");
@@ -55,7 +59,7 @@ impl Tree {
 
     /// The list that was last committed, which the kernel shows from now on.
     #[track_caller]
-    fn loaded(&self) -> Vec<String> {
+    pub fn loaded(&self) -> Vec<String> {
         let text = self.server("load_rules");
         let (_, last) = text.rsplit_once("begin\n").expect("no list was loaded");
         let rules = last.strip_suffix("commit").expect("it was not committed");
