@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2016 # the guests expand
 #
-# The steps of `guests` that test the server's udev rule, after the quick start.
+# The steps of `guests` that test the server's udev rule, once a disk is mounted.
 #
 # The client mirrors the exports "member" and "late", and has an LVM volume in a
 # partition of "parted". The server's initramfs sees two of those. "late" is a
@@ -62,7 +62,6 @@ stack_on_exports() {
 			"$PWD"/rnbd-host1:{member,late}
 		echo ,64M | sfdisk --lock --label gpt rnbd-host1:parted
 		udevadm wait --timeout=60 "$PWD/rnbd-host1:parted-part1"
-		echo "devices { types = [ \"rnbd\", 16 ] }" >/etc/lvm/lvmlocal.conf
 		vgcreate guest "$PWD/rnbd-host1:parted-part1"; lvcreate --yes --size 16M --name data guest'
 	write_both
 }

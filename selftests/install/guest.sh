@@ -15,7 +15,7 @@
 
 GUESTS=$WORK/guests
 GUEST_TIMEOUT=600
-GUEST_DISKS=(spare member parted carrier)
+GUEST_DISKS=(spare member parted carrier pool)
 GUEST_OPTIONS=(
 	root=/dev/vda ro console=ttyS0 loglevel=5 oops=panic systemd.firstboot=off systemd.log_color=off
 	# While the other guest boots, QEMU keeps packets where a wire would drop them, and
