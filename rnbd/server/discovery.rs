@@ -4,6 +4,7 @@
 
 use crate::{
     acl::Enforcement,
+    backing::BackingDevice,
     proto::{
         allow::Right,
         digest::Digest,
@@ -26,19 +27,18 @@ impl Session {
             List::Only(name) => self.describe(name, true)?,
         };
         let lacks_key = *list == List::First && self.may_lack_key(&acl.lock());
-        found.ok_or(if lacks_key { ENOKEY } else { ENOENT })
+        let found = found.ok_or(if lacks_key { ENOKEY } else { ENOENT })?;
+        Ok(Listed::clone(&found))
     }
 
     /// Goes through the names of exports and of rules, in the order of their digests.
-    fn first_from(&self, mut from: Option<Digest>, asker: &Asker) -> Result<Option<Listed>> {
+    #[inline(never)]
+    fn first_from(&self, mut from: Option<Digest>, asker: &Asker) -> Result<Option<KBox<Listed>>> {
         while let Some(digest) = from {
-            let exported = self.exporter.catalog.lock().first_from(&digest);
-            let ruled = self.exporter.acl.lock().rules.first_name_from(digest);
-            let names = [exported, ruled].into_iter().flatten();
-            let Some(name) = names.min_by_key(Name::path_digest) else {
+            let Some(name) = &self.name_from(digest) else {
                 break;
             };
-            if let Some(listed) = self.describe(&name, false)? {
+            if let Some(listed) = self.describe(name, false)? {
                 return Ok(Some(listed));
             }
             asker.path.is_up().then_some(()).ok_or(ECONNABORTED)?;
@@ -47,8 +47,19 @@ impl Session {
         Ok(None)
     }
 
+    #[inline(never)]
+    fn name_from(&self, digest: Digest) -> Option<Name> {
+        let exported = self.exporter.catalog.lock().first_from(&digest);
+        let ruled = self.exporter.acl.lock().rules.first_name_from(digest);
+        let both = [&exported, &ruled].into_iter().flatten();
+        both.min_by_key(|name| name.path_digest()).cloned()
+    }
+
     /// The device called `name`, if it exists and the client may map it.
-    fn describe(&self, name: &Name, with_holder: bool) -> Result<Option<Listed>> {
+    ///
+    /// The answer is boxed, since each frame that passed it on would keep a kilobyte for it.
+    #[inline(never)]
+    fn describe(&self, name: &Name, with_holder: bool) -> Result<Option<KBox<Listed>>> {
         let right = self.best_right(name);
         if right == Right::None {
             return Ok(None);
@@ -58,14 +69,27 @@ impl Session {
             Err(refused) if refused.error == ENOMEM => return Err(ENOMEM),
             Err(_) => return Ok(None),
         };
-        let (writers, holder) = self.exporter.claims.holders(&backing, &self.name);
-        Ok(Some(Listed {
+        self.listed(name, &backing, right, with_holder).map(Some)
+    }
+
+    /// Its frame is large, and must not lie beneath the open of a device.
+    #[inline(never)]
+    fn listed(
+        &self,
+        name: &Name,
+        backing: &BackingDevice,
+        right: Right,
+        with_holder: bool,
+    ) -> Result<KBox<Listed>> {
+        let (writers, holder) = self.exporter.claims.holders(backing, &self.name);
+        let listed = Listed {
             name: name.clone(),
             sectors: backing.device.sectors(),
             right,
             writers: writers.try_into().unwrap_or(u16::MAX),
             holder: holder.filter(|_| with_holder && right >= Right::Write),
             addresses: self.exporter.catalog.lock().addresses,
-        }))
+        };
+        Ok(KBox::new(listed, GFP_KERNEL)?)
     }
 }

@@ -141,6 +141,9 @@ impl Handler {
     }
 
     /// Has `act` carry out the call in `message`, if `request` has just the room for its reply.
+    ///
+    /// Inlined, the calls and replies of all kinds would be on the stack together.
+    #[inline(never)]
     fn answer<C: Call>(
         &self,
         request: &Request,
