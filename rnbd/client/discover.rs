@@ -36,6 +36,7 @@ pub(crate) fn discover(client: &Client, line: &[u8]) -> Result {
     Ok(())
 }
 
+#[inline(never)]
 fn gather(session: &Session, only: &Name) -> Result<Lines> {
     let (mut lines, wants_all) = (Lines::default(), *only == Name::default());
     writeln!(lines, "session {}", session.name.word())?;
@@ -77,17 +78,17 @@ fn gather(session: &Session, only: &Name) -> Result<Lines> {
     Err(E2BIG)
 }
 
-/// Another writer of the device called `name`, if the server will name one.
-#[inline(never)]
-pub(crate) fn holder(session: &Session, name: &Name) -> Option<Holder> {
-    ask(session, &List::Only(name.clone())).ok()??.holder
+/// What the server says of the device called `name`, if anything.
+pub(crate) fn describe(session: &Session, name: &Name) -> Option<KBox<Listed>> {
+    ask(session, &List::Only(name.clone())).ok()?
 }
 
 /// It changes nothing on the server, so the session's thread need not send it, or wait for it.
-fn ask(session: &Session, question: &List) -> Result<Option<Listed>> {
+#[inline(never)]
+fn ask(session: &Session, question: &List) -> Result<Option<KBox<Listed>>> {
     let epoch = session.admin_queue.extended_epoch()?;
     match admin::exchange(&session.transport, epoch, question, |_| ()) {
         Err(ENOENT) => Ok(None),
-        answer => answer.map(Some),
+        answer => Ok(Some(KBox::new(answer?, GFP_KERNEL)?)),
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     channel::Channel,
     client::{refused, Client, Purpose::Map},
     device::Device,
-    discover::{discover, holder},
+    discover::{describe, discover},
     errors::explain_open,
     keeper::Keeper,
     protection::Protection,
@@ -15,8 +15,8 @@ use crate::{
         access::AccessMode,
         attach::{Attach, Intent},
         io::SECTOR_SIZE,
-        list::Holder,
         message::{Open, OpenReply},
+        name::Name,
         options::{MapOptions, Problem},
     },
     session::Session,
@@ -60,55 +60,81 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
     })?;
     let lease = client.acquire(options, Map)?;
     let (session, name) = (&lease.session, &options.device);
-    let refuse = |error, why| {
-        let why = match error {
-            ENOMEM | EINTR => explain_open(error),
-            _ => why,
-        };
-        refused!(Map, error, "{name}@{}: {why}", session.name)
-    };
-
-    session
-        .reserve(name)
-        .map_err(|error| refuse(error, "cannot take the name"))?;
-    let abandon = |may_be_open: bool| {
-        if !may_be_open {
-            session.remove(name);
-        } else if let Ok(close) = session.close(name, None) {
-            // The session must last until the server has heard, or the claim would stay.
-            let _ = close.wait_uninterruptible(Some(ABANDON_MS));
-        }
-    };
+    (session.reserve(name)).map_err(|error| refuse(options, error, "cannot take the name"))?;
     let notices = session.wakeups.notices();
+    let opened = open(session, options).map_err(|error| {
+        abandon(session, name, error == EINTR || error == ECONNABORTED);
+        refuse_open(session, options, error)
+    })?;
+    add_disk(client, session, options, &opened)?;
+    if session.wakeups.notices() != notices {
+        session.wakeups.notice();
+    }
+    Ok(())
+}
+
+fn refuse(options: &MapOptions<'_>, error: Error, why: &str) -> Error {
+    let why = match error {
+        ENOMEM | EINTR => explain_open(error),
+        _ => why,
+    };
+    refused!(Map, error, "{}@{}: {why}", options.device, options.session)
+}
+
+/// Gives up a name that was reserved.
+fn abandon(session: &Session, name: &Name, may_be_open: bool) {
+    if !may_be_open {
+        session.remove(name);
+    } else if let Ok(close) = session.close(name, None) {
+        // The session must last until the server has heard, or the claim would stay.
+        let _ = close.wait_uninterruptible(Some(ABANDON_MS));
+    }
+}
+
+// The next three each have a large stack frame, and none is needed while another runs.
+
+#[inline(never)]
+fn open(session: &Session, options: &MapOptions<'_>) -> Result<Opened> {
     let open = Open {
         mode: options.mode,
-        name: name.clone(),
+        name: options.device.clone(),
     };
     let intent = match options.takeover {
         true => Intent::Map,
         false => Intent::MapIfFree,
     };
-    let opened = (session.admin_queue.open(&Attach { open, intent })).map_err(|error| {
-        abandon(error == EINTR || error == ECONNABORTED);
-        match (error == EPERM).then(|| holder(session, name)).flatten() {
-            Some(Holder {
-                session: other,
-                address,
-                mode,
-            }) => {
-                let (own, mode) = (&session.name, mode.keyword());
-                refused!(
-                    Map,
-                    error,
-                    "{name}@{own}: the server has another writer: {other} at {address}, {mode}"
-                )
-            }
-            None => refuse(error, explain_open(error)),
-        }
-    })?;
-    let device = new_device(client, session, options, &opened).map_err(|error| {
-        abandon(true);
-        refuse(error, "cannot make a disk with the server's limits")
+    session.admin_queue.open(&Attach { open, intent })
+}
+
+#[inline(never)]
+fn refuse_open(session: &Session, options: &MapOptions<'_>, error: Error) -> Error {
+    let (own, name) = (&options.session, &options.device);
+    let listed = (error == EPERM).then(|| describe(session, name)).flatten();
+    let Some(holder) = listed.as_ref().and_then(|listed| listed.holder.as_ref()) else {
+        return refuse(options, error, explain_open(error));
+    };
+    let (other, address, mode) = (&holder.session, holder.address, holder.mode.keyword());
+    refused!(
+        Map,
+        error,
+        "{name}@{own}: the server has another writer: {other} at {address}, {mode}"
+    )
+}
+
+#[inline(never)]
+fn add_disk(
+    client: &Arc<Client>,
+    session: &Arc<Session>,
+    options: &MapOptions<'_>,
+    opened: &Opened,
+) -> Result {
+    let device = new_device(client, session, options, opened).map_err(|error| {
+        abandon(session, &options.device, true);
+        refuse(
+            options,
+            error,
+            "cannot make a disk with the server's limits",
+        )
     })?;
     session.insert(&device);
     let mapping = Mapping {
@@ -121,7 +147,7 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
     if let Err(error) = published {
         // By force, it fails only if the admin was faster.
         let _ = client.unmap(session, &device, true);
-        return Err(refuse(error, "cannot create its sysfs entries"));
+        return Err(refuse(options, error, "cannot create its sysfs entries"));
     }
 
     let (sectors, mode) = (opened.offer.reply.sectors, options.mode.keyword());
@@ -130,9 +156,6 @@ fn map(client: &Arc<Client>, line: &[u8]) -> Result {
     // was being added.
     if session.transport.epoch() != Some(opened.epoch) || device.next_check().is_some() {
         session.wakeups.wake_both();
-    }
-    if session.wakeups.notices() != notices {
-        session.wakeups.notice();
     }
     Ok(())
 }

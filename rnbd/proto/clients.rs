@@ -31,7 +31,9 @@ pub struct Clients {
     /// `None` stands for every family.
     family: Option<Family>,
     /// The prefix, in the most significant `len` bits. The rest are zero.
-    bits: u128,
+    ///
+    /// As a `u128` it would need padding, and lists of these are kept on the stack.
+    bytes: [u8; 16],
     len: u8,
 }
 
@@ -39,16 +41,26 @@ impl Clients {
     /// Every client.
     pub const ALL: Self = Self {
         family: None,
-        bits: 0,
+        bytes: [0; 16],
         len: 0,
     };
 
     fn one(family: Family, bits: u128) -> Self {
         Self {
             family: Some(family),
-            bits,
+            bytes: bits.to_be_bytes(),
             len: family.width(),
         }
+    }
+
+    fn bits(&self) -> u128 {
+        u128::from_be_bytes(self.bytes)
+    }
+
+    /// Without the bits beyond its length.
+    fn masked(self) -> Self {
+        let bytes = (self.bits() & self.mask()).to_be_bytes();
+        Self { bytes, ..self }
     }
 
     /// One IPv4 address.
@@ -94,22 +106,20 @@ impl Clients {
         if let Some(len) = len {
             clients.len = u8::try_from(len).ok().filter(|&len| len <= clients.len)?;
         }
-        (clients.bits & !clients.mask() == 0).then_some(clients)
+        (clients.masked() == clients).then_some(clients)
     }
 
     /// One address as the claims file and the wire hold it: its family, and then its bits.
     pub(super) fn to_stored(self) -> [u8; 17] {
         let mut bytes = [self.family.map_or(0, |family| family as u8); 17];
-        bytes[1..].copy_from_slice(&self.bits.to_be_bytes());
+        bytes[1..].copy_from_slice(&self.bytes);
         bytes
     }
 
     pub(super) fn from_stored([code, bits @ ..]: [u8; 17]) -> Option<Self> {
         let mut families = [Family::V4, Family::V6, Family::Gid].into_iter();
         let family = families.find(|&family| family as u8 == code)?;
-        let mut one = Self::one(family, u128::from_be_bytes(bits));
-        one.bits &= one.mask();
-        Some(one)
+        Some(Self::one(family, u128::from_be_bytes(bits)).masked())
     }
 
     /// Whether it is a single address.
@@ -124,9 +134,7 @@ impl Clients {
 
     /// The set of its family that contains it and has a prefix of `len` bits, if there is one.
     pub fn widened(&self, len: u8) -> Option<Self> {
-        let mut wider = Self { len, ..*self };
-        wider.bits &= wider.mask();
-        (len <= self.len).then_some(wider)
+        (len <= self.len).then(|| Self { len, ..*self }.masked())
     }
 
     fn mask(&self) -> u128 {
@@ -143,7 +151,7 @@ impl Clients {
         self.family.is_none()
             || (self.family == other.family
                 && self.len <= other.len
-                && other.bits & self.mask() == self.bits)
+                && other.bits() & self.mask() == self.bits())
     }
 }
 
@@ -153,9 +161,9 @@ impl fmt::Display for Clients {
             return f.write_str("*");
         };
         match family {
-            Family::V4 => write!(f, "ip:{}", Ipv4Addr::from((self.bits >> 96) as u32))?,
-            Family::V6 => write!(f, "ip:{}", Ipv6Addr::from(self.bits))?,
-            Family::Gid => write!(f, "gid:{}", Ipv6Addr::from(self.bits))?,
+            Family::V4 => write!(f, "ip:{}", Ipv4Addr::from((self.bits() >> 96) as u32))?,
+            Family::V6 => write!(f, "ip:{}", Ipv6Addr::from(self.bytes))?,
+            Family::Gid => write!(f, "gid:{}", Ipv6Addr::from(self.bytes))?,
         }
         if self.len < family.width() {
             write!(f, "/{}", self.len)?;

@@ -88,7 +88,7 @@ uevents_since() {
 	awk -F= -v since="$1" '
 		/^KERNEL/ { next }
 		$1 ~ /^(SEQNUM|SUBSYSTEM|ACTION|DEVPATH)$/ { field[$1] = substr($0, length($1) + 2); next }
-		$1 ~ /^(MAJOR|DISKSEQ)$/ { rest = rest " " $1 "=N"; next }
+		$1 ~ /^(MAJOR|MINOR|DISKSEQ)$/ { rest = rest " " $1 "=N"; next }
 		NF > 1 { rest = rest " " $0 }
 		!NF {
 			if (field["SEQNUM"] + 0 > since + 0)
