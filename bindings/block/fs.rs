@@ -14,15 +14,19 @@ use kernel::{
 
 use crate::sys;
 
-/// Runs `f` with the initial root and working directory. This is `scoped_with_init_fs()`, whose
-/// scope only C can enter.
-pub(crate) fn from_initial_root<R>(f: impl FnOnce() -> R) -> R {
-    // SAFETY: This changes only the current task, and is undone below.
-    let old = unsafe { sys::override_init_fs() };
-    let result = f();
-    // SAFETY: `old` is what this task had.
-    unsafe { sys::revert_init_fs(old) };
-    result
+/// Runs `f` with the initial root and working directory.
+///
+/// # Safety
+///
+/// It may run in another task while this one waits, and must not mind that.
+pub(crate) unsafe fn from_initial_root<F: FnMut()>(mut f: F) {
+    unsafe extern "C" fn call<F: FnMut()>(f: *mut c_void) -> c_long {
+        // SAFETY: It is the `f` below, whose owner does not use it meanwhile.
+        unsafe { (*f.cast::<F>())() };
+        0
+    }
+    // SAFETY: This calls `call` once with `f`, and returns when that has.
+    unsafe { sys::from_initial_root(Some(call::<F>), (&raw mut f).cast()) };
 }
 
 /// What a file is opened for.
@@ -51,10 +55,14 @@ impl Status {
     /// Looks `path` up, through symbolic links.
     pub fn of(path: &CStr) -> Result<Self> {
         let (mut found, mut stat) = (sys::path::default(), sys::kstat::default());
-        to_result(from_initial_root(|| {
-            // SAFETY: `path` is a C string, and `found` is writable.
-            unsafe { sys::kern_path(path.as_char_ptr(), sys::RUST_LOOKUP_FOLLOW, &mut found) }
-        }))?;
+        let mut result = 0;
+        // SAFETY: `path` is a C string, and `found` is writable. Any task may look a path up.
+        unsafe {
+            from_initial_root(|| {
+                result = sys::kern_path(path.as_char_ptr(), sys::RUST_LOOKUP_FOLLOW, &mut found)
+            })
+        };
+        to_result(result)?;
         let wanted = sys::STATX_TYPE | sys::STATX_INO | sys::STATX_BTIME;
         // SAFETY: `found` holds its references, and `stat` is writable.
         let result = unsafe { sys::vfs_getattr(&found, &mut stat, wanted, 0) };
@@ -88,11 +96,12 @@ impl File {
             Purpose::Write => sys::O_WRONLY,
             Purpose::Create => sys::O_WRONLY | sys::O_CREAT | sys::O_EXCL,
         };
-        let raw = from_err_ptr(from_initial_root(|| {
-            // SAFETY: `path` is a C string.
-            unsafe { sys::filp_open(path.as_char_ptr(), flags as c_int, 0o600) }
-        }))?;
-        let raw = NonNull::new(raw).ok_or(EIO)?.cast();
+        let mut raw = core::ptr::null_mut();
+        // SAFETY: `path` is a C string. A file belongs to no task.
+        unsafe {
+            from_initial_root(|| raw = sys::filp_open(path.as_char_ptr(), flags as c_int, 0o600))
+        };
+        let raw = NonNull::new(from_err_ptr(raw)?).ok_or(EIO)?.cast();
         // INVARIANT: The open succeeded.
         Ok(Self {
             // SAFETY: The type is a transparent `struct file`. The reference is ours, and the file

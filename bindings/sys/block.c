@@ -143,12 +143,7 @@ int rdma_rust_bdev_name(struct block_device *bdev, char *buf, size_t size)
 	return scnprintf(buf, size, "%pg", bdev);
 }
 
-struct fs_struct *rdma_rust_override_init_fs(void)
+long rdma_rust_from_initial_root(long (*fn)(void *), void *arg)
 {
-	return __override_init_fs();
-}
-
-void rdma_rust_revert_init_fs(struct fs_struct *old)
-{
-	__revert_init_fs(old);
+	return call_from_initial_root(fn, arg);
 }

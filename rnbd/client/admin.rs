@@ -143,7 +143,7 @@ impl AdminClient {
         Ok(())
     }
 
-    fn close_by_name(&mut self, name: &Name) -> Result {
+    pub(crate) fn close_by_name(&mut self, name: &Name) -> Result {
         let Greeting { epoch, extended } = self.greet()?;
         match extended {
             true => self.call(epoch, &Leave { name: name.clone() }),

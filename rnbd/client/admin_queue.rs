@@ -26,6 +26,7 @@ enum AdminOp {
     /// By force, if it says so.
     Reopen(Arc<Device>, bool, Arc<Promise<()>>),
     ChangeMode(Arc<Device>, AccessMode, Arc<Promise<()>>),
+    SettleMode(Arc<Device>),
     Greet(Arc<Promise<Epoch>>),
 }
 
@@ -123,7 +124,11 @@ impl AdminQueue {
     /// Sleeps until the device has `mode`.
     pub(crate) fn change_mode(&self, device: &Arc<Device>, mode: AccessMode) -> Result {
         let make = |answer| AdminOp::ChangeMode(device.clone(), mode, answer);
-        (self.carry_out(make, |result| result)).inspect_err(|_| device.settle_mode())
+        let afterwards = Reservation::<()>::new()?;
+        self.carry_out(make, |result| result).inspect_err(|_| {
+            // After a signal, the change may still be in the queue. This fails only if that has ended.
+            let _ = self.add(afterwards, |_| AdminOp::SettleMode(device.clone()));
+        })
     }
 
     /// See [`AdminClient::extended_epoch`].
@@ -173,6 +178,7 @@ impl AdminQueue {
                 AdminOp::ChangeMode(device, mode, answer) => {
                     answer.give(device.change_mode(admin, mode))
                 }
+                AdminOp::SettleMode(device) => device.settle_mode(),
                 AdminOp::Greet(answer) => answer.give(admin.extended_epoch()),
             }
         }

@@ -54,6 +54,8 @@ struct Mapped {
 struct State {
     status: DiskStatus,
     mode: AccessMode,
+    /// A change to or from `ro` may have left an open or a claim on the server.
+    may_have_claim: bool,
     protection: Protection,
     /// The size that the server last gave.
     offered: u64,
@@ -101,6 +103,7 @@ impl Device {
         let state = State {
             status: DiskStatus::new(&opened.offer),
             mode: options.mode,
+            may_have_claim: false,
             protection,
             offered: opened.offer.reply.sectors,
             answered_in: opened.epoch,
@@ -428,7 +431,7 @@ impl Device {
 
         let open = Open { mode, name };
         let attach = Attach { open, intent };
-        let result = admin.open(&attach);
+        let result = self.give_up_claim(admin).and_then(|()| admin.open(&attach));
         let mut state = self.state.lock();
         // If it was unmapped meanwhile, the close follows.
         is_wanted(&state)?;

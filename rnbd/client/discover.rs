@@ -28,6 +28,7 @@ pub(crate) fn discover(client: &Client, line: &[u8]) -> Result {
     let lines = gather(&lease.session, &options.device).inspect_err(|&error| {
         let why = match error {
             E2BIG => "the server lists too many devices",
+            EALREADY => "the server is still answering an earlier question of this session",
             _ => explain_open(error),
         };
         base::err_limited!("discover refused: {}: {why} ({error:?})\n", options.session);

@@ -462,6 +462,11 @@ impl<P: Places> Record<P> {
         Ok(())
     }
 
+    /// Some of its writers may have been in a slot that is damaged.
+    pub fn doubt(&mut self) {
+        self.settled = false;
+    }
+
     /// The server has loaded the record in `boot`.
     pub fn enter_boot(&mut self, boot: &Digest) {
         if self.marks.boot != *boot {

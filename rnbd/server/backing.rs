@@ -38,9 +38,6 @@ pub(crate) struct BackingDevice {
 impl BackingDevice {
     pub(crate) fn open(path: &CStr, writable: bool, boot: Digest) -> Result<Self> {
         let device = BlockDevice::open(path, writable)?;
-        // What this host has written must show in the statistics, and not land on a client's data.
-        // An error is its writer's to hear of.
-        let _ = device.write_dirty_pages();
         let mut buffer = KVec::from_elem(0, PATH_MAX, GFP_KERNEL)?;
         let label = label(&device, &mut buffer)?;
         Ok(Self {
@@ -49,6 +46,13 @@ impl BackingDevice {
             is_loop: present(device.disk_attribute("loop/backing_file", &mut buffer))?.is_some(),
             device: Arc::new(device, GFP_KERNEL)?,
         })
+    }
+
+    /// What this host has written must show in the statistics, and not land on a client's data.
+    pub(crate) fn settled(self) -> Self {
+        // An error is its writer's to hear of.
+        let _ = self.device.write_dirty_pages();
+        self
     }
 
     /// The device as it is now.

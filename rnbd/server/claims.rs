@@ -255,7 +255,8 @@ impl Claims {
             Some(entry) => store::copy(&mut store.draft, &entry.record)?,
             None => store::clear(&mut store.draft, backing.marks),
         }
-        let stood = (store.draft.writer(mapping)).is_some_and(|own| own.claim != ClaimState::Ended);
+        let stood = (store.draft.writer(mapping))
+            .is_some_and(|own| own.claim != ClaimState::Ended && own.mode == writer.mode);
         if writer.mode == AccessMode::Shared && store.draft.writer(mapping).is_none() {
             store::make_room(&mut store.draft)?;
         }

@@ -30,6 +30,8 @@ pub(crate) struct ClaimsFile {
     len: u64,
     free: KVVec<Slot>,
     damaged: KVVec<Slot>,
+    /// Those of them that look sound, and could pass for part of a later record of their device.
+    disowned: KVVec<Slot>,
     /// The latest attempt to write has failed.
     pub(crate) failing: bool,
 }
@@ -50,17 +52,19 @@ impl ClaimsFile {
             len: 0,
             free: KVVec::new(),
             damaged: KVVec::new(),
+            disowned: KVVec::new(),
             failing: false,
         }))
     }
 
-    /// Reads each slot that is in use into `record`, and calls `found` with it.
+    /// Reads each slot that is in use into `record`, and calls `found` with it, and with whether
+    /// it has sequels.
     ///
     /// If that has seen the device before, it returns the other slot: neither can be believed.
     pub(crate) fn load(
         &mut self,
         record: &mut Record,
-        mut found: impl FnMut(Slot, Content, &Record) -> Result<Option<Slot>>,
+        mut found: impl FnMut(Slot, Content, &Record, bool) -> Result<Option<Slot>>,
     ) -> Result {
         let file = match File::open(&self.path, Purpose::Read) {
             Err(ENOENT) => return Ok(()),
@@ -75,8 +79,9 @@ impl ClaimsFile {
             match stored::decode(bytes, record) {
                 Ok(Content::Free) => self.free.push(slot, GFP_KERNEL)?,
                 Ok(content) => {
-                    if let Some(twin) = found(slot, content, record)? {
-                        self.damaged.extend_from_slice(&[slot, twin], GFP_KERNEL)?;
+                    if let Some(twin) = found(slot, content, record, stored::is_continued(bytes))? {
+                        self.disown(slot)?;
+                        self.disown(twin)?;
                     }
                 }
                 Err(stored::Damaged) => self.damaged.push(slot, GFP_KERNEL)?,
@@ -85,8 +90,9 @@ impl ClaimsFile {
         }
     }
 
-    /// `slot` is a sequel of no record.
+    /// `slot` is a sequel of no record, or one of two records of a device.
     pub(crate) fn disown(&mut self, slot: Slot) -> Result {
+        self.disowned.push(slot, GFP_KERNEL)?;
         Ok(self.damaged.push(slot, GFP_KERNEL)?)
     }
 
@@ -98,8 +104,9 @@ impl ClaimsFile {
     pub(crate) fn begin(&mut self, lost: impl FnOnce()) -> Result<File> {
         match File::open(&self.path, Purpose::Write) {
             Err(ENOENT) => lost(),
-            file => return file,
+            file => return file.and_then(|file| self.spoil_disowned(file)),
         }
+        self.disowned.clear();
         let file = File::open(&self.path, Purpose::Create)?;
         for slot in (0..self.len).map(Slot) {
             self.erase(&file, slot)?;
@@ -107,26 +114,38 @@ impl ClaimsFile {
         Ok(file)
     }
 
-    fn erase(&mut self, file: &File, slot: Slot) -> Result {
+    /// Makes those slots look as damaged as they count.
+    fn spoil_disowned(&mut self, file: File) -> Result<File> {
+        if !self.disowned.is_empty() {
+            self.buffer.fill(0);
+            (self.disowned.iter())
+                .try_for_each(|slot| file.write_at(slot.offset(), &self.buffer))?;
+            file.sync()?;
+            self.disowned.clear();
+        }
+        Ok(file)
+    }
+
+    pub(crate) fn erase(&mut self, file: &File, slot: Slot) -> Result {
         stored::encode_free(&mut self.buffer).map_err(|_| EINVAL)?;
         file.write_at(slot.offset(), &self.buffer)
     }
 
     /// Writes each part of `record` to its slot.
-    pub(crate) fn write(
-        &mut self,
-        file: &File,
-        slots: impl Iterator<Item = Slot>,
-        record: &Record,
-    ) -> Result {
-        slots.enumerate().try_for_each(|(part, slot)| {
+    pub(crate) fn write(&mut self, file: &File, slots: &[Slot], record: &Record) -> Result {
+        for (part, slot) in slots.iter().enumerate().rev() {
+            // A new writer must never be found beside those whom it has evicted.
+            if part == 0 && slots.len() > 1 {
+                file.sync()?;
+            }
             stored::encode(record, part, &mut self.buffer).map_err(|_| EINVAL)?;
-            file.write_at(slot.offset(), &self.buffer)
-        })
+            file.write_at(slot.offset(), &self.buffer)?;
+        }
+        Ok(())
     }
 
-    /// The slot for the next new record or sequel. It stays the same until [`Self::take`], so that a write
-    /// that fails leaves no hole.
+    /// The slot for the next new record or sequel. It stays the same until [`Self::take`], so that
+    /// a write that fails leaves no hole.
     pub(crate) fn vacancy(&self) -> Slot {
         self.free.last().copied().unwrap_or(Slot(self.len))
     }

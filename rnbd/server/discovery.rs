@@ -21,13 +21,18 @@ impl Session {
         if acl.lock().enforcement == Enforcement::Pending {
             return Err(EAGAIN);
         }
+        // A look-up can hang, and must not take all the tasks that answer the session's messages.
+        if self.is_listing.xchg(true, Acquire) {
+            return Err(EALREADY);
+        }
         let found = match list {
-            List::First => self.first_from(Some(Digest::default()), asker)?,
-            List::After(name) => self.first_from(name.path_digest().successor(), asker)?,
-            List::Only(name) => self.describe(name, true)?,
+            List::First => self.first_from(Some(Digest::default()), asker),
+            List::After(name) => self.first_from(name.path_digest().successor(), asker),
+            List::Only(name) => self.describe(name, true),
         };
+        self.is_listing.store(false, Release);
         let lacks_key = *list == List::First && self.may_lack_key(&acl.lock());
-        let found = found.ok_or(if lacks_key { ENOKEY } else { ENOENT })?;
+        let found = found?.ok_or(if lacks_key { ENOKEY } else { ENOENT })?;
         Ok(Listed::clone(&found))
     }
 

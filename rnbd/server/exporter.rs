@@ -105,7 +105,7 @@ impl Exporter {
 
     /// Takes hold of the device at `path` if a claim on it stands. It reads sysfs too.
     pub(crate) fn reclaim(&self, path: &CStr) -> Result {
-        (self.claims).reclaim(&BackingDevice::open(path, false, self.boot)?)
+        (self.claims).reclaim(&BackingDevice::open(path, false, self.boot)?.settled())
     }
 
     /// Whether two rules reach one device, by whatever names.

@@ -90,7 +90,9 @@ impl Session {
 
     /// This reads sysfs. Stores there take `ids`, so lockdep forbids it under that lock.
     fn find(&self, open: &Open, reason: OpenReason) -> Result<BackingDevice, Refused> {
-        let backing = (self.exporter).find(&self.name, &open.name, open.mode.writes())?;
+        let backing = (self.exporter)
+            .find(&self.name, &open.name, open.mode.writes())?
+            .settled();
         // A loop device before its set-up, or an array that is being assembled, is not another one.
         match reason.may_be_reopen() && backing.device.sectors() == 0 {
             true => Err(Refused::new(ENODEV, "the device is empty")),

@@ -41,6 +41,7 @@ pub(crate) struct Session {
     pub(crate) exporter: Arc<Exporter>,
     pub(crate) endings: Arc<Endings>,
     pub(crate) dirs: Arc<DeviceDirs>,
+    pub(crate) is_listing: Atomic<bool>,
     pub(crate) dispatcher: Dispatcher,
     /// The allow-list has denied it something since it was last told to look.
     denied: Atomic<bool>,
@@ -68,6 +69,7 @@ impl Session {
             endings,
             dirs,
             dispatcher: Dispatcher::new(queue_depth)?,
+            is_listing: Atomic::new(false),
             denied: Atomic::new(false),
             new_path: Atomic::new(false),
             ids <- new_mutex!(Ids::default()),

@@ -121,9 +121,10 @@ impl RecordStore {
         let (mut entries, mut draft) = (RBTree::<Digest, Entry>::new(), blank(Marks::default())?);
         let mut file = ClaimsFile::at(path)?;
         if let Some(file) = &mut file {
-            let mut sequels = KVVec::new();
-            file.load(&mut draft, |slot, content, record| {
+            let (mut sequels, mut continued) = (KVVec::new(), KVVec::new());
+            file.load(&mut draft, |slot, content, record, is_continued| {
                 let (key, entry) = (record.marks.key(), Entry::new(record, Some(slot))?);
+                continued.extend_from_slice(is_continued.then_some(key).as_slice(), GFP_KERNEL)?;
                 if let Content::Sequel(key) = content {
                     sequels.push((key, slot, entry.record), GFP_KERNEL)?;
                 } else if let Some(twin) = entries.remove(&key) {
@@ -133,13 +134,20 @@ impl RecordStore {
                 }
                 Ok(None)
             })?;
-            for (key, slot, sequel) in sequels {
+            for (key, slot, mut sequel) in sequels {
                 let Some(entry) = entries.get_mut(&key) else {
                     file.disown(slot)?;
                     continue;
                 };
                 entry.slots.push(slot, GFP_KERNEL)?;
+                // The first slot may be that of a change which failed, and was being undone.
+                for place in sequel.places.iter_mut() {
+                    place.take_if(|writer| entry.record.knows(&writer.mapping));
+                }
                 (entry.record.places).extend_from_slice(&sequel.places, GFP_KERNEL)?;
+            }
+            for key in continued.iter().filter(|_| file.is_damaged()) {
+                (entries.get_mut(key).into_iter()).for_each(|entry| entry.record.doubt());
             }
         }
         (entries.values_mut()).for_each(|entry| entry.record.enter_boot(boot));
@@ -166,22 +174,25 @@ impl RecordStore {
 
     /// Stores the draft and then makes it the record of `key`. An error changes no record.
     pub(crate) fn commit(&mut self, key: &Digest) -> Result<&mut Entry> {
-        let is_new = self.entries.get(key).is_none();
-        if is_new {
+        if self.entries.get(key).is_none() {
             self.add(key)?;
         }
-        let slots = &mut self.entries.get_mut(key).ok_or(EINVAL)?.slots;
+        let slots = self.entries.get(key).ok_or(EINVAL)?.slots.len();
         // A draft has at most one part more than its record.
-        let grows = slots.len() < self.draft.places.len() / 2;
-        let added = (self.file.as_ref().filter(|_| grows)).map(ClaimsFile::vacancy);
-        // That of a new entry has the room.
-        slots.reserve(added.iter().len(), GFP_KERNEL)?;
+        if slots != 0 && slots < self.draft.places.len() / 2 {
+            self.add_sequel(key)?;
+        }
+        let added = (self.file.as_ref().filter(|_| slots == 0)).map(ClaimsFile::vacancy);
         let stored = self.with_file(|file, open, entries, draft| {
-            let own = entries.get(key).ok_or(EINVAL)?.slots.iter().copied();
-            file.write(open, Iterator::chain(own, added), draft)?;
+            let own = &entries.get(key).ok_or(EINVAL)?.slots;
+            file.write(
+                open,
+                added.as_ref().map_or(own, core::slice::from_ref),
+                draft,
+            )?;
             open.sync()
         });
-        if stored.is_err() && added.is_some() && is_new {
+        if stored.is_err() && added.is_some() {
             self.entries.remove(key);
             self.len -= 1;
             stored?;
@@ -192,13 +203,26 @@ impl RecordStore {
         stored?;
         if let Some((slot, file)) = added.zip(self.file.as_mut()) {
             file.take();
-            // Room was reserved.
+            // A new entry has the room.
             let _ = entry.slots.push_within_capacity(slot);
         }
         self.turns += 1;
         entry.turn = self.turns;
         core::mem::swap(&mut entry.record, &mut self.draft);
         Ok(entry)
+    }
+
+    /// Gives a record another slot. It is stored empty, so that no failure leaves a writer in a slot
+    /// that is nobody's.
+    fn add_sequel(&mut self, key: &Digest) -> Result {
+        self.with_file(|file, open, entries, _| {
+            let slot = file.vacancy();
+            file.erase(open, slot)?;
+            open.sync()?;
+            (entries.get_mut(key).ok_or(EINVAL)?.slots).push(slot, GFP_KERNEL)?;
+            file.take();
+            Ok(())
+        })
     }
 
     /// Adds an entry without writers.
@@ -252,7 +276,7 @@ impl RecordStore {
         let saved = due
             && (self.with_file(|file, open, entries, _| {
                 chosen(entries, &mut |entry| match entry.unsaved {
-                    true => file.write(open, entry.slots.iter().copied(), &entry.record),
+                    true => file.write(open, &entry.slots, &entry.record),
                     false => Ok(()),
                 })?;
                 open.sync()

@@ -80,18 +80,19 @@ impl Device {
             false => Ok(()),
         };
         {
-            let state = self.published()?;
+            let mut state = self.published()?;
             let mapped = state.mapped.as_ref().ok_or(ENOTCONN)?;
             mapped.disk.refuse_opens_if_unused(has_no_copies)?;
-        }
-        if let Some(handle) = self.channel.disconnect() {
-            // If this fails, an open in another mode closes it too.
-            let _ = admin.close(handle);
+            // Under the lock, so that an unmap closes it by name, and not by this handle.
+            self.channel.disconnect();
+            state.may_have_claim = true;
         }
         let result = match mode.writes() {
             true => self.open_as(admin, mode),
             false => Ok(()),
         };
+        // Its answer may have been lost.
+        self.state.lock().may_have_claim |= result == Err(ECONNABORTED);
         if (result.is_err() || !mode.writes()) && self.open_as(admin, ReadOnly).is_err() {
             let mut state = self.state.lock();
             self.adopt_mode(&mut state, ReadOnly);
@@ -101,14 +102,26 @@ impl Device {
         let state = self.state.lock();
         if let Some(mapped) = &state.mapped {
             mapped.disk.allow_opens();
-            // udev may have found the disk closed to it.
-            mapped.disk.announce(self.channel.handle().is_some());
+            // udev may have found the disk closed to it. Its look must not foil the next attempt.
+            if result != Err(EINPROGRESS) {
+                mapped.disk.announce(self.channel.handle().is_some());
+            }
         }
         self.channel.wakeups.wake_both();
         result
     }
 
+    /// Comes before each open. One that is `ro` leaves a claim from an earlier session standing.
+    pub(super) fn give_up_claim(&self, admin: &mut AdminClient) -> Result {
+        if self.state.lock().may_have_claim {
+            admin.close_by_name(&self.name)?;
+            self.state.lock().may_have_claim = false;
+        }
+        Ok(())
+    }
+
     fn open_as(&self, admin: &mut AdminClient, mode: AccessMode) -> Result {
+        self.give_up_claim(admin)?;
         let (name, intent) = (self.name.clone(), Intent::MapIfFree);
         let open = Open { mode, name };
         let attach = Attach { open, intent };

@@ -3,8 +3,9 @@
 //! A record as the claims file holds it. The file is a row of such slots, and nothing else.
 //!
 //! A record's first slot has its first two places for writers. Each further pair is in a *sequel*,
-//! anywhere in the file. A crash may store only some slots of a change, which is safe: a writer
-//! stays in its slot, and nobody is told of a change until all of it is stored.
+//! anywhere in the file. A crash may store only some slots of a change. So a writer stays in its
+//! slot, the sequels are stored before the first slot, and nobody is told of a change until all of
+//! it is stored.
 
 use super::super::{
     access::AccessMode,
@@ -32,6 +33,8 @@ const IN_USE: u8 = 1;
 const EXCLUSIVE: u8 = 2;
 const SETTLED: u8 = 4;
 const COUNTED: u8 = 8;
+/// Some of its writers are in sequels.
+const CONTINUED: u8 = 16;
 
 const ENDED: u8 = 2;
 const PLAIN: u8 = 4;
@@ -137,7 +140,8 @@ pub fn encode(record: &Record<impl Places>, part: usize, bytes: &mut [u8]) -> Re
         body.flags = IN_USE
             | bit(record.exclusive, EXCLUSIVE)
             | bit(record.settled, SETTLED)
-            | bit(record.changed.is_some(), COUNTED);
+            | bit(record.changed.is_some(), COUNTED)
+            | bit(record.places.iter().skip(2).any(Option::is_some), CONTINUED);
         (body.boot, body.instance) = (record.marks.boot.0, record.marks.instance.0);
         body.identity = record.marks.identity.unwrap_or_default().0;
         body.changed = record.changed.unwrap_or(0).into();
@@ -183,6 +187,11 @@ pub fn decode(bytes: &[u8], record: &mut Record<impl Places>) -> Result<Content,
         MAGIC if body.flags & IN_USE != 0 => Content::Record,
         _ => Content::Free,
     })
+}
+
+/// Whether the record that [`decode`] has found in `bytes` had writers in sequels.
+pub fn is_continued(bytes: &[u8]) -> bool {
+    Slot::ref_from_bytes(bytes).is_ok_and(|slot| slot.body.flags & CONTINUED != 0)
 }
 
 impl StoredName {

@@ -57,6 +57,20 @@ fn a_client_discovers_what_it_may_map_and_nothing_else() {
 }
 
 #[test]
+fn discovery_does_no_io() {
+    case(|| {
+        let device = device("one");
+        server::load();
+        server::put("export", "vm1 /dev/one");
+        device.write_buffered(STAMPED, &[1; SECTOR]);
+        assert_eq!(discover(0, "").unwrap(), ["device vm1 1024 shared 0"]);
+        assert_eq!(device.visible(STAMPED)[0], 0);
+        map("a", "vm1", "");
+        assert_eq!(device.visible(STAMPED)[0], 1);
+    });
+}
+
+#[test]
 fn an_export_is_mapped_by_its_name_until_it_is_withdrawn() {
     case(|| {
         let one = device("one");

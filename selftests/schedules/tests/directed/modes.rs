@@ -103,3 +103,41 @@ fn a_reader_that_is_refused_reads_on() {
         assert_eq!(reader.read_stamp(), Ok("the writer".into()));
     });
 }
+
+#[test]
+fn a_change_to_ro_gives_up_the_claim_whenever_the_path_breaks() {
+    cases(&Vec::from_iter(0..10), |delay| {
+        let (_, disk) = start("");
+        link(0).delay(MS);
+        let change = background(move || disk.store("access_mode", "ro"));
+        sleep(delay * MS / 2);
+        link(0).back().break_connection();
+        link(0).break_connection();
+        disk.leave();
+        let _ = change.wait();
+        disk.come_back();
+        disk.await_standing("open running none");
+        let is_writer = disk.show("access_mode") == "rw";
+        server::expect_claim("a", if is_writer { "attached" } else { "none" });
+    });
+}
+
+#[test]
+fn a_change_that_is_interrupted_leaves_the_writes_as_they_were() {
+    case(|| {
+        let (device, disk) = start("");
+        let _open = disk.open(true).unwrap();
+        disk.stamp_cached("cached").unwrap();
+        device.suspend(true);
+        link(0).delay(10 * MS);
+        let change = background(move || {
+            sched::signal_after(MS);
+            disk.store("access_mode", "shared")
+        });
+        assert_eq!(change.wait(), Err(EINTR));
+        sleep(SECOND);
+        device.suspend(false);
+        expect_mode(disk, "rw");
+        assert_eq!(disk.show("writes"), "copied");
+    });
+}

@@ -3,6 +3,7 @@
 //! Any number of `shared` writers have a device together, and never stop each other.
 
 use crate::lab::*;
+use block::fs;
 
 const SHARED: &str = "access_mode=shared";
 
@@ -86,5 +87,64 @@ fn a_server_without_the_extension_cannot_share() {
         device("disk");
         server::load();
         assert_eq!(try_map("a", DEVICE, SHARED), Err(EOPNOTSUPP));
+    });
+}
+
+/// Spoils a slot of the record while the server is not loaded.
+fn damage(slot: usize) {
+    server::unload();
+    server::on(move || {
+        fs::edit(server::RECORD, |file| {
+            file.as_mut().unwrap()[slot * 2048 + 70] ^= 1
+        })
+    });
+    server::load();
+}
+
+#[test]
+fn the_rest_of_a_damaged_record_never_joins_a_later_one() {
+    case(|| {
+        let (device, disks) = start();
+        disks.into_iter().for_each(Disk::leave);
+        damage(0);
+        let new = map("c", DEVICE, "");
+        new.stamp_cached("cached").unwrap();
+        server::reboot(&[device]);
+        assert_eq!(new.read_stamp(), Ok("cached".into()));
+        assert_eq!(server::read("record"), "damaged");
+        disks[4].come_back();
+        disks[4].stays_out(device, "no-record");
+    });
+}
+
+#[test]
+fn a_damaged_sequel_does_not_mean_that_nobody_has_a_claim() {
+    case(|| {
+        let (_, [first, second, third, fourth, last]) = start();
+        last.leave();
+        [first, second, third, fourth]
+            .into_iter()
+            .for_each(Disk::unmap);
+        damage(2);
+        assert_eq!(try_map("c", DEVICE, "takeover=no"), Err(EUCLEAN));
+    });
+}
+
+#[test]
+fn a_takeover_that_is_cut_short_leaves_the_old_writers_or_the_new() {
+    cases(&Vec::from_iter(1..12), |delay| {
+        let (device, disks) = start();
+        disks.into_iter().for_each(Disk::leave);
+        fs::set_sync_time(20 * MS);
+        let new = background(|| try_map("c", DEVICE, "").map(drop));
+        fs::await_write();
+        sleep(delay * delay * MS / 10);
+        server::reboot(&[device]);
+        let _ = new.wait();
+        let claims = server::read("claims");
+        assert!(
+            !claims.contains(" rw ") || !claims.contains(" shared "),
+            "{claims}"
+        );
     });
 }
