@@ -24,8 +24,6 @@ struct Content {
 
 type Place = (u8, Vec<u8>);
 
-static WRITTEN: u8 = 0;
-
 thread_local! {
     static FILES: RefCell<BTreeMap<Place, Content>> = const { RefCell::new(BTreeMap::new()) };
     static FULL_UNTIL: Cell<u64> = const { Cell::new(0) };
@@ -35,15 +33,6 @@ thread_local! {
 /// Sets the longest that a sync takes.
 pub fn set_sync_time(span: u64) {
     SYNC_TIME.set(span);
-}
-
-/// Sleeps until some file is written to.
-pub fn await_write() {
-    sched::wait(written(), None);
-}
-
-fn written() -> sched::Key {
-    sched::Key::of("a write to a file", &WRITTEN)
 }
 
 /// Has every write to a file fail for `span`.
@@ -161,7 +150,6 @@ impl File {
             file.visible[range.clone()].copy_from_slice(bytes);
             file.unsynced.push(range);
         });
-        sched::wake(written());
         Ok(())
     }
 

@@ -131,20 +131,26 @@ fn a_damaged_sequel_does_not_mean_that_nobody_has_a_claim() {
 }
 
 #[test]
-fn a_takeover_that_is_cut_short_leaves_the_old_writers_or_the_new() {
-    cases(&Vec::from_iter(1..12), |delay| {
+fn a_sequel_brings_back_no_writer_that_was_evicted() {
+    case(|| {
         let (device, disks) = start();
         disks.into_iter().for_each(Disk::leave);
-        fs::set_sync_time(20 * MS);
-        let new = background(|| try_map("c", DEVICE, "").map(drop));
-        fs::await_write();
-        sleep(delay * delay * MS / 10);
-        server::reboot(&[device]);
-        let _ = new.wait();
-        let claims = server::read("claims");
-        assert!(
-            !claims.contains(" rw ") || !claims.contains(" shared "),
-            "{claims}"
-        );
+        let mut before = server::on(|| {
+            let mut bytes = None;
+            fs::edit(server::RECORD, |file| bytes.clone_from(file));
+            bytes.unwrap()
+        });
+        map("c", DEVICE, "").leave();
+        server::unload();
+        let sequels = before.split_off(2048);
+        server::on(move || {
+            fs::edit(server::RECORD, |file| {
+                file.as_mut().unwrap()[2048..].copy_from_slice(&sequels)
+            })
+        });
+        server::load();
+        assert_eq!(server::read("claims").lines().count(), 1);
+        disks[4].come_back();
+        disks[4].stays_out(device, "another-writer");
     });
 }
