@@ -10,7 +10,11 @@ use rtrs_proto::{
 };
 
 fn features() -> impl Strategy<Value = Features> {
-    any::<(bool, bool)>().prop_map(|(fence, mailbox)| Features { fence, mailbox })
+    any::<[bool; 3]>().prop_map(|[fence, mailbox, proof]| Features {
+        fence,
+        mailbox,
+        proof: proof && fence,
+    })
 }
 
 prop_compose! {
@@ -122,5 +126,33 @@ proptest! {
         let names = ours.shared_with(theirs).names();
         prop_assert_eq!(names.contains("fence"), ours.fence && theirs.fence);
         prop_assert_eq!(names.contains("mailbox"), ours.mailbox && theirs.mailbox);
+        prop_assert_eq!(names.contains("proof"), ours.proof && theirs.proof);
     }
+
+    #[test]
+    fn the_proof_counts_only_with_the_fence(request in request(), accept in accept(), bits: u8) {
+        let block = [b'R', b's', b'X', b'1', bits];
+        let (mut request, mut accept) = (request.encode(), accept.encode());
+        request[45..50].copy_from_slice(&block);
+        accept[20..25].copy_from_slice(&block);
+        prop_assert_eq!(Request::decode(&request).unwrap().features.proof, bits & 9 == 9);
+        prop_assert_eq!(Accept::decode(&accept).unwrap().features.proof, bits & 9 == 9);
+    }
+
+    #[test]
+    fn a_nonce_changes_no_terms(accept in accept(), nonce: [u8; 24]) {
+        let bytes = accept.encode_with(nonce);
+        prop_assert_eq!(&bytes[32..], nonce);
+        prop_assert_eq!(Accept::decode(&bytes), Ok(accept));
+    }
+}
+
+#[test]
+fn a_key_brings_the_proof_and_the_fence_even_with_the_extensions_off() {
+    assert!(Features::all(false).with_proof(true).fence);
+    let names = |on, key| Features::all(on).with_proof(key).names();
+    assert_eq!(names(false, false), "none");
+    assert_eq!(names(true, false), "fence mailbox");
+    assert_eq!(names(false, true), "fence proof");
+    assert_eq!(names(true, true), "fence mailbox proof");
 }
