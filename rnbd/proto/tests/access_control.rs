@@ -4,7 +4,10 @@
 
 use proptest::prelude::*;
 use rnbd_proto::{
+    access::AccessMode,
     allow::*,
+    clients::{Client, Clients, Who},
+    host::Host,
     name::Name,
     search_path::{BadPath, SearchPath, PATH_MAX},
 };
@@ -48,6 +51,7 @@ fn rules_read_back_as_they_can_be_written() {
         ("gid:fe80::/64 d ro", "gid:fe80::/64 d ro"),
         ("* d rw", "* d rw"),
         ("* d None", "* d none"),
+        ("Host:HV1.Example d Shared", "host:hv1.example d shared"),
     ] {
         let rule = Rule::parse(typed.as_bytes()).unwrap();
         assert_eq!(rule.to_string(), shown);
@@ -60,7 +64,11 @@ fn rules_read_back_as_they_can_be_written() {
         ("ip:10.0.0.1/24 d rw", BadRule::Clients),
         ("ip:10.0.0.1/33 d rw", BadRule::Clients),
         ("gid:10.0.0.1 d rw", BadRule::Clients),
+        ("host: d rw", BadRule::Clients),
+        ("host:* d rw", BadRule::Clients),
+        ("hv1 d rw", BadRule::Clients),
         ("* ../d rw", BadRule::Device),
+        ("* tenant1/* rw", BadRule::Pattern),
         ("* d migration", BadRule::Right),
     ] {
         assert_eq!(Rule::parse(typed.as_bytes()), Err(error), "{typed}");
@@ -91,7 +99,7 @@ fn none_cuts_its_subject_out_of_all_but_narrower_rules() {
             .map(|line| Rule::parse(line.as_bytes()).unwrap()))
         .collect();
         let device = Name::new(device.as_bytes()).unwrap();
-        right(&rules, &Clients::v4([10, 0, 0, host]), &device)
+        right(&rules, &Clients::v4([10, 0, 0, host]).into(), &device)
     };
     let cut = [
         "* * rw",
@@ -104,6 +112,66 @@ fn none_cuts_its_subject_out_of_all_but_narrower_rules() {
     assert_eq!(right_under(&cut, 0, "b"), Right::Write);
     assert_eq!(right_under(&["* a rw", "* a none"], 0, "a"), Right::None);
     assert_eq!(right_under(&[], 0, "a"), Right::None);
+}
+
+/// The right on device `a` of the client at 10.0.0.`octet` that has proved `host`, if any.
+fn right_of(lines: &[&str], octet: u8, host: Option<&str>) -> Right {
+    let parse = |line: &&str| Rule::parse(line.as_bytes()).unwrap();
+    let client = Client {
+        address: Clients::v4([10, 0, 0, octet]),
+        host: host.map(|name| Host::new(name.as_bytes()).unwrap()),
+    };
+    let rules: Vec<_> = lines.iter().map(parse).collect();
+    right(&rules, &client, &Name::new(b"a").unwrap())
+}
+
+#[test]
+fn a_rule_for_a_host_holds_at_every_address_and_for_nobody_else() {
+    let rules = ["host:hv1 a shared", "ip:10.0.0.2 a ro"];
+    for (octet, host, expected) in [
+        (1, Some("hv1"), Right::Share),
+        (2, Some("hv1"), Right::Share),
+        (1, Some("hv10"), Right::None),
+        (1, None, Right::None),
+        (2, Some("hv2"), Right::Read),
+        (2, None, Right::Read),
+    ] {
+        assert_eq!(right_of(&rules, octet, host), expected, "{octet} {host:?}");
+    }
+}
+
+#[test]
+fn none_cuts_across_hosts_and_addresses() {
+    for (rules, expected) in [
+        (["* * rw", "host:hv1 a none"], Right::None),
+        (["ip:10.0.0.1 a rw", "host:hv1 * none"], Right::None),
+        (["host:hv1 a rw", "ip:10.0.0.0/8 * none"], Right::None),
+        (["host:hv1 a rw", "host:hv1 * none"], Right::Write),
+        (["host:hv1 a rw", "* * none"], Right::Write),
+        (["host:hv1 a rw", "host:hv2 a none"], Right::Write),
+    ] {
+        assert_eq!(right_of(&rules, 1, Some("hv1")), expected, "{rules:?}");
+    }
+}
+
+#[test]
+fn only_everybody_contains_a_host() {
+    let who = |text: &str| Who::parse(text.as_bytes()).unwrap();
+    let host = who("host:hv1");
+    assert!(who("*").contains(&host) && who("host:HV1").contains(&host));
+    assert!(!host.contains(&who("*")) && host.overlaps(&who("*")));
+    assert!(!host.overlaps(&who("ip:0.0.0.0/0")) && !host.overlaps(&who("host:hv2")));
+}
+
+#[test]
+fn sharing_takes_more_than_the_right_to_write() {
+    use AccessMode::*;
+    let allowed = |right| {
+        [ReadOnly, ReadWrite, Migration, Shared].map(|mode| right >= Right::needed_for(mode))
+    };
+    assert_eq!(allowed(Right::Read), [true, false, false, false]);
+    assert_eq!(allowed(Right::Write), [true, true, true, false]);
+    assert_eq!(allowed(Right::Share), [true; 4]);
 }
 
 /// Grants on prefixes of 10.0.0.0/29, with the range of last octets that each stands for.
@@ -140,7 +208,7 @@ proptest! {
             let matching = grants.iter().filter(|entry| entry.1.contains(&host));
             let best = matching.map(|entry| entry.0.right).max().unwrap_or(Right::None);
             let (client, name) = (Clients::v4([10, 0, 0, host]), Name::new(b"d").unwrap());
-            prop_assert_eq!(right(&rules, &client, &name), best);
+            prop_assert_eq!(right(&rules, &client.into(), &name), best);
         }
     }
 }

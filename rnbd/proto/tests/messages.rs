@@ -190,8 +190,72 @@ fn an_unknown_operation_is_not_a_read() {
 
 #[test]
 fn writers_exclude_each_other_by_mode() {
-    let admitted = |mode: AccessMode| [0, 1, 2].map(|writers| mode.admits(writers));
-    assert_eq!(admitted(AccessMode::ReadOnly), [true, true, true]);
-    assert_eq!(admitted(AccessMode::ReadWrite), [true, false, false]);
-    assert_eq!(admitted(AccessMode::Migration), [true, true, false]);
+    use AccessMode::*;
+    for (writers, expected) in [
+        (&[][..], [true, true, true, true]),
+        (&[ReadWrite], [true, false, true, false]),
+        (&[Migration], [true, false, true, false]),
+        (&[ReadWrite, Migration], [true, false, false, false]),
+        (&[Shared], [true, false, false, true]),
+        (&[Shared; 3], [true, false, false, true]),
+    ] {
+        let modes = [ReadOnly, ReadWrite, Migration, Shared];
+        let admitted = modes.map(|mode| mode.admits(writers.iter().copied()));
+        assert_eq!(admitted, expected, "{writers:?}");
+    }
+    assert!(ReadWrite.goes_with(Migration) && Shared.goes_with(Shared));
+    assert!(!ReadWrite.goes_with(ReadWrite) && !Migration.goes_with(Shared));
+}
+
+#[test]
+fn only_this_version_of_the_extension_counts() {
+    let (version, extended) = (VERSION, true);
+    let mut bytes = SessionInfoReply { version, extended }.encode();
+    assert_eq!(&bytes[12..20], b"RNBD-ID3");
+    bytes[19] = b'2';
+    assert!(!SessionInfoReply::decode(&bytes).unwrap().extended);
+}
+
+#[test]
+fn only_an_attach_may_ask_to_share() {
+    let (mode, name) = (AccessMode::Shared, Name::new(b"vm1").unwrap());
+    let (open, intent) = (Open { mode, name }, Intent::Map);
+    assert_eq!(Open::decode(&open.encode()), Err(Malformed::Mode));
+    let attach = Attach { open, intent };
+    assert_eq!(attach.encode()[4], 3);
+    assert_eq!(Attach::decode(&attach.encode()), Ok(attach));
+}
+
+#[test]
+fn a_check_is_answered_with_a_standing_and_a_size() {
+    let (device, consents) = (7, true);
+    let check = Check { device, consents };
+    assert_eq!(check.encode(), [3, 1, 0, 0, 7, 0, 0, 0, 1, 0, 0, 0]);
+    let bytes = |code| [3, 1, 0, 0, code, 0, 0, 0, 1, 0, 0, 0, 2, 0, 0, 0];
+    let reply = |standing| CheckReply {
+        sectors: (2 << 32) + 1,
+        standing,
+    };
+    for (code, standing) in (0..).zip([Standing::Alone, Standing::Shared, Standing::ReadOnly]) {
+        assert_eq!(reply(standing).encode(), bytes(code));
+        assert_eq!(CheckReply::decode(&bytes(code)), Ok(reply(standing)));
+    }
+    assert_eq!(CheckReply::decode(&bytes(3)), Ok(reply(Standing::Shared)));
+    assert_eq!(CheckReply::decode(&bytes(0)[..15]), Err(Malformed::Short));
+}
+
+#[test]
+fn set_mode_takes_only_modes_that_write() {
+    use AccessMode::*;
+    let bytes = |code| [4, 1, 0, 0, 7, 0, 0, 0, code, 0, 0, 0];
+    for (code, mode) in (1..).zip([ReadWrite, Migration, Shared]) {
+        let call = SetMode { device: 7, mode };
+        assert_eq!(call.encode(), bytes(code));
+        assert_eq!(SetMode::decode(&bytes(code)), Ok(call));
+    }
+    for code in [0, 4] {
+        assert_eq!(SetMode::decode(&bytes(code)), Err(Malformed::Mode));
+    }
+    assert_eq!(SetMode::decode(&bytes(1)[..11]), Err(Malformed::Short));
+    assert_eq!(Check::decode(&bytes(1)), Err(Malformed::Kind));
 }

@@ -7,13 +7,15 @@ use rnbd_proto::{
     access::AccessMode,
     options::{MapOptions, Problem},
     outage::NoPathTimeout,
-    text::{number, BadNumber},
+    text::{number, word_and_rest, BadNumber},
 };
 
 const CLEAN: &str = "dest_port=99 sessname=s path=ip:10.0.0.1 device_path=/dev/A \
     access_mode=ro nr_poll_queues=-1 no_path_timeout=forever heartbeat_timeout_ms=900 \
     takeover=no \
     retry_delay_ms=50 tos=0x60";
+
+const SECRET: &str = "5ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e70000";
 
 fn parse(line: &str) -> MapOptions<'_> {
     MapOptions::parse(line.as_bytes(), 4).unwrap()
@@ -100,6 +102,67 @@ fn a_refusal_names_its_option() {
     }
     let bad = MapOptions::parse(b"sessname=s", 4).unwrap_err();
     assert_eq!(bad.to_string(), "option 'device_path' is missing");
+}
+
+#[test]
+fn a_key_and_the_shared_mode_are_read() {
+    let key = format!("rtrs-key-1:HV1:{SECRET}");
+    let line = format!("sessname=s device_path=d access_mode=Shared key={key}\r\n");
+    let options = parse(&line);
+    assert_eq!(options.mode, AccessMode::Shared);
+    assert_eq!(options.key.unwrap().host.as_bytes(), b"hv1");
+    assert_eq!(options.key.unwrap().reveal(), key.as_bytes());
+    assert!(!format!("{options:?}").contains("5ec2e7"));
+    assert_eq!(parse(CLEAN).key, None);
+}
+
+#[test]
+fn a_misplaced_key_is_refused_and_not_repeated() {
+    let key = format!("rtrs-key-1:hv1:{SECRET}");
+    for (extra, expected) in [
+        (key.clone(), "a key must follow 'key='"),
+        (key.to_uppercase(), "a key must follow 'key='"),
+        (format!("Key={key}"), "a key must follow 'key='"),
+        (format!("key:{key}"), "a key must follow 'key='"),
+        (
+            format!("path=ip:10.0.0.1key={key}"),
+            "a key must follow 'key='",
+        ),
+        (format!("key= {key}"), "option 'key' has no value"),
+        (format!("key={SECRET}"), "option 'key' must be"),
+        (format!("key={key}0"), "option 'key' must be"),
+        (
+            format!("key={key} key=rtrs-key-1:hv2:{SECRET}"),
+            "different values",
+        ),
+    ] {
+        let line = format!("sessname=s device_path=d {extra}");
+        let logged = MapOptions::parse(line.as_bytes(), 4)
+            .unwrap_err()
+            .to_string();
+        assert!(logged.contains(expected), "{extra}: {logged}");
+        assert!(!logged.to_lowercase().contains("5ec2e7"), "{logged}");
+    }
+}
+
+#[test]
+fn only_discover_needs_no_device() {
+    let discover = |line: &'static str| MapOptions::parse_discover(line.as_bytes(), 4);
+    assert_eq!(discover("sessname=s").unwrap().device.as_bytes(), b"");
+    assert_eq!(discover(CLEAN), Ok(parse(CLEAN)));
+    assert_eq!(discover("path=a").unwrap_err().problem, Problem::Missing);
+}
+
+#[test]
+fn the_rest_of_a_line_keeps_its_inner_spaces() {
+    for (line, word, rest) in [
+        (" vm1 \t/dev/my  disk \r\n\0", "vm1", "/dev/my  disk"),
+        ("vm1\n", "vm1", ""),
+        ("\n", "", ""),
+    ] {
+        let expected = (word.as_bytes(), rest.as_bytes());
+        assert_eq!(word_and_rest(line.as_bytes()), expected);
+    }
 }
 
 proptest! {

@@ -4,20 +4,23 @@
 
 use proptest::prelude::*;
 use rnbd_proto::{
-    access::AccessMode::{self, Migration, ReadWrite},
-    allow::Clients,
+    access::AccessMode::{self, Migration, ReadWrite, Shared},
     attach::{Bar, Intent::*},
+    clients::Clients,
     digest::Digest,
+    host,
     identity::Marks,
     name::Name,
     record::{
         mapping_of,
-        stored::{self, Damaged, SLOT_LEN},
+        stored::{self, Content, Damaged, SLOT_LEN},
         ClaimState, Denial, Durability, Observation,
         OpenReason::{self, Plain, Stated},
-        Record, Writer, MAX_ADDRESSES, MAX_EVICTED,
+        Writer, MAX_ADDRESSES, MAX_EVICTED,
     },
 };
+
+type Record = rnbd_proto::record::Record<Vec<Option<Writer>>>;
 
 const ANOTHER: Result<bool, Denial> = Err(Denial::Barred(Bar::AnotherWriter));
 const LOCAL: Result<bool, Denial> = Err(Denial::Barred(Bar::LocalWriter));
@@ -30,7 +33,7 @@ fn writer(host: u8, session: u8, mode: AccessMode) -> Writer {
     let mut uuid = [host; 16];
     uuid[0] = session;
     let mut writer = Writer {
-        mapping: mapping_of(&uuid, &device),
+        mapping: mapping_of(&uuid, None, &device),
         mode,
         claim: ClaimState::Attached,
         plain: false,
@@ -53,7 +56,7 @@ fn observation(boot: u8, changed: Option<u64>) -> Observation {
 }
 
 fn blank() -> Record {
-    let mut record = Record::new(observation(1, None).marks);
+    let mut record = Record::new(observation(1, None).marks, vec![None; 2]);
     record.exclusive = true;
     record
 }
@@ -70,15 +73,27 @@ fn left_by(writer: &Writer) -> Record {
     record
 }
 
-fn slot(record: &Record) -> Vec<u8> {
+fn slot(record: &Record, part: usize) -> Vec<u8> {
     let mut bytes = vec![0xff; SLOT_LEN];
-    stored::encode(Some(record), &mut bytes).unwrap();
+    stored::encode(record, part, &mut bytes).unwrap();
     bytes
 }
 
+fn read(slot: &[u8]) -> (Content, Record) {
+    let mut record = Record::new(Marks::default(), vec![None; 2]);
+    (stored::decode(slot, &mut record).unwrap(), record)
+}
+
 fn reboot(record: &Record, boot: u8) -> Record {
-    let mut loaded = Record::new(Marks::default());
-    assert_eq!(stored::decode(&slot(record), &mut loaded), Ok(true));
+    let (content, mut loaded) = read(&slot(record, 0));
+    assert_eq!(content, Content::Record);
+    for part in 1..record.places.len() / 2 {
+        let (content, sequel) = read(&slot(record, part));
+        if content != Content::Free {
+            assert_eq!(content, Content::Sequel(loaded.marks.key()));
+            loaded.places.extend(sequel.places);
+        }
+    }
     loaded.enter_boot(&Digest([boot; 16]));
     loaded
 }
@@ -220,6 +235,151 @@ fn plain_clients_are_the_last_to_be_forgotten() {
     );
 }
 
+/// The same as [`writer`], in the session `session` of the named host `host`.
+fn named(host: &str, session: &str, octet: u8, mode: AccessMode) -> Writer {
+    let (plain, name) = (writer(octet, 1, mode), host::Host::new(host.as_bytes()));
+    Writer {
+        mapping: mapping_of(&[octet; 16], name.as_ref(), &plain.device),
+        session: Name::new(format!("{session}.{host}").as_bytes()).unwrap(),
+        ..plain
+    }
+}
+
+#[test]
+fn a_claim_of_a_named_host_goes_by_the_name_alone() {
+    let a = named("hv1", "s", 1, ReadWrite);
+    let nameless = Writer {
+        session: Name::new(b"s").unwrap(),
+        ..writer(1, 1, ReadWrite)
+    };
+    let follows = |old, new| admit(&mut left_by(old), new, Stated(MapIfFree));
+    let (moved, other) = (
+        named("hv1", "t", 2, ReadWrite),
+        named("hv2", "s", 1, ReadWrite),
+    );
+    assert_eq!(follows(&a, &moved), Ok(true));
+    assert_eq!(follows(&a, &other), Err(Denial::Claimed));
+    assert_eq!(follows(&a, &nameless), Err(Denial::Claimed));
+    // A host that has been given a key takes its own claim along.
+    assert_eq!(follows(&nameless, &a), Ok(true));
+    assert!(a.clients().all(|it| it.host == host::Host::new(b"hv1")));
+}
+
+#[test]
+fn a_copied_uuid_resumes_no_mapping_of_a_named_host() {
+    let a = named("hv1", "s", 1, ReadWrite);
+    for copy in [named("hv2", "s", 1, ReadWrite), writer(1, 1, ReadWrite)] {
+        assert_eq!(admit(&mut left_by(&a), &copy, Stated(Resume)), NO_RECORD);
+    }
+    assert_eq!(admit(&mut left_by(&a), &a, Stated(Resume)), Ok(false));
+}
+
+/// A record with places for six, which hosts 1 to `count` have attached.
+fn shared_by(count: u8) -> Record {
+    let mut record = blank();
+    record.places.resize(6, None);
+    for host in 1..=count {
+        let new = writer(host, 1, Shared);
+        assert_eq!(admit(&mut record, &new, Stated(MapIfFree)), Ok(true));
+    }
+    record
+}
+
+#[test]
+fn those_who_share_ride_out_a_reboot_together() {
+    let mut record = reboot(&shared_by(5), 2);
+    assert!(record.is_claimed() && !record.is_attached());
+    let late = writer(6, 1, Shared);
+    assert_eq!(admit(&mut record, &late, Stated(MapIfFree)), Ok(true));
+    for host in (1..=5).rev() {
+        let old = writer(host, 1, Shared);
+        assert_eq!(admit(&mut record, &old, Stated(Resume)), Ok(false));
+    }
+    let (before, seventh) = (record.clone(), writer(7, 1, Shared));
+    assert_eq!(admit(&mut record, &seventh, Stated(Map)), Err(Denial::Full));
+    assert_eq!(record, before);
+}
+
+#[test]
+fn sharing_goes_with_no_other_mode() {
+    for mode in [ReadWrite, Migration] {
+        let (other, sharer) = (writer(9, 1, mode), writer(3, 1, Shared));
+        let mut record = shared_by(3);
+        assert_eq!(admit(&mut record, &other, Stated(Map)), Err(Denial::InUse));
+        let mut record = reboot(&record, 2);
+        assert_eq!(
+            admit(&mut record, &other, Stated(MapIfFree)),
+            Err(Denial::Claimed)
+        );
+        assert_eq!(admit(&mut record, &other, Stated(Map)), Ok(true));
+        assert_eq!(admit(&mut record, &sharer, Stated(Resume)), ANOTHER);
+        assert_eq!(admit(&mut record, &sharer, Stated(Map)), Err(Denial::InUse));
+    }
+}
+
+#[test]
+fn a_sharer_that_maps_anew_takes_only_its_own_place() {
+    let mut record = reboot(&shared_by(4), 2);
+    let again = writer(3, 2, Shared);
+    assert_eq!(admit(&mut record, &again, Stated(MapIfFree)), Ok(true));
+    let resumes = |host| admit(&mut record, &writer(host, 1, Shared), Stated(Resume));
+    assert_eq!(
+        [1, 2, 3, 4].map(resumes),
+        [Ok(false), Ok(false), ANOTHER, Ok(false)]
+    );
+}
+
+#[test]
+fn a_mode_changes_only_if_no_claim_stands_against_it() {
+    let (a, b) = (writer(1, 1, ReadWrite), writer(2, 1, Migration));
+    let mut record = blank();
+    for new in [&a, &b] {
+        admit(&mut record, new, Stated(Map)).unwrap();
+    }
+    record.detach(&a.mapping, None);
+    for mode in [ReadWrite, Shared] {
+        assert_eq!(record.set_mode(&b.mapping, mode), Err(Denial::InUse));
+    }
+    record.forget(&a.mapping);
+    assert_eq!(record.set_mode(&b.mapping, ReadWrite), Ok(()));
+    assert_eq!(
+        reboot(&record, 2).writer(&b.mapping).unwrap().mode,
+        ReadWrite
+    );
+    let unknown = record.set_mode(&a.mapping, Migration);
+    assert_eq!(unknown, Err(Denial::Barred(Bar::NoRecord)));
+}
+
+#[test]
+fn a_change_of_mode_that_was_not_heard_is_undone_unless_another_has_come() {
+    let a = writer(1, 1, ReadWrite);
+    let mut record = left_by(&a);
+    record.set_mode(&a.mapping, Shared).unwrap();
+    let mut joined = record.clone();
+    assert_eq!(admit(&mut record, &a, Stated(Resume)), Ok(false));
+    assert_eq!(record.writer(&a.mapping).unwrap().mode, ReadWrite);
+    admit(&mut joined, &writer(2, 1, Shared), Stated(Map)).unwrap();
+    assert_eq!(admit(&mut joined, &a, Stated(Resume)), NO_RECORD);
+}
+
+#[test]
+fn a_writer_stays_in_its_slot() {
+    let mut record = shared_by(5);
+    let before = [0, 1, 2].map(|part| slot(&record, part));
+    for (bytes, magic) in before.iter().zip(["RNBDCLAM", "RNBDMORE", "RNBDMORE"]) {
+        assert!(bytes.starts_with(magic.as_bytes()));
+    }
+    assert_eq!(before[1][32..48], record.marks.key().0);
+    for host in [3, 4] {
+        record.forget(&writer(host, 1, Shared).mapping);
+    }
+    assert_eq!(slot(&record, 0), before[0]);
+    assert_eq!(read(&slot(&record, 1)).0, Content::Free);
+    assert_eq!(slot(&record, 2), before[2]);
+    let left: Vec<_> = (reboot(&record, 2).writers().map(|it| it.mapping)).collect();
+    assert_eq!(left, [1, 2, 5].map(|host| writer(host, 1, Shared).mapping));
+}
+
 /// What the fixture holds.
 fn sample() -> Record {
     let mut record = left_by(&writer(1, 1, ReadWrite));
@@ -245,23 +405,26 @@ fn a_record_of_version_1_is_read() {
         .flat_map(|line| Digest::parse(line.as_bytes()).unwrap().0))
     .collect();
     let mut record = blank();
-    assert_eq!(stored::decode(&bytes, &mut record), Ok(true));
+    assert_eq!(stored::decode(&bytes, &mut record), Ok(Content::Record));
     assert_eq!(record, sample());
+    assert_eq!(slot(&record, 0), bytes);
 }
 
 #[test]
 fn any_flipped_bit_or_cut_is_damage() {
-    let (whole, mut record) = (slot(&sample()), blank());
-    for at in 0..SLOT_LEN {
-        let mut bytes = whole.clone();
-        bytes[at] ^= 1 << (at % 8);
-        assert_eq!(stored::decode(&bytes, &mut record), Err(Damaged));
-        assert_eq!(stored::decode(&whole[..at], &mut record), Err(Damaged));
+    let mut record = blank();
+    for whole in [slot(&sample(), 0), slot(&shared_by(3), 1)] {
+        for at in 0..SLOT_LEN {
+            let mut bytes = whole.clone();
+            bytes[at] ^= 1 << (at % 8);
+            assert_eq!(stored::decode(&bytes, &mut record), Err(Damaged));
+            assert_eq!(stored::decode(&whole[..at], &mut record), Err(Damaged));
+        }
     }
     let mut bytes = [0; SLOT_LEN];
     assert_eq!(stored::decode(&bytes, &mut record), Err(Damaged));
-    stored::encode(None, &mut bytes).unwrap();
-    assert_eq!(stored::decode(&bytes, &mut record), Ok(false));
+    stored::encode_free(&mut bytes).unwrap();
+    assert_eq!(stored::decode(&bytes, &mut record), Ok(Content::Free));
 }
 
 #[derive(Clone, Copy, Debug)]
