@@ -1,22 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Feeds arbitrary bytes to every wire and sysfs parser.
+//! Feeds arbitrary bytes to every parser of the wire, sysfs and the claims file.
 //!
 //! A parser must not panic, and what it accepts must keep the promises that the drivers rely on.
 
 #![deny(unsafe_code, missing_docs)]
 
+pub mod claims_file;
 pub mod rnbd_wire;
 pub mod rpcrdma_wire;
 pub mod rtrs_wire;
 pub mod sysfs;
 
 /// Each fuzz target's name and parsers.
-pub const TARGETS: [(&str, &[Parser]); 4] = [
+pub const TARGETS: [(&str, &[Parser]); 5] = [
     ("rtrs_wire", rtrs_wire::PARSERS),
     ("rnbd_wire", rnbd_wire::PARSERS),
     ("rpcrdma_wire", rpcrdma_wire::PARSERS),
     ("sysfs", sysfs::PARSERS),
+    ("claims_file", claims_file::PARSERS),
 ];
 
 /// One parser under test.

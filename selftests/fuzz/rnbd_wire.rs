@@ -5,11 +5,17 @@
 use crate::{take, take_u32, Parser};
 use rnbd_proto::{
     access::AccessMode,
+    allow::Right,
     attach::{Attach, AttachReply, Intent},
+    clients::Clients,
     digest::Digest,
     identity::{Cache, KnownDevice, Marks},
     io::{flag, Io, Operation},
-    message::{Check, Close, Leave, Open, OpenReply, SessionInfo, SessionInfoReply, VERSION},
+    list::{Holder, List, Listed, MAX_SERVER_ADDRESSES},
+    message::{
+        Check, CheckReply, Close, Leave, Open, OpenReply, SessionInfo, SessionInfoReply, SetMode,
+        Standing, VERSION,
+    },
     name::Name,
     search_path::{SearchPath, PATH_MAX},
     wire::{Call as _, Kind, Reply as _},
@@ -111,6 +117,47 @@ pub const PARSERS: &[Parser] = &[
         check: device_path,
         sample: || b"/srv/%SESSNAME%/\0host1\0pool//vm1".into(),
     },
+    Parser {
+        name: "check-reply",
+        check: check_reply,
+        sample: || {
+            let (sectors, standing) = (2048, Standing::Shared);
+            CheckReply { sectors, standing }.encode().into()
+        },
+    },
+    Parser {
+        name: "set-mode",
+        check: set_mode,
+        sample: || {
+            let (device, mode) = (1, AccessMode::Shared);
+            SetMode { device, mode }.encode().into()
+        },
+    },
+    Parser {
+        name: "list",
+        check: list,
+        sample: || List::After(sample_open().name).encode().into(),
+    },
+    Parser {
+        name: "list-reply",
+        check: list_reply,
+        sample: || {
+            let holder = Holder {
+                session: Name::new(b"vm1.hv1").unwrap(),
+                address: Clients::v4([10, 0, 0, 1]),
+                mode: AccessMode::Shared,
+            };
+            let listed = Listed {
+                name: sample_open().name,
+                sectors: 2048,
+                right: Right::Share,
+                writers: 3,
+                holder: Some(holder),
+                addresses: [Some(Clients::v6([0xfd; 16])); MAX_SERVER_ADDRESSES],
+            };
+            listed.encode().into()
+        },
+    },
 ];
 
 fn sample_open() -> Open {
@@ -141,6 +188,7 @@ fn session_info_reply(input: &[u8]) -> Option<()> {
 
 fn open(input: &[u8]) -> Option<()> {
     let open = Open::decode(input).ok()?;
+    assert_ne!(open.mode, AccessMode::Shared);
     assert!(!open.name.as_bytes().contains(&0));
     let logged = open.name.to_string();
     assert!(logged.bytes().all(|byte| matches!(byte, b' '..=b'~')));
@@ -196,6 +244,52 @@ fn leave(input: &[u8]) -> Option<()> {
 fn check(input: &[u8]) -> Option<()> {
     let check = Check::decode(input).ok()?;
     assert_eq!(Check::decode(&check.encode()), Ok(check));
+    Some(())
+}
+
+fn check_reply(input: &[u8]) -> Option<()> {
+    let reply = CheckReply::decode(input).ok()?;
+    // Only a client that is alone may keep copies.
+    assert_eq!(reply.standing == Standing::Alone, input[4] == 0);
+    assert_eq!(CheckReply::decode(&reply.encode()), Ok(reply));
+    Some(())
+}
+
+fn set_mode(input: &[u8]) -> Option<()> {
+    let call = SetMode::decode(input).ok()?;
+    assert!(call.mode.writes());
+    assert_eq!(SetMode::decode(&call.encode()), Ok(call));
+    Some(())
+}
+
+fn list(input: &[u8]) -> Option<()> {
+    let list = List::decode(input).ok()?;
+    assert_eq!(List::decode(&list.encode()), Ok(list));
+    Some(())
+}
+
+fn list_reply(input: &[u8]) -> Option<()> {
+    let listed = Listed::decode(input).ok()?;
+    assert_ne!(listed.name, Name::default());
+    // Each is one word of `discovered`, so a server must not be able to add a word or a line.
+    let holder = listed.holder.as_ref();
+    for name in holder
+        .map(|it| &it.session)
+        .into_iter()
+        .chain([&listed.name])
+    {
+        assert!((name.word().to_string().bytes()).all(|byte| byte.is_ascii_graphic()));
+    }
+    for address in listed
+        .addresses
+        .iter()
+        .flatten()
+        .chain(holder.map(|it| &it.address))
+    {
+        let read_back = Clients::parse(address.to_string().as_bytes());
+        assert!(read_back.is_some_and(|it| it.is_one()));
+    }
+    assert_eq!(Listed::decode(&listed.encode()), Ok(listed));
     Some(())
 }
 

@@ -5,10 +5,12 @@
 use crate::{take, take_u32, Parser};
 use rtrs_proto::{
     connect::{self, Accept, Features},
+    host::Host,
     imm::{Geometry, Imm},
     info,
     io::{Descriptor, Direction, Fence, Header, Message, NewKey, MAX_MESSAGE},
     mailbox::{self, Notice, ReplyRecord, RequestRecord, Rings, HEADER_LEN, UNIT},
+    proof::{Claim, Verdict},
 };
 
 const CHUNK_SIZE: u32 = 132 << 10;
@@ -31,7 +33,7 @@ pub const PARSERS: &[Parser] = &[
                 path: [1; 16],
                 session: [2; 16],
                 may_create: true,
-                features: Features::all(true),
+                features: Features::all(true).with_proof(true),
             };
             request.encode().into()
         },
@@ -141,6 +143,20 @@ pub const PARSERS: &[Parser] = &[
             [[RING.len; 2].map(u32::to_le_bytes).concat(), steps.concat()].concat()
         },
     },
+    Parser {
+        name: "claim",
+        check: claim,
+        sample: || {
+            let host = Host::new(b"hv1.example.org").unwrap();
+            let (nonce, macs) = ([1; 32], [[2; 32], [3; 32]]);
+            Claim { host, nonce, macs }.encode().into()
+        },
+    },
+    Parser {
+        name: "verdict",
+        check: verdict,
+        sample: || Verdict::Proved([1; 32]).encode().into(),
+    },
 ];
 
 fn terms() -> Accept {
@@ -159,6 +175,8 @@ fn two_units(header: [u8; HEADER_LEN]) -> Vec<u8> {
 fn connect_request(input: &[u8]) -> Option<()> {
     let request = connect::Request::decode(input).ok()?;
     assert!(request.cid < request.connections);
+    assert!(request.features.fence || !request.features.proof);
+    assert!(input.starts_with(&connect::unpadded(input).unwrap()));
     assert!(request.connections <= connect::MAX_CONNECTIONS);
     assert_eq!(connect::Request::decode(&request.encode()), Ok(request));
     Some(())
@@ -167,6 +185,7 @@ fn connect_request(input: &[u8]) -> Option<()> {
 fn accept(input: &[u8]) -> Option<()> {
     let terms = Accept::decode(input).ok()?;
     assert!((4096..=mailbox::MAX_DATA).contains(&terms.max_small_io_size()));
+    assert!(terms.features.fence || !terms.features.proof);
     assert!(terms.max_io_size() < terms.geometry.chunk_size());
     assert_eq!(Accept::decode(&terms.encode()), Ok(terms));
     Some(())
@@ -177,6 +196,36 @@ fn reject(input: &[u8]) -> Option<()> {
     assert_ne!(errno, 0);
     let again = connect::encode_reject(errno);
     assert_eq!(connect::decode_reject(&again), Ok(errno));
+    Some(())
+}
+
+fn claim(input: &[u8]) -> Option<()> {
+    let claim = Claim::decode(input).ok()?;
+    // All but the padding has one spelling, so what is signed is what was sent.
+    let again = claim.encode();
+    assert_eq!(
+        (&input[..2], &input[8..Claim::LEN]),
+        (&again[..2], &again[8..])
+    );
+    assert!(Verdict::decode(input).is_err());
+    // The host's name becomes part of a directory's, from which it is read back.
+    let directory = format!("vm1.{}", claim.host);
+    assert!(directory
+        .bytes()
+        .all(|byte| byte.is_ascii_graphic() && byte != b'/'));
+    let parts = Host::split_session(directory.as_bytes());
+    assert_eq!(parts, (&b"vm1"[..], Some(claim.host)));
+    Some(())
+}
+
+fn verdict(input: &[u8]) -> Option<()> {
+    let verdict = Verdict::decode(input).ok()?;
+    match verdict {
+        Verdict::Proved(mac) => assert_eq!((&input[2..4], &input[8..40]), (&[0; 2][..], &mac[..])),
+        Verdict::Refused(errno) => assert_ne!(errno, 0),
+    }
+    assert!(Claim::decode(input).is_err());
+    assert_eq!(Verdict::decode(&verdict.encode()), Ok(verdict));
     Some(())
 }
 

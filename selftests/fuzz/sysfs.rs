@@ -4,9 +4,12 @@
 
 use crate::Parser;
 use rnbd_proto::{
-    allow::{Clients, Rule, Subject},
+    access::AccessMode,
+    allow::{Rule, Subject},
+    clients::{Clients, Who},
     digest::Digest,
-    options::{MapOptions, MAX_PATHS},
+    host::{Host, KeyText, KEY_MARK},
+    options::{BadOption, MapOptions, MAX_PATHS},
     outage::NoPathTimeout,
     text,
 };
@@ -17,6 +20,8 @@ use rtrs_proto::{
 };
 
 const CPUS: u32 = 4;
+const KEY: &str =
+    "rtrs-key-1:hv1.example.org:000102030405060708090a0b0c0d0e0f101112131415161718191A1B1C1D1E1F";
 
 /// The parsers.
 pub const PARSERS: &[Parser] = &[
@@ -65,21 +70,118 @@ pub const PARSERS: &[Parser] = &[
         check: boot_id,
         sample: || b"00112233-4455-6677-8899-aabbccddeeff\n".into(),
     },
+    Parser {
+        name: "discover",
+        check: discover,
+        sample: || format!("sessname=a path=ip:10.0.0.2 key={KEY} access_mode=shared\n").into(),
+    },
+    Parser {
+        name: "key",
+        check: key,
+        sample: || format!("{KEY}\n").into(),
+    },
+    Parser {
+        name: "remove_host",
+        check: remove_host,
+        sample: || b"HV-1.example.org\n".into(),
+    },
+    Parser {
+        name: "allow-host",
+        check: allow,
+        sample: || b"host:hv1 pool/vm1 shared\n".into(),
+    },
+    Parser {
+        name: "export",
+        check: export,
+        sample: || b"pool/vm1 /dev/disk/by-label/my disk\n".into(),
+    },
+    Parser {
+        name: "addresses",
+        check: addresses,
+        sample: || b"ip:10.0.0.2 ip:fd00::2 gid:fe80::2\n".into(),
+    },
+    Parser {
+        name: "access_mode",
+        check: access_mode,
+        sample: || b"Shared\n".into(),
+    },
 ];
 
+fn has_key(text: &[u8]) -> bool {
+    (String::from_utf8_lossy(text).to_ascii_lowercase()).contains(KEY_MARK)
+}
+
+fn check_refusal(bad: &BadOption<'_>) {
+    let logged = bad.to_string();
+    assert!(logged.len() < 400 && logged.bytes().all(|byte| matches!(byte, b' '..=b'~')));
+    assert!(!has_key(bad.option));
+}
+
 fn map_device(input: &[u8]) -> Option<()> {
-    let options = MapOptions::parse(input, CPUS).inspect_err(|bad| {
-        let logged = bad.to_string();
-        assert!(logged.len() < 400 && logged.bytes().all(|byte| matches!(byte, b' '..=b'~')));
-    });
-    let options = options.ok()?;
-    assert_eq!(info::check_name(options.session.as_bytes()), Ok(()));
+    let options = MapOptions::parse(input, CPUS)
+        .inspect_err(check_refusal)
+        .ok()?;
     assert!(!options.device.as_bytes().is_empty());
+    assert_eq!(MapOptions::parse_discover(input, CPUS), Ok(options));
+    discover(input)
+}
+
+fn discover(input: &[u8]) -> Option<()> {
+    let options = MapOptions::parse_discover(input, CPUS)
+        .inspect_err(check_refusal)
+        .ok()?;
+    assert_eq!(info::check_name(options.session.as_bytes()), Ok(()));
+    // These are logged, and shown in sysfs.
+    assert!(!has_key(options.session.as_bytes()) && !has_key(options.device.as_bytes()));
+    assert!(!options.paths().any(|path| has_key(path.text)));
+    assert!(options.key.is_none_or(|it| key(it.reveal()).is_some()));
     assert!(options.poll_queues <= CPUS && options.tos.is_none_or(|tos| tos <= 255));
     assert!(options.paths().count() <= MAX_PATHS);
     for path in options.paths() {
         add_path(path.text)?;
     }
+    Some(())
+}
+
+/// A session's `key`, and each word of `set_host`.
+fn key(input: &[u8]) -> Option<()> {
+    let word = text::only_word(input)?;
+    let (key, mut secret) = (KeyText::parse(word).ok()?, [0; 32]);
+    key.read_secret(&mut secret);
+    let digits = secret.map(|byte| format!("{byte:02x}")).concat();
+    let again = format!("rtrs-key-1:{}:{digits}", key.host);
+    assert_eq!(word.to_ascii_lowercase(), again.as_bytes());
+    Some(())
+}
+
+fn remove_host(input: &[u8]) -> Option<()> {
+    let word = text::only_word(input)?;
+    let host = Host::new(word)?;
+    assert_eq!(host.to_string().as_bytes(), word.to_ascii_lowercase());
+    assert_eq!(host.padded().last(), Some(&0));
+    Some(())
+}
+
+fn export(input: &[u8]) -> Option<()> {
+    let (name, path) = text::word_and_rest(input);
+    assert_eq!(text::words(input).next().unwrap_or_default(), name);
+    assert_eq!(path, path.trim_ascii());
+    path.starts_with(b"/").then_some(())
+}
+
+fn addresses(input: &[u8]) -> Option<()> {
+    for word in text::words(input) {
+        let address = Clients::parse(word).filter(Clients::is_one)?;
+        let shown = address.to_string();
+        assert!(!shown.contains(['/', '*']));
+        assert_eq!(Clients::parse(shown.as_bytes()), Some(address));
+    }
+    Some(())
+}
+
+fn access_mode(input: &[u8]) -> Option<()> {
+    let mode = AccessMode::parse(text::only_word(input)?)?;
+    assert!(text::is_word(input, mode.keyword()));
     Some(())
 }
 
@@ -102,10 +204,10 @@ fn mpath_policy(input: &[u8]) -> Option<()> {
 fn check_subject(subject: &Subject) {
     let clients = subject.clients;
     let shown = clients.to_string();
-    assert_eq!(Clients::parse(shown.as_bytes()), Some(clients));
-    assert!(clients.contains(&clients) && Clients::ALL.contains(&clients));
+    assert_eq!(Who::parse(shown.as_bytes()), Some(clients));
+    assert!(clients.contains(&clients) && Who::ALL.contains(&clients));
     if let Some(device) = &subject.device {
-        assert!(subject.covers(device));
+        assert!(subject.covers(device) && !device.as_bytes().contains(&b'*'));
         assert!(!device.as_bytes().windows(2).any(|pair| pair == b".."));
     }
 }

@@ -64,3 +64,8 @@ fn rpcrdma_wire() {
 fn sysfs() {
     exercise(rnbd_fuzz::sysfs::PARSERS);
 }
+
+#[test]
+fn claims_file() {
+    exercise(rnbd_fuzz::claims_file::PARSERS);
+}
