@@ -35,7 +35,7 @@ impl Connections {
         let buffers = DmaBuffer::many(&self.domain, count, Claim::LEN, Direction::Outgoing)?;
         let each = self.list.iter().zip(&self.exchanges);
         for (((connection, exchange), nonce), buffer) in each.zip(&mut *nonces).zip(buffers) {
-            base::random::fill(nonce);
+            base::random::fill_seeded(nonce)?;
             let statement = exchange.statement(Role::Client, &host, ends, nonce);
             let macs = [
                 first.secret.sign(&statement)?,

@@ -86,7 +86,7 @@ impl Setup {
         let info_len = info::REQUEST_LEN + link.mailboxes() * Descriptor::LEN;
         let (mut nonce, mut claim_len) = (ServerNonce::default(), 0);
         if link.terms.features.proof {
-            base::random::fill(&mut nonce);
+            base::random::fill_seeded(&mut nonce)?;
             claim_len = Claim::LEN;
         }
         let accept = link.terms.encode_with(nonce);

@@ -68,6 +68,11 @@ pub(crate) unsafe fn get_random_bytes(to: *mut c_void, len: usize) {
     }
 }
 
+pub(crate) unsafe fn wait_for_random_bytes() -> i32 {
+    sched::might_sleep();
+    0
+}
+
 pub(crate) use ktime_get as ktime_get_real;
 
 pub(crate) unsafe fn ktime_get() -> i64 {
