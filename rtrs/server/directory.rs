@@ -147,7 +147,7 @@ impl Directory {
         let directory = try_pin_init!(Self {
             service,
             quotas: Quotas::new()?,
-            lobby_quotas: Quotas::new()?,
+            lobby_quotas: Quotas::of_lobby()?,
             inner <- new_mutex!(Inner::default()),
         });
         Arc::pin_init(directory, GFP_KERNEL)

@@ -24,6 +24,10 @@ const RECEIVE_BYTES: u64 = 512;
 /// A request id's slot and region, and its state in the session.
 const ID_BYTES: u64 = 3 << 10;
 
+/// Links that await their proof may hold this part of the memory limit, on top of it. With all of
+/// it, strangers could by default take every page that the server has.
+const LOBBY_PARTS: u64 = 4;
+
 /// The most memory that a link spends on [`read_buffers`].
 const READ_BUFFER_BYTES: usize = 2 << 20;
 
@@ -126,6 +130,7 @@ pub(crate) struct Quotas {
     sessions: Arc<Quota>,
     /// In the order of [`Usage`].
     links: [Arc<Quota>; 3],
+    memory_limit: fn() -> u64,
 }
 
 impl Quotas {
@@ -133,6 +138,14 @@ impl Quotas {
         Ok(Self {
             sessions: Quota::new()?,
             links: [Quota::new()?, Quota::new()?, Quota::new()?],
+            memory_limit,
+        })
+    }
+
+    pub(crate) fn of_lobby() -> Result<Self> {
+        Ok(Self {
+            memory_limit: || memory_limit() / LOBBY_PARTS,
+            ..Self::new()?
         })
     }
 
@@ -167,7 +180,7 @@ impl Quotas {
         ];
 
         let (paths, connections) = (params::max_paths.get(), params::max_connections.get());
-        let limits = [paths.into(), connections.into(), memory_limit()];
+        let limits = [paths.into(), connections.into(), (self.memory_limit)()];
         let mut charges = self.links.each_ref().map(|quota| quota.account(client));
         for (n, charge) in charges.iter_mut().enumerate() {
             if !charge.add(usage.0[n], replaced.0[n], limits[n])? {
