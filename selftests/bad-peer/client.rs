@@ -5,6 +5,7 @@
 use crate::{
     expect,
     path::{self, Path, CLIENT, DATA, RING_LEN, SERVER},
+    proof::Exchange,
     unique,
     wire::{self, imm, past, Fields, UNIT},
     Result,
@@ -40,6 +41,8 @@ pub struct Client {
     pub chunk_size: usize,
     new_keys: bool,
     pub chunks: Vec<Remote>,
+    /// How each connection was made.
+    pub exchanges: Vec<Exchange>,
     /// Where the next batch goes, and where the server's next one lies.
     outbox: Remote,
     inbox: usize,
@@ -71,6 +74,7 @@ impl Client {
             chunk_size: 0,
             new_keys: false,
             chunks: Vec::new(),
+            exchanges: Vec::new(),
             outbox: Remote::default(),
             inbox: path::ring(1),
         })
@@ -112,6 +116,7 @@ impl Client {
                 self.depth = accept.field(6, 2);
                 self.chunk_size = accept.field(8, 4) + accept.field(12, 4);
                 self.new_keys = accept.field(16, 4) & 2 != 0;
+                self.exchanges.push(Exchange::new(request, &accept));
                 Ok(0)
             }
             Event::Rejected(reject) => Ok(-i32::from(reject.field(4, 2) as i16)),

@@ -2,8 +2,9 @@
 
 //! Breaks the protocol towards the modules of a lab guest, and checks what they do about it.
 //!
-//! `selftests/guest/bad-peer` sets up the addresses and devices that this expects. The wire formats
-//! are written out afresh, so that a mistake in the drivers' codecs is not repeated here.
+//! `selftests/guest/bad-peer` and `selftests/guest/hosts` set up the addresses, devices and rules
+//! that this expects. The wire formats are written out afresh, so that a mistake in the drivers'
+//! codecs is not repeated here.
 
 #![forbid(unsafe_code)]
 
@@ -17,11 +18,14 @@ macro_rules! ensure {
 }
 
 mod as_client;
+mod as_false_host;
+mod as_false_server;
 mod as_server;
 mod client;
 mod disk;
 mod overlap;
 mod path;
+mod proof;
 mod server;
 mod wire;
 
@@ -43,7 +47,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 
 type Group = fn(&mut Runner);
 
-const GROUPS: [(&str, Group); 12] = [
+const GROUPS: [(&str, Group); 18] = [
     ("connect", as_client::connect),
     ("handshake", as_client::handshake),
     ("signals", as_client::signals),
@@ -56,6 +60,12 @@ const GROUPS: [(&str, Group); 12] = [
     ("info", as_server::info),
     ("open", as_server::open),
     ("replies", as_server::replies),
+    ("claims", as_false_host::claims),
+    ("intruders", as_false_host::intruders),
+    ("lobby", as_false_host::lobby),
+    ("missing-claim", as_false_host::silence),
+    ("verdicts", as_false_server::verdicts),
+    ("missing-verdict", as_false_server::silence),
 ];
 
 /// Runs cases, and after each checks that the good client's I/O goes on.

@@ -7,6 +7,7 @@ use crate::{
     disk::Disk,
     expect,
     path::{self, Path, CLIENT, DATA, RING_LEN, SERVER},
+    proof::Exchange,
     unique, wait_until,
     wire::{self, imm, past, Fields, UNIT},
     Result,
@@ -55,6 +56,8 @@ pub struct Server {
     /// For each connection but the first: where the next batch goes, and where the client's lies.
     rings: Vec<(Remote, usize)>,
     requests: VecDeque<Request>,
+    /// How each connection was made.
+    pub exchanges: Vec<Exchange>,
     pub session_info_reply: Vec<u8>,
     pub open_reply: Vec<u8>,
 }
@@ -84,6 +87,7 @@ impl Server {
             })),
             rings: Vec::new(),
             requests: VecDeque::new(),
+            exchanges: Vec::new(),
             session_info_reply: wire::session_info().with16(0, 1),
             open_reply: wire::open_reply(),
         };
@@ -106,11 +110,11 @@ impl Server {
         format!("{CONTROL}/devices/disk@{}", self.session)
     }
 
-    /// The next request to connect, and how many connections its path has.
-    pub fn connect_request(&mut self) -> Result<(Id, usize)> {
+    /// The next request to connect, with its private data.
+    pub fn connect_request(&mut self) -> Result<(Id, Vec<u8>)> {
         loop {
             if let Event::Request(id, request) = self.path.event()? {
-                return Ok((id, request.field(8, 2)));
+                return Ok((id, request));
             }
         }
     }
@@ -122,23 +126,33 @@ impl Server {
 
     /// Accepts one connection, and returns how many the path has.
     pub fn accept_one(&mut self, terms: &[u8]) -> Result<usize> {
-        let (id, count) = self.connect_request()?;
+        let (id, request) = self.connect_request()?;
         self.path.add(id)?.accept(terms)?;
-        Ok(count)
+        self.exchanges.push(Exchange::new(&request, terms));
+        Ok(request.field(8, 2))
     }
 
-    /// Accepts the path, but none of its later attempts. Returns the reply to its info request.
-    pub fn accept(&mut self) -> Result<Vec<u8>> {
-        let count = self.accept_one(&self.terms())?;
-        for _ in 1..count {
-            self.accept_one(&self.terms())?;
+    /// Accepts the path, but none of its later attempts.
+    pub fn accept_all(&mut self, terms: &[u8]) -> Result {
+        for _ in 1..self.accept_one(terms)? {
+            self.accept_one(terms)?;
         }
         self.listener = None;
+        Ok(())
+    }
 
+    /// The same on its own terms. Returns the reply to the path's info request.
+    pub fn accept(&mut self) -> Result<Vec<u8>> {
+        self.accept_all(&self.terms())?;
+        self.info_reply()
+    }
+
+    /// Waits for the info request, and returns the reply to it.
+    pub fn info_reply(&mut self) -> Result<Vec<u8>> {
         let request = self.path.message()?.data;
         let (chunks, rings) = match self.terms {
             Terms::Plain => (DEPTH, 1..1),
-            Terms::Extended => (DEPTH - 1, 1..count),
+            Terms::Extended => (DEPTH - 1, 1..self.exchanges.len()),
         };
         let mut reply = vec![0; 8].with16(0, 1).with16(2, chunks as u16);
         reply.extend((0..chunks).flat_map(|id| self.chunk(id)));

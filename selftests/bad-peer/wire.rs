@@ -24,6 +24,8 @@ pub mod imm {
     pub const ERRNO_SHIFT: u32 = 19;
 }
 
+/// The length of a connect request, and of an accept.
+pub const CONNECT_LEN: usize = 56;
 /// Records begin at multiples of this.
 pub const UNIT: usize = 64;
 
