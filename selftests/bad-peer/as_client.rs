@@ -15,7 +15,7 @@ use crate::{
     wire::{self, imm, past, Fields, Spoil, DISCARD, FLUSH, READ, UNIT, WRITE},
     Result, Runner,
 };
-use libc::{ECONNRESET, EEXIST, EINVAL, EIO, ENOENT, ENOTBLK, ENOTCONN, ENXIO, EROFS};
+use libc::{EACCES, ECONNRESET, EEXIST, EINVAL, EIO, ENOENT, ENOTBLK, ENOTCONN, ENXIO, EROFS};
 use std::{fs, process::Command, time::Instant};
 
 /// The good client's session.
@@ -510,7 +510,8 @@ pub fn rnbd(runner: &mut Runner) {
         || open(SCRATCH, false).with16(0, 0x102),
     );
     let check = |id| wire::close(id).with16(0, 0x103).resized(12);
-    let messages: [(&str, Vec<u8>, Transfer, i32); 42] = [
+    let set_mode = |id, mode| check(id).with16(0, 0x104).with(8, &[mode]);
+    let messages: [(&str, Vec<u8>, Transfer, i32); 53] = [
         ("empty message", vec![], none, EINVAL),
         ("unknown type", info().with16(0, 6), Read(36), EINVAL),
         ("a reply", wire::open_reply(), Read(56), EINVAL),
@@ -566,8 +567,44 @@ pub fn rnbd(runner: &mut Runner) {
         ),
         ("short leave", leave().resized(263), none, EINVAL),
         ("leave as a read", leave(), Read(0), EINVAL),
-        ("check as a read", check(RW), Read(0), EINVAL),
-        ("check of an unknown id", check(u32::MAX), none, ENOTCONN),
+        ("check as a write", check(RW), none, EINVAL),
+        ("check without room", check(RW), Read(0), EINVAL),
+        (
+            "check of an unknown id",
+            check(u32::MAX),
+            Read(16),
+            ENOTCONN,
+        ),
+        ("short set mode", set_mode(RW, 2).resized(11), none, EINVAL),
+        ("set mode to ro", set_mode(RW, 0), none, EINVAL),
+        ("set mode of an unknown id", set_mode(9, 1), none, ENOTCONN),
+        ("set mode of a reader", set_mode(RO, 1), none, EROFS),
+        ("set mode beyond the right", set_mode(RW, 3), none, EACCES),
+        (
+            "shared without the right",
+            attach().with(4, &[3]),
+            Read(112),
+            EACCES,
+        ),
+        (
+            "short list",
+            wire::list(0, "").resized(263),
+            Read(816),
+            EINVAL,
+        ),
+        (
+            "list with little room",
+            wire::list(0, ""),
+            Read(815),
+            EINVAL,
+        ),
+        ("unknown kind of list", wire::list(3, ""), Read(816), EINVAL),
+        (
+            "list of a directory",
+            wire::list(2, "/dev"),
+            Read(816),
+            ENOENT,
+        ),
         ("short close", wire::close(RW).resized(7), none, EINVAL),
         ("close as a read", wire::close(RW), Read(0), EINVAL),
         ("close of an unknown id", wire::close(u32::MAX), none, 0),
@@ -653,6 +690,9 @@ pub fn rnbd(runner: &mut Runner) {
                 let reply = call(message, *transfer).map_err(|error| format!("{name}: {error}"))?;
                 expect(name, reply, (*errno, vec![]))?;
             }
+            let (errno, reply) = call(&check(RW), Read(16))?;
+            let alone = vec![0; 16].with16(0, 0x103).with64(8, SECTORS);
+            expect("check", (errno, reply), (0, alone))?;
             // Unknown flags, priorities and trailing bytes are ignored.
             let odd = io(RW, READ | 0xffff_f000, 0, 4096)
                 .resized(288)

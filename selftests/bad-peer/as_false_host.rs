@@ -139,6 +139,10 @@ pub fn claims(runner: &mut Runner) {
         );
         let directory = format!("/sys/class/rtrs-server/bad{}.peer", client.number);
         ensure!(fs::exists(&directory)?, "there is no {directory}");
+        // An I/O connection serves it on the deepest stack.
+        let listed = vec![0; 816].with16(0, 0x105).with(4, &[1]).with64(8, 2048);
+        let reply = client.call(1, 1, &wire::list(0, ""), Read(816))?;
+        expect("list", reply, (0, listed.with(16, SCRATCH.as_bytes())))?;
         let device = client.open(SCRATCH, false)?;
         expect("errno of a read", client.errno_of_read(device)?, 0)
     });

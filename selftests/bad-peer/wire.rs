@@ -167,6 +167,10 @@ pub fn open(name: &str, writable: bool) -> Vec<u8> {
     open.with(6, name.as_bytes())
 }
 
+pub fn list(which: u8, name: &str) -> Vec<u8> {
+    open(name, false).with16(0, 0x105).with(5, &[which])
+}
+
 /// A disk of 1 MiB.
 pub fn open_reply() -> Vec<u8> {
     let reply = vec![0; 56].with16(0, 3).with64(8, 2048);
