@@ -95,6 +95,8 @@ fn slot(input: &[u8]) -> Option<()> {
             1
         }
     };
+    let is_continued = stored::is_continued(&encode(&record, 0));
+    assert_eq!(is_continued, part == 1);
     let (again, read_back) = decode(&encode(&record, part)).unwrap();
     assert_eq!((again, read_back.marks), (content, record.marks));
     assert_eq!(writers(&read_back), writers(&record));

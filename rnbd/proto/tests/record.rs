@@ -369,6 +369,8 @@ fn a_writer_stays_in_its_slot() {
     for (bytes, magic) in before.iter().zip(["RNBDCLAM", "RNBDMORE", "RNBDMORE"]) {
         assert!(bytes.starts_with(magic.as_bytes()));
     }
+    assert!(stored::is_continued(&before[0]));
+    assert!(!stored::is_continued(&slot(&shared_by(2), 0)));
     assert_eq!(before[1][32..48], record.marks.key().0);
     for host in [3, 4] {
         record.forget(&writer(host, 1, Shared).mapping);
