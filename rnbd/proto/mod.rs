@@ -8,6 +8,7 @@
 pub mod access;
 pub mod allow;
 pub mod attach;
+pub mod catalog;
 pub mod clients;
 pub mod digest;
 pub mod flush;

@@ -3,7 +3,10 @@
 //! What the admin has given names to, and where the server says that it can be reached.
 
 use crate::proto::{
-    clients::Clients, digest::Digest, list::MAX_SERVER_ADDRESSES, name::Name, text,
+    catalog::{parse_addresses, parse_export, Addresses},
+    digest::Digest,
+    name::Name,
+    text,
 };
 use base::{prelude::*, sysfs::Lines};
 
@@ -11,7 +14,7 @@ use base::{prelude::*, sysfs::Lines};
 pub(crate) struct Catalog {
     /// Each name with its device's path, by [`Name::path_digest`].
     exports: RBTree<Digest, (Name, Name)>,
-    pub(crate) addresses: [Option<Clients>; MAX_SERVER_ADDRESSES],
+    pub(crate) addresses: Addresses,
 }
 
 fn refuse(error: Error, why: &str) -> Error {
@@ -35,11 +38,7 @@ impl Catalog {
     pub(crate) fn add(&mut self, input: &[u8]) -> Result {
         const FORM: &str = "export takes a name without * or .., and an absolute path on the same \
                             line, each of at most 254 bytes";
-        let (name, path) = text::word_and_rest(input);
-        let is_plain = !name.contains(&b'*') && !name.windows(2).any(|pair| pair == b"..");
-        let name = Name::new(name).filter(|name| is_plain && !name.same_path(&Name::default()));
-        let path = Name::new(path).filter(|_| path.starts_with(b"/") && !path.contains(&b'\n'));
-        let (name, path) = name.zip(path).ok_or_else(|| refuse(EINVAL, FORM))?;
+        let (name, path) = parse_export(input).ok_or_else(|| refuse(EINVAL, FORM))?;
         if self.path_of(&name).is_some_and(|old| !old.same_path(&path)) {
             return Err(refuse(EEXIST, "export: the name has another path"));
         }
@@ -57,21 +56,8 @@ impl Catalog {
 
     /// Takes a write to `addresses`.
     pub(crate) fn set_addresses(&mut self, input: &[u8]) -> Result {
-        let bad = || {
-            refuse(
-                EINVAL,
-                "addresses takes up to 16, each ip: or gid:, or none",
-            )
-        };
-        let mut addresses = [None; MAX_SERVER_ADDRESSES];
-        if !text::is_word(input, "none") {
-            text::words(input).next().ok_or_else(bad)?;
-            for (n, word) in text::words(input).enumerate() {
-                let address = Clients::parse(word).filter(Clients::is_one);
-                *addresses.get_mut(n).ok_or_else(bad)? = Some(address.ok_or_else(bad)?);
-            }
-        }
-        self.addresses = addresses;
+        const FORM: &str = "addresses takes up to 16, each ip: or gid:, or none";
+        self.addresses = parse_addresses(input).ok_or_else(|| refuse(EINVAL, FORM))?;
         Ok(())
     }
 

@@ -6,6 +6,7 @@ use crate::Parser;
 use rnbd_proto::{
     access::AccessMode,
     allow::{Rule, Subject},
+    catalog::{parse_addresses, parse_export},
     clients::{Clients, Who},
     digest::Digest,
     host::{Host, KeyText, KEY_MARK},
@@ -163,15 +164,17 @@ fn remove_host(input: &[u8]) -> Option<()> {
 }
 
 fn export(input: &[u8]) -> Option<()> {
-    let (name, path) = text::word_and_rest(input);
-    assert_eq!(text::words(input).next().unwrap_or_default(), name);
-    assert_eq!(path, path.trim_ascii());
-    path.starts_with(b"/").then_some(())
+    let (name, path) = parse_export(input)?;
+    assert_eq!(text::words(input).next(), Some(name.as_bytes()));
+    assert!(path.as_bytes().starts_with(b"/"));
+    // A rule can name it.
+    let subject = Subject::parse(&[b"* ", name.as_bytes()].concat()).unwrap();
+    assert!(subject.device.is_some() && subject.covers(&name));
+    Some(())
 }
 
 fn addresses(input: &[u8]) -> Option<()> {
-    for word in text::words(input) {
-        let address = Clients::parse(word).filter(Clients::is_one)?;
+    for address in parse_addresses(input)?.into_iter().flatten() {
         let shown = address.to_string();
         assert!(!shown.contains(['/', '*']));
         assert_eq!(Clients::parse(shown.as_bytes()), Some(address));
