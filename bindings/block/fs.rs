@@ -20,8 +20,11 @@ use crate::sys;
 ///
 /// It may run in another task while this one waits, and must not mind that.
 pub(crate) unsafe fn from_initial_root<F: FnMut()>(mut f: F) {
+    /// # Safety
+    ///
+    /// `f` must be an `F` that nobody else uses.
     unsafe extern "C" fn call<F: FnMut()>(f: *mut c_void) -> c_long {
-        // SAFETY: It is the `f` below, whose owner does not use it meanwhile.
+        // SAFETY: The caller says so.
         unsafe { (*f.cast::<F>())() };
         0
     }

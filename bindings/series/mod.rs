@@ -34,7 +34,7 @@ pub fn offset_in_vector(iter: &kernel::bindings::bvec_iter) -> u32 {
 #[macro_export]
 macro_rules! new_spinlock_irq {
     ($value:expr) => {
-        $crate::prelude::SpinLockIrq::new(
+        $crate::series::prelude::SpinLockIrq::new(
             $value,
             ::kernel::optional_name!(),
             ::kernel::static_lock_class!(),

@@ -26,11 +26,7 @@ impl DiskNames {
     pub fn new(name: &'static CStr, owner: &'static ThisModule) -> Result<Self> {
         let taken = IdPool::with_capacity(MAX_DISKS, GFP_KERNEL)?;
         let taken = Arc::pin_init(new_spinlock!(taken), GFP_KERNEL)?;
-        Ok(Self {
-            name,
-            owner,
-            taken,
-        })
+        Ok(Self { name, owner, taken })
     }
 
     /// Takes the lowest free index.
