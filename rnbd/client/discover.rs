@@ -71,6 +71,9 @@ fn gather(session: &Session, only: &Name) -> Result<Lines> {
                 mode.keyword()
             )?;
         }
+        if listed.sessions != 0 {
+            writeln!(lines, "open {}", listed.sessions)?;
+        }
         if !wants_all {
             return Ok(lines);
         }

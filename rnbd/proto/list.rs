@@ -74,6 +74,8 @@ pub struct Listed {
     pub writers: u16,
     /// Another session's, for [`List::Only`] from a client that may write.
     pub holder: Option<Holder>,
+    /// How many sessions have it open in any mode, on the same terms, and otherwise 0.
+    pub sessions: u8,
     /// Where the server can be reached.
     pub addresses: [Option<Clients>; MAX_SERVER_ADDRESSES],
 }
@@ -90,7 +92,7 @@ struct ListedWire {
     holder_session: [u8; name::MAX_LEN + 1],
     holder_address: [u8; 17],
     addresses: [[u8; 17]; MAX_SERVER_ADDRESSES],
-    padding: u8,
+    sessions: u8,
 }
 
 impl Reply for Listed {
@@ -110,7 +112,7 @@ impl Reply for Listed {
             holder_session: holder.map_or([0; name::MAX_LEN + 1], |it| it.session.to_wire()),
             holder_address: address(holder.map(|holder| holder.address)),
             addresses: self.addresses.map(address),
-            padding: 0,
+            sessions: self.sessions,
         })
     }
 
@@ -130,6 +132,7 @@ impl Reply for Listed {
             right: *(Right::ALL.get(usize::from(wire.right))).ok_or(Malformed::Mode)?,
             writers: wire.writers.get(),
             holder: holder.transpose()?,
+            sessions: wire.sessions,
             addresses: wire.addresses.map(Clients::from_stored),
         })
     }

@@ -65,6 +65,12 @@ impl DeviceDirs {
         })
     }
 
+    /// How many sessions have `device` open.
+    pub(crate) fn users(&self, device: &BlockDevice) -> usize {
+        let dirs = self.dirs.lock();
+        dirs.get(&device.number()).map_or(0, |entry| entry.users)
+    }
+
     fn new_dir(&self, device: &BlockDevice) -> Result<DeviceDir> {
         let mut buffer = [0; 48];
         let len = device.name(&mut buffer).len();

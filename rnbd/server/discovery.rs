@@ -87,12 +87,19 @@ impl Session {
         with_holder: bool,
     ) -> Result<KBox<Listed>> {
         let (writers, holder) = self.exporter.claims.holders(backing, &self.name);
+        let tells = with_holder && right >= Right::Write;
+        let sessions = if tells {
+            self.dirs.users(&backing.device)
+        } else {
+            0
+        };
         let listed = Listed {
             name: name.clone(),
             sectors: backing.device.sectors(),
             right,
             writers: writers.try_into().unwrap_or(u16::MAX),
-            holder: holder.filter(|_| with_holder && right >= Right::Write),
+            holder: holder.filter(|_| tells),
+            sessions: sessions.try_into().unwrap_or(u8::MAX),
             addresses: self.exporter.catalog.lock().addresses,
         };
         Ok(KBox::new(listed, GFP_KERNEL)?)
