@@ -3,7 +3,7 @@
 //! The allow-list. The configuration file has the rules, and the kernel is given a copy.
 
 mod allow;
-mod cuts;
+pub mod cuts;
 mod leaks;
 pub mod list;
 mod revoke;

@@ -285,6 +285,11 @@ fn map_all(host: &Host, sessions: &[config::Session], progress: &mut Progress, s
     });
 }
 
+/// Makes one attempt at `sessions`.
+pub fn map_once(host: &Host, sessions: &[config::Session], steps: &mut Steps) {
+    map_all(host, sessions, &mut Progress::new(), steps);
+}
+
 fn undo(host: &Host, config: &Config, steps: &mut Steps) {
     let mut disks = Mapped::all(host);
     for wanted in &config.sessions {

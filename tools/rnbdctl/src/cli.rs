@@ -32,7 +32,7 @@ pub const STATUSES: [(&str, &str); 4] = [
     ("2", "The command line or the configuration file is wrong."),
     (
         "3",
-        "From apply, recover and rekey: nothing failed, except that a path does not connect.",
+        "From apply, recover, rekey and upgrade: nothing failed, except that a path does not connect.",
     ),
 ];
 
@@ -126,6 +126,10 @@ pub enum Command {
     },
     /// Check modules, links, routes, servers, disks and claims, and say how to fix what fails
     Doctor(Doctor),
+    /// Verify data over each path and through a failover, on a scratch export, and report on it
+    Selftest(Selftest),
+    /// Replace the loaded modules by the installed ones, and restore what they were doing
+    Upgrade(Upgrade),
     /// Print metrics in the Prometheus text format
     Metrics,
     /// Print a shell's completion script
@@ -252,6 +256,40 @@ pub struct Doctor {
 }
 
 #[derive(Args)]
+pub struct Selftest {
+    /// The first PATH to the server
+    #[arg(value_hint = ValueHint::Hostname)]
+    pub server: PathSpec,
+    /// An export that nobody has mapped, and whose first and last MiB are zeros
+    #[arg(default_value = "scratch")]
+    pub device: DeviceName,
+    /// A further path; all must connect
+    #[arg(short, long = "path", value_name = "PATH", value_hint = ValueHint::Hostname)]
+    pub paths: Vec<PathSpec>,
+    /// The file with this host's key, which `rnbdctl host add` has printed on the server
+    #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub key: Option<PathBuf>,
+    /// The server's port; 1234 by default
+    #[arg(long)]
+    pub port: Option<u16>,
+}
+
+#[derive(Args)]
+pub struct Upgrade {
+    /// Only say what would be done, and what would not ride it out
+    #[arg(short = 'n', long)]
+    pub dry_run: bool,
+    /// Also if some clients or disks would not ride it out
+    #[arg(short, long)]
+    pub force: bool,
+    /// Also if the loaded modules are the installed ones
+    #[arg(long)]
+    pub reload: bool,
+    #[command(flatten)]
+    pub file: ConfigFile,
+}
+
+#[derive(Args)]
 pub struct Resize {
     /// The disk
     pub disk: String,
@@ -373,6 +411,8 @@ pub enum Internal {
     UdevId { kernel_name: String },
     /// Write the standard input to map_device, unless the parent process ends first
     MapDevice,
+    /// Unmap the disk of a selftest, now and when the standard input ends
+    GuardSelftest,
     /// Wait while a disk has I/O or copies for a server that is away, and say so
     AwaitDisks {
         /// Go on watching when no disk waits

@@ -52,11 +52,14 @@ pub struct Device {
     pub writers: u64,
     /// Known only if the question was about this device.
     pub holder: Option<Holder>,
+    /// How many sessions have it open, readers too. Known on the same terms.
+    #[serde(skip)]
+    pub sessions: u64,
 }
 
 #[derive(Serialize)]
 pub struct Holder {
-    session: Name,
+    pub session: Name,
     host: Option<String>,
     address: String,
     mode: String,
@@ -97,7 +100,9 @@ impl Answer {
                 access: access.into(),
                 writers: writers.parse().ok()?,
                 holder: None,
+                sessions: 0,
             }),
+            ["open", sessions, ..] => self.devices.last_mut()?.sessions = sessions.parse().ok()?,
             ["holder", session, address, mode, ..] => {
                 let (session, host) = split_session(&Name::from_kernel(session));
                 self.devices.last_mut()?.holder = Some(Holder {
@@ -107,7 +112,7 @@ impl Answer {
                     mode: mode.into(),
                 });
             }
-            ["address" | "device" | "holder", ..] => return None,
+            ["address" | "device" | "holder" | "open", ..] => return None,
             // A later module may say more.
             _ => {}
         }

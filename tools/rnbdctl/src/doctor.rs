@@ -3,6 +3,7 @@
 //! The `doctor` command.
 
 mod client;
+mod modules;
 mod network;
 mod server;
 
@@ -140,6 +141,7 @@ impl Doctor<'_> {
             client.is_none() && server.is_none() && sessions.is_empty() && rules.is_none();
         self.module("client", client.is_some(), no_role || !sessions.is_empty());
         self.module("server", server.is_some(), no_role || rules.is_some());
+        self.installed_modules();
         self.links();
         client.iter().for_each(|client| self.client(client));
         let mut disks = Mapped::all(self.host);

@@ -34,7 +34,7 @@ pub struct Key {
     secret: [u8; SECRET_LEN],
 }
 
-fn hex(bytes: &[u8]) -> String {
+pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -27,6 +27,7 @@ mod list;
 mod manual;
 mod map;
 mod metrics;
+mod modules;
 mod name;
 mod options;
 mod output;
@@ -37,6 +38,7 @@ mod release;
 mod rules;
 mod saved;
 mod scope;
+mod selftest;
 mod serving;
 mod setup;
 mod state;
@@ -44,6 +46,7 @@ mod steps;
 mod sysfs;
 mod system;
 mod top;
+mod upgrade;
 mod users;
 mod values;
 
@@ -99,11 +102,14 @@ fn run(cli: Cli) -> Result<Status> {
         Command::Apply(apply) => return apply::run(host, &apply, format),
         Command::Top { interval, count } => top::run(host, interval, count, format)?,
         Command::Doctor(doctor) => return doctor::run(host, &doctor, format),
+        Command::Selftest(selftest) => return selftest::run(host, &selftest, format),
+        Command::Upgrade(upgrade) => return upgrade::run(host, &upgrade, format),
         Command::Metrics => metrics::run(host, format)?,
         Command::Completions { shell } => manual::completions(shell)?,
         Command::Man => manual::man()?,
         Command::Internal(Internal::UdevId { kernel_name }) => boot::udev_id(host, &kernel_name)?,
         Command::Internal(Internal::MapDevice) => map::write_for_parent(host)?,
+        Command::Internal(Internal::GuardSelftest) => selftest::guard::watch(host)?,
         Command::Internal(Internal::AwaitDisks { endless }) => boot::await_disks(host, endless)?,
     }
     Ok(Status::Success)

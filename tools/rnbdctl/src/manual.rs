@@ -45,7 +45,7 @@ const FILES: [(&str, &str); 5] = [
     ),
 ];
 
-const EXAMPLES: [(&str, &str); 7] = [
+const EXAMPLES: [(&str, &str); 9] = [
     (
         "rnbdctl export vm1 /dev/vg0/vm1",
         "On the server, offer that volume as vm1.",
@@ -73,6 +73,14 @@ const EXAMPLES: [(&str, &str); 7] = [
     (
         "rnbdctl allow 10.0.0.0/23 vm1 rw",
         "On the server, admit those addresses without a key.",
+    ),
+    (
+        "rnbdctl selftest 10.0.0.2 --path 10.0.1.2 --key hv1.key",
+        "Test two links against the server's export called scratch.",
+    ),
+    (
+        "rnbdctl upgrade --dry-run",
+        "After installing new modules, see who would not ride out their reload.",
     ),
 ];
 

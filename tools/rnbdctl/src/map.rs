@@ -25,7 +25,7 @@ use crate::{
     state::{Disk, Host},
     values::{normal, Mode, Timeout},
 };
-pub use command::run;
+pub use command::{default_session, run, wait_for_node};
 
 /// How long a path gets to connect while others wait for their turn.
 const PATIENCE: Duration = Duration::from_millis(1500);

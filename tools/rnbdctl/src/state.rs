@@ -16,7 +16,7 @@ use crate::{
     scope::Scope,
     sysfs::Dir,
 };
-pub use server::{NamedExport, Server};
+pub use server::{Export, NamedExport, Server, ServerSession};
 
 pub const SECTOR: u64 = 512;
 
@@ -135,6 +135,17 @@ pub struct Path {
 }
 
 impl Host {
+    /// The directory that sysfs is mounted in, which also has `proc` and `lib/modules`.
+    pub fn root(&self) -> Dir {
+        let sysfs = self.sysfs.path();
+        Dir::new(sysfs.parent().unwrap_or(sysfs).into())
+    }
+
+    /// What `uname -r` prints.
+    pub fn release(&self) -> Option<String> {
+        self.root().text("proc/sys/kernel/osrelease")
+    }
+
     /// The `ctl` directory of `client` or `server`.
     fn ctl(&self, end: &str) -> Result<Dir> {
         let dir = self.sysfs.join(format!("class/rnbd-{end}/ctl"));

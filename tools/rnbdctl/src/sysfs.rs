@@ -80,8 +80,12 @@ impl Dir {
             .collect()
     }
 
+    pub fn binary(&self, file: &str) -> Option<Vec<u8>> {
+        fs::read(self.0.join(file)).ok()
+    }
+
     fn bytes(&self, file: &str) -> Option<Vec<u8>> {
-        let mut bytes = fs::read(self.0.join(file)).ok()?;
+        let mut bytes = self.binary(file)?;
         if bytes.ends_with(b"\n") {
             bytes.pop();
         }

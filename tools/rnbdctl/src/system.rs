@@ -6,6 +6,7 @@
 
 use std::{
     env,
+    ffi::OsStr,
     path::Path,
     process::{Command, Stdio},
 };
@@ -20,11 +21,11 @@ use crate::{
 
 const UNIT: &str = "rnbd.service";
 
-fn is_this_machine(host: &Host) -> bool {
+pub fn is_this_machine(host: &Host) -> bool {
     host.sysfs.path() == Path::new("/sys")
 }
 
-fn command(program: &str, arguments: &[&str]) -> Command {
+fn command(program: &str, arguments: &[impl AsRef<OsStr>]) -> Command {
     // `su` without a dash leaves these out.
     let mut path = env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
     path.push(":/usr/sbin:/sbin");
@@ -35,7 +36,7 @@ fn command(program: &str, arguments: &[&str]) -> Command {
 }
 
 /// Returns what it has printed.
-fn run(program: &str, arguments: &[&str]) -> Result<String> {
+pub fn output(program: &str, arguments: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
     let output = command(program, arguments).output();
     let output = output.map_err(|error| Error::new(error).context(program))?;
     if !output.status.success() {
@@ -44,7 +45,11 @@ fn run(program: &str, arguments: &[&str]) -> Result<String> {
             plain(output.stderr.trim_ascii())
         );
     }
-    Ok(plain(output.stdout.trim_ascii()))
+    Ok(output.stdout)
+}
+
+fn run(program: &str, arguments: &[&str]) -> Result<String> {
+    Ok(plain(output(program, arguments)?.trim_ascii()))
 }
 
 fn modprobe(host: &Host, module: &str) -> Result {

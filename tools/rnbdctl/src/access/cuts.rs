@@ -74,9 +74,13 @@ impl Holder {
         let Some(server) = host.server() else {
             bail!("rnbd_server has been unloaded");
         };
+        Ok(Self::of(&server, &claims))
+    }
+
+    pub fn of(server: &Server, claims: &[Claim]) -> Vec<Self> {
         let away = claims.iter().filter(|claim| claim.awaits_its_client());
         let away = away.filter_map(Self::away);
-        Ok(Self::live(&server).chain(away).collect())
+        Self::live(server).chain(away).collect()
     }
 
     pub fn is_within(&self, subject: &Subject) -> bool {

@@ -38,7 +38,7 @@ fn ctl(host: &Host) -> Result<Dir> {
         bail!("the C server has no allow-list, and admits everybody");
     }
     if !ctl.join("load_rules").exists() {
-        bail!("the loaded rnbd_server is older than this rnbdctl; reload the module");
+        bail!("the loaded rnbd_server is older than this rnbdctl; run `rnbdctl upgrade`");
     }
     Ok(ctl)
 }
@@ -64,6 +64,14 @@ fn rule_line(rule: &Rule) -> Vec<u8> {
     line(&rule.subject, &format!(" {}", rule.right.keyword()))
 }
 
+/// Parses a line of the kernel's list.
+pub fn parse(line: &str) -> Result<Rule> {
+    match Rule::parse(Name::unescape(line).as_bytes()) {
+        Ok(rule) => Ok(rule),
+        Err(bad) => bail!("cannot read the rule '{line}': {}", bad.reason()),
+    }
+}
+
 impl List {
     pub fn read(host: &Host) -> Result<Self> {
         let ctl = ctl(host)?;
@@ -73,11 +81,7 @@ impl List {
             Some("on") => Enforcement::On,
             _ => bail!("cannot tell whether access control is on"),
         };
-        let parse = |line: String| match Rule::parse(Name::unescape(&line).as_bytes()) {
-            Ok(rule) => Ok(rule),
-            Err(bad) => bail!("cannot read the rule '{line}': {}", bad.reason()),
-        };
-        let rules = ctl.listing("rules")?.into_iter().map(parse);
+        let rules = ctl.listing("rules")?.into_iter().map(|line| parse(&line));
         Ok(Self {
             rules: rules.collect::<Result<_>>()?,
             ctl,

@@ -28,10 +28,10 @@ use crate::{
 const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A name must differ for each server of a client, and for each client of a server.
-fn default_session(server: &PathSpec) -> Result<SessionName> {
+pub fn default_session(prefix: &str, server: &str) -> Result<SessionName> {
     let hostname = fs::read_to_string("/proc/sys/kernel/hostname")
         .map_err(|error| Error::from(error).context("cannot read the host name"))?;
-    let name = format!("{}-{}", hostname.trim(), server.server());
+    let name = format!("{prefix}{}-{server}", hostname.trim());
     name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_")
         .parse()
 }
@@ -100,7 +100,7 @@ fn map(host: &Host, request: &Request<'_>) -> Result<Disk> {
     })
 }
 
-fn wait_for_node(disk: &Disk) -> Result {
+pub fn wait_for_node(disk: &Disk) -> Result {
     let start = Instant::now();
     while !Path::new(&disk.node).exists() {
         if start.elapsed() > NODE_TIMEOUT {
@@ -128,7 +128,7 @@ pub fn run(host: &Host, command: cli::Map, format: Format) -> Result {
     }
     let SessionName(session) = match command.session {
         Some(session) => session,
-        None => default_session(&command.server)?,
+        None => default_session("", &command.server.server())?,
     };
     let specs = [vec![command.server], command.paths].concat();
     let routes = specs.iter().map(PathSpec::resolve);

@@ -9,8 +9,10 @@ mod health;
 mod keys;
 mod rules;
 mod scale;
+mod selftest;
 mod serving;
 mod tree;
+mod upgrade;
 
 use std::{
     fs,
