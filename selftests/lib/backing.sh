@@ -15,6 +15,8 @@
 #       where it runs, removes a device-mapper device that may have been exported
 #   null_cut_power NAME
 #       where it runs, replaces that null_blk by one with its data but not its cache
+#   give_identity DISK
+#       where it runs, names /dev/DISK to the server as the udev rule would
 #   open_exclusively DEVICE
 #       where it runs; fails with EBUSY if something holds DEVICE
 #   release_claims DEVICE
@@ -22,6 +24,11 @@
 #       server holds the device until then. The removal of the above does this.
 
 NULLB=/sys/kernel/config/nullb
+
+give_identity() {
+	mkdir -p /run/rnbd/identity
+	put "/run/rnbd/identity/$(<"/sys/block/$1/diskseq")" "$1"
+}
 
 # 0200 is O_EXCL.
 open_exclusively() {

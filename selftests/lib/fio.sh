@@ -9,6 +9,7 @@
 #                                options: for the server's own device
 #   fio_start DEVICE OPTION...   verified random I/O in the background on the first
 #                                4 MiB, until fio_stop; returns once I/O flows
+#                                on DEVICE, or for a file on $FIO_DEVICE
 #   fio_stop                     ends it; fails on an I/O error or wrong data
 #   io_count DEVICE              sets IO_COUNT to the reads and writes completed
 #   io_flows DEVICE [SECONDS]    waits until 64 more have completed
@@ -56,7 +57,7 @@ fio_start() {
 	) &
 	FIO_JOB=$!
 	defer touch "$FIO_STOP"
-	io_flows "$1"
+	io_flows "${FIO_DEVICE:-$1}"
 }
 
 fio_stop() {
