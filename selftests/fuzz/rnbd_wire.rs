@@ -152,6 +152,7 @@ pub const PARSERS: &[Parser] = &[
                 sectors: 2048,
                 right: Right::Share,
                 writers: 3,
+                sessions: 4,
                 holder: Some(holder),
                 addresses: [Some(Clients::v6([0xfd; 16])); MAX_SERVER_ADDRESSES],
             };

@@ -33,6 +33,7 @@ fn listed() -> Listed {
         sectors: 1 << 32,
         right: Right::Share,
         writers: 258,
+        sessions: 7,
         holder: Some(Holder {
             session: name("s.hv2"),
             address: Clients::v4([10, 0, 0, 3]),
@@ -73,6 +74,7 @@ fn an_answer() {
             (544, &[0xfd; 16]),
             (798, &[3]),
             (799, &[0xfe; 16]),
+            (815, &[7]),
         ],
     );
     assert_eq!(listed().encode()[..], bytes);
