@@ -50,7 +50,7 @@ fn a_client_discovers_what_it_may_map_and_nothing_else() {
             [&addresses[..], &devices].concat()
         );
         let one = discover(0, "device_path=vm1").unwrap();
-        assert_eq!(one[2..], [devices[1], "holder a ip:10.2.0.1 rw"]);
+        assert_eq!(one[2..], [devices[1], "holder a ip:10.2.0.1 rw", "open 1"]);
         assert_eq!(discover(0, "device_path=vm3"), Ok(vec![]));
         assert_eq!(discover(1, ""), Ok(vec![]));
     });
