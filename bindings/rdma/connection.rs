@@ -115,7 +115,7 @@ enum Stage {
 /// # Invariants
 ///
 /// `cq` and `qp` are each null or live. The id of `shared` is live. The domain counts the queue
-/// pair until it is [`Stage::Closed`].
+/// pair until it is `Stage::Closed`.
 pub struct Queues<H: Handler> {
     shared: Arc<QueuePair<H>>,
     domain: Arc<ProtectionDomain>,
