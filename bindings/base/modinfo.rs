@@ -3,7 +3,7 @@
 //! Declaring a module.
 
 /// The `version` of every module. It tells them from the C modules of the same names.
-pub const VERSION: &str = "version=0.1.0-rust";
+pub const VERSION: &str = "version=0.2.0-rust";
 
 /// Returns `text` as a `.modinfo` entry; `N` must leave room for the NUL.
 pub const fn entry<const N: usize>(text: &str) -> [u8; N] {

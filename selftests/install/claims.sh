@@ -10,11 +10,6 @@
 LATE='dmsetup create late --uuid lab-late --table "0 65536 linear /dev/disk/by-id/virtio-carrier 2048"'
 BY_ID=/dev/disk/by-id
 
-# eventually NAME SHELL-CONDITION
-eventually() {
-	on "$1" "set +x; until $2; do ((SECONDS < 120)) || { rnbdctl list; exit 1; }; sleep 0.5; done"
-}
-
 # disk_file DEVICE FILE: prints the name of a file of that disk of the client.
 disk_file() {
 	echo "/sys/class/rnbd-client/ctl/devices/$1@host1/rnbd/$2"

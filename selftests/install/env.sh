@@ -7,6 +7,9 @@
 
 SERIES=${LAB_SERIES:-${LAB_TESTED[0]}}
 
+# The version that the present one must work with, and be upgraded from.
+PREVIOUS=a37542a
+
 # What one stage leaves for the next.
 WORK=$LAB_CACHE/install-$SERIES-$(sha256sum <<<"$LAB_TOP" | cut -c -12)
 
@@ -15,6 +18,15 @@ WORK=$LAB_CACHE/install-$SERIES-$(sha256sum <<<"$LAB_TOP" | cut -c -12)
 in_root() {
 	env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root LC_ALL=C.UTF-8 DEBIAN_FRONTEND=noninteractive \
 		${http_proxy:+"http_proxy=$http_proxy"} chroot "$1" eatmydata bash -ec "cd; $2" </dev/null
+}
+
+# Prints a directory that holds the source of the previous version.
+previous_source() {
+	local tree=$LAB_CACHE/previous-$PREVIOUS/source git=(git -c "safe.directory=$LAB_TOP" -C "$LAB_TOP")
+	"${git[@]}" cat-file -e "$PREVIOUS^{commit}" || lab_die "this needs a git checkout that has commit $PREVIOUS"
+	[[ -d $tree ]] || {
+		mkdir -p "$tree.part" && "${git[@]}" archive "$PREVIOUS" | tar -x -C "$tree.part" && mv "$tree.part" "$tree"
+	} && echo "$tree"
 }
 
 debian_mirror() {

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2016 # the guests expand
 #
 # Two Debian guests, "client" (10.0.0.1) and "server" (10.0.0.2), joined by a
 # Unix socket and with no route out. Each keeps its disks from boot to boot.
@@ -9,6 +9,9 @@
 #   guest_stop NAME           an orderly power-off
 #   on NAME SHELL-COMMAND     as root, under `set -e`; waits for the guest to boot
 #   on_both SHELL-COMMAND [THE-SERVER'S]   at the same time
+#   eventually NAME SHELL-CONDITION        waits until that holds
+#   guests_prepare            unpacks what `build` has left, into ~/rnbd-rust of each
+#   no_faults                 fails if either kernel has reported one
 #
 # $GUESTS/NAME/console is its console, and $GUESTS/NAME/share its /run/lab.
 # Its spare disks are /dev/disk/by-id/virtio-NAME, for each NAME in GUEST_DISKS.
@@ -33,6 +36,7 @@ GUEST_OPTIONS=(
 
 guests_create() {
 	local name disk
+	[[ -s $WORK/built ]] || lab_die "run the build stage first"
 	GUEST_SYSTEM=$1
 	# A socket's path must be short.
 	GUEST_SOCKETS=$(mktemp -d /tmp/lab-install.XXXXXX)
@@ -43,6 +47,7 @@ guests_create() {
 		# Looking for a job less often leaves an emulated guest more time for it.
 		# These guests have an /etc/rnbd of their own.
 		sed 's/^pause=.*/pause=0.25/; \|mount .* /etc/rnbd|d' "$LAB_DIR/peer" >"$GUESTS/$name/share/peer"
+		ln "$WORK/built" "$GUESTS/$name/share"
 		qemu-img create -q -f qcow2 -F raw -b "$1/disk.img" "$GUESTS/$name/root.qcow2"
 		for disk in "${GUEST_DISKS[@]}"; do
 			truncate -s 256M "$GUESTS/$name/$disk.img"
@@ -96,6 +101,23 @@ on_both() {
 	on server "${2:-$1}" &
 	on client "$1" || status=$?
 	wait $! && return "$status"
+}
+
+eventually() {
+	on "$1" "set +x; until $2; do ((SECONDS < 120)) || { rnbdctl list; exit 1; }; sleep 0.5; done"
+}
+
+# Reading package lists and indexing man pages would take minutes here.
+guests_prepare() {
+	on_both 'mkdir rnbd-rust; tar -xf /run/lab/built -C rnbd-rust
+		rm -rf /var/lib/apt/lists/* /var/lib/man-db/auto-update
+		echo "APT::Get::Assume-Yes true;" >/etc/apt/apt.conf.d/lab'
+}
+
+no_faults() {
+	if grep -a -E -A 40 "\[ *[0-9.]+\].*($LAB_FAULT_PATTERN|failed to validate module)" "$GUESTS"/*/console; then
+		false
+	fi
 }
 
 # Shutting down ends the agent, so it begins only once the command has returned.

@@ -2,7 +2,8 @@
 # shellcheck shell=bash
 #
 #   manual PAGE HEADING [N]   prints the Nth sh block under that heading of
-#                             Documentation/operators/PAGE.md, or a command that fails
+#                             Documentation/operators/PAGE.md, or a command that fails;
+#                             $MANUAL names another directory of pages
 #   readme server|client      prints that host's part of the README's commands
 
 manual() {
@@ -11,7 +12,7 @@ manual() {
 		!fenced && sub(/^#+ /, "") { here = $0 == heading }
 		taken { print; found = 1 }
 		END { if (!found) print "echo \"the manual has no block " wanted " under " heading "\"; false" }
-	' "$LAB_TOP/Documentation/operators/$1.md"
+	' "${MANUAL:-$LAB_TOP/Documentation/operators}/$1.md"
 }
 
 readme() {

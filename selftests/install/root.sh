@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# Gives a stage a chroot of its own, $root: a copy of `system` with the checkout in it.
+# Gives a stage a chroot of its own, $root: a copy of `system` with the checkout in it,
+# or with the tree in $SOURCE.
 #
 #   inside SHELL-COMMAND   runs it in that checkout
 
@@ -36,10 +37,11 @@ make_root() {
 
 # The host fetches the crates, since it knows its way to the registry.
 copy_checkout() {
+	local source=${SOURCE:-$LAB_TOP}
 	mkdir -p "$checkout" "$root/root/.cargo"
-	tar -c -C "$LAB_TOP" --exclude=./.git --exclude-from=<(sed '/^#/d; s|^/|./|; s|/$||' "$LAB_TOP/.gitignore") . |
+	tar -c -C "$source" --exclude=./.git --exclude-from=<(sed '/^#/d; s|^/|./|; s|/$||' "$source/.gitignore") . |
 		tar -x -C "$checkout" --no-same-owner
-	cargo vendor --quiet --locked --manifest-path "$LAB_TOP/Cargo.toml" "$root/root/vendor"
+	cargo vendor --quiet --locked --manifest-path "$source/Cargo.toml" "$root/root/vendor"
 	printf '[source]\ncrates-io.replace-with = "vendor"\nvendor.directory = "/root/vendor"\n' \
 		>"$root/root/.cargo/config.toml"
 }

@@ -1,8 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash disable=SC2016 # the guests expand
 #
-# The step of `guests` that upgrades the server, while the client has vm1 on /mnt.
-# There is only one build, so the modules that DKMS has signed and packed replace themselves.
+# A verifying load on the client, which has /dev/rnbd0 on /mnt.
+#
+#   load_start   returns once it flows
+#   load_stop    it must still flow, and no request may have failed
+
+FIO='fio --name=verify --ioengine=libaio --direct=1 --rw=randwrite --bsrange=4k-128k --iodepth=16
+	--size=8m --verify=crc32c --verify_fatal=1 --verify_state_save=0'
+FIO=${FIO//$'\n'/ }
 
 # load_flows: the client's disk completes 64 more writes.
 load_flows() {
@@ -10,10 +16,7 @@ load_flows() {
 	eventually client 'read -ra stat </sys/block/rnbd0/stat && ((stat[4] >= $(</tmp/writes)))'
 }
 
-upgrade_server() {
-	on server 'rnbdctl upgrade 2>&1 | grep "the loaded modules are the installed ones"
-		echo 77 >/sys/module/rtrs_server/parameters/max_sessions
-		stat -c %i /sys/module/rdma_rust_base >/tmp/module'
+load_start() {
 	on client "rm -f /tmp/{stop,verdict}; {
 		status=0
 		until [[ -e /tmp/stop ]] || ((status)); do
@@ -23,16 +26,12 @@ upgrade_server() {
 		echo \$status >/tmp/verdict
 	} </dev/null &>/tmp/load &"
 	load_flows
+}
 
-	on server "$(manual upgrades "Upgrading a host" 2) --reload"
+load_stop() {
 	load_flows
 	on client 'touch /tmp/stop'
 	eventually client 'test -s /tmp/verdict'
 	on client 'tail -n 40 /tmp/load; grep -x 0 /tmp/verdict; rm /mnt/load; sync -f /mnt
 		cd /sys/block/rnbd0/rnbd; grep -x "0 0 0" failed_requests; grep -x 0 losses'
-	on server 'test "$(stat -c %i /sys/module/rdma_rust_base)" != "$(</tmp/module)"
-		grep -x 77 /sys/module/rtrs_server/parameters/max_sessions
-		grep " attached " /sys/class/rnbd-server/ctl/claims
-		test ! -e /run/rnbd/upgrade.json
-		udevadm settle'
 }
