@@ -104,8 +104,10 @@ endef
 # In a pattern, an errno that the kernel crate does not name would match anything.
 rustflags-y += -Dnon_snake_case
 
+# The first run asks for nothing. If that fails, so would every probe, for another reason.
 quiet_cmd_series_probe = PROBE   $@
       cmd_series_probe = \
+	$(rust_common_cmd) --cap-lints=allow --emit=metadata=$@.rmeta $<; \
 	for probe in $$(sed -n 's/.*cfg(probe = "\(.*\)").*/\1/p' $<); do \
 		if $(rust_common_cmd) --cap-lints=allow --cfg "probe=\"$$probe\"" \
 			--emit=metadata=$@.rmeta $< 2>/dev/null; then echo --cfg=has_$$probe; fi; \
@@ -114,6 +116,8 @@ quiet_cmd_series_probe = PROBE   $@
 series-flags := bindings/series/flags_generated
 targets += $(series-flags)
 
+# A crate can use the kernel's only if it has the same sanitizers, as a module's does.
+$(obj)/$(series-flags): private part-of-module := y
 $(obj)/$(series-flags): $(src)/bindings/series/probes.rs $(wildcard $(objtree)/rust/libkernel.rmeta) FORCE
 	+$(call if_changed,series_probe)
 
