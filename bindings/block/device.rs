@@ -25,12 +25,9 @@ pub struct Number(sys::dev_t);
 impl Number {
     /// Finds the block device at `path`, from the initial root, without opening it. Sleeps.
     pub fn look_up(path: &CStr) -> Result<Self> {
-        let (mut number, mut result) = (0, 0);
+        let (path, mut number) = (path.as_char_ptr(), 0);
         // SAFETY: `path` is a C string, and `number` is writable. Any task may look a path up.
-        unsafe {
-            fs::from_initial_root(|| result = sys::lookup_bdev(path.as_char_ptr(), &mut number))
-        };
-        to_result(result)?;
+        unsafe { fs::from_initial_root(|| to_result(sys::lookup_bdev(path, &mut number))) }?;
         Ok(Self(number))
     }
 }
@@ -60,15 +57,14 @@ impl BlockDevice {
     /// Opens `path`, from the initial root and through symbolic links, not exclusively. Sleeps.
     pub fn open(path: &CStr, writable: bool) -> Result<Self> {
         let mode = sys::RUST_BLK_OPEN_READ | (u32::from(writable) * sys::RUST_BLK_OPEN_WRITE);
-        let (path, mut file) = (path.as_char_ptr(), ptr::null_mut());
+        let (path, holder) = (path.as_char_ptr(), ptr::null_mut());
         // SAFETY: `path` is a C string. An open without a holder needs no holder operations, and
         // a file belongs to no task.
-        unsafe {
+        let file = unsafe {
             fs::from_initial_root(|| {
-                file = sys::bdev_file_open_by_path(path, mode, ptr::null_mut(), ptr::null())
+                from_err_ptr(sys::bdev_file_open_by_path(path, mode, holder, ptr::null()))
             })
-        };
-        let file = from_err_ptr(file)?;
+        }?;
         // SAFETY: The open succeeded, and its reference is ours.
         let mut this = unsafe { Self::from_file(file, writable) }?;
         this.driver_sleeps = this.has_blocking_driver();

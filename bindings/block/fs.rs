@@ -19,17 +19,23 @@ use crate::sys;
 /// # Safety
 ///
 /// It may run in another task while this one waits, and must not mind that.
-pub(crate) unsafe fn from_initial_root<F: FnMut()>(mut f: F) {
+pub(crate) unsafe fn from_initial_root<R>(f: impl FnOnce() -> Result<R>) -> Result<R> {
+    type Job<'a> = &'a mut dyn FnMut();
+
     /// # Safety
     ///
-    /// `f` must be an `F` that nobody else uses.
-    unsafe extern "C" fn call<F: FnMut()>(f: *mut c_void) -> c_long {
+    /// `job` must point to a `Job` that nobody else uses.
+    unsafe extern "C" fn call(job: *mut c_void) -> c_long {
         // SAFETY: The caller says so.
-        unsafe { (*f.cast::<F>())() };
+        unsafe { (*job.cast::<Job<'_>>())() };
         0
     }
-    // SAFETY: This calls `call` once with `f`, and returns when that has.
-    unsafe { sys::from_initial_root(Some(call::<F>), (&raw mut f).cast()) };
+
+    let (mut f, mut result) = (Some(f), None);
+    let mut job: Job<'_> = &mut || result = f.take().map(|f| f());
+    // SAFETY: This calls `call` once with `job`, and returns when that has.
+    unsafe { sys::from_initial_root(Some(call), (&raw mut job).cast()) };
+    result.ok_or(EIO)?
 }
 
 /// What a file is opened for.
@@ -58,14 +64,9 @@ impl Status {
     /// Looks `path` up, through symbolic links.
     pub fn of(path: &CStr) -> Result<Self> {
         let (mut found, mut stat) = (sys::path::default(), sys::kstat::default());
-        let mut result = 0;
+        let (path, flags) = (path.as_char_ptr(), sys::RUST_LOOKUP_FOLLOW);
         // SAFETY: `path` is a C string, and `found` is writable. Any task may look a path up.
-        unsafe {
-            from_initial_root(|| {
-                result = sys::kern_path(path.as_char_ptr(), sys::RUST_LOOKUP_FOLLOW, &mut found)
-            })
-        };
-        to_result(result)?;
+        unsafe { from_initial_root(|| to_result(sys::kern_path(path, flags, &mut found))) }?;
         let wanted = sys::STATX_TYPE | sys::STATX_INO | sys::STATX_BTIME;
         // SAFETY: `found` holds its references, and `stat` is writable.
         let result = unsafe { sys::vfs_getattr(&found, &mut stat, wanted, 0) };
@@ -99,12 +100,13 @@ impl File {
             Purpose::Write => sys::O_WRONLY,
             Purpose::Create => sys::O_WRONLY | sys::O_CREAT | sys::O_EXCL,
         };
-        let mut raw = core::ptr::null_mut();
         // SAFETY: `path` is a C string. A file belongs to no task.
-        unsafe {
-            from_initial_root(|| raw = sys::filp_open(path.as_char_ptr(), flags as c_int, 0o600))
+        let raw = unsafe {
+            from_initial_root(|| {
+                from_err_ptr(sys::filp_open(path.as_char_ptr(), flags as c_int, 0o600))
+            })
         };
-        let raw = NonNull::new(from_err_ptr(raw)?).ok_or(EIO)?.cast();
+        let raw = NonNull::new(raw?).ok_or(EIO)?.cast();
         // INVARIANT: The open succeeded.
         Ok(Self {
             // SAFETY: The type is a transparent `struct file`. The reference is ours, and the file
