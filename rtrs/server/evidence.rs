@@ -4,6 +4,7 @@
 
 use base::prelude::*;
 use rtrs::proto::{
+    host::Host,
     proof::{Claim, Exchange},
     Violation,
 };
@@ -42,6 +43,11 @@ impl Evidence {
     /// Whether every connection has made its claim.
     pub(crate) fn is_complete(&self) -> bool {
         self.claims == self.exchanges.len()
+    }
+
+    /// The host that the first claim names.
+    pub(crate) fn host(&self) -> Option<Host> {
+        self.claims().next().map(|(_, claim)| claim.host)
     }
 
     pub(crate) fn claims(&self) -> impl Iterator<Item = (&Exchange, &Claim)> {

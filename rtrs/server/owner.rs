@@ -29,6 +29,7 @@ use rtrs::{
     proto::{
         connect::Features,
         heartbeat::{Heartbeat, Pulse},
+        host::Host,
         imm::Imm,
         info, Millis,
     },
@@ -63,6 +64,8 @@ struct Serving {
 struct Owner {
     directory: Arc<Directory>,
     link: Arc<Link>,
+    /// The host that the client says it is. Only the log believes that.
+    claimed: Option<Host>,
     dirs: Option<Dirs>,
     lane: Option<Lane>,
     /// The session's handler, once it knows of the link.
@@ -80,6 +83,7 @@ pub(crate) fn start(
     let mut owner = Owner {
         directory,
         link: setup.link.clone(),
+        claimed: None,
         dirs: None,
         lane: None,
         handler: None,
@@ -180,7 +184,7 @@ impl Owner {
 
     /// Lets the link into its host's session, and proves this end. Returns its new charges.
     fn check_proof(
-        &self,
+        &mut self,
         setup: &Arc<Setup>,
         evidence: Option<Evidence>,
     ) -> Result<LinkCharges, Cause> {
@@ -191,6 +195,7 @@ impl Owner {
             "timed out waiting for",
             "the proof",
         ))?;
+        self.claimed = evidence.host();
         let key = evidence.judge(link, &*self.directory.service)?;
         link.proved.populate((key.host, key.fingerprint));
         let charges = self.directory.admit(setup)?;
@@ -292,7 +297,10 @@ impl Owner {
                 base::warn_limited!("{}: path {} closed: {}\n", name, ends, cause)
             }
             Some(name) => base::info_limited!("{}: path {} closed: {}\n", name, ends, cause),
-            None => base::warn_limited!("path {} refused: {}\n", ends, cause),
+            None => match self.claimed.as_ref().map(|host| Escaped(host.as_bytes())) {
+                Some(host) => base::warn_limited!("path {ends} as host {host} refused: {cause}\n"),
+                None => base::warn_limited!("path {} refused: {}\n", ends, cause),
+            },
         }
     }
 

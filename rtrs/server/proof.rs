@@ -13,7 +13,7 @@ use rtrs::{
 impl Evidence {
     /// Finds the one key that every connection has proved.
     pub(crate) fn judge(&self, link: &Link, service: &dyn Service) -> Result<Arc<Key>, Cause> {
-        let host = self.claims().next().ok_or(EINVAL)?.1.host;
+        let host = self.host().ok_or(EINVAL)?;
         let keys = service.keys(host.as_bytes()).map_err(|error| match error {
             EAGAIN => Cause::new(error, "its host is not known yet"),
             _ => Cause::new(ENOKEY, "its host is not known"),
