@@ -114,10 +114,10 @@ stays_unloaded() {
 	on client 'vgchange -an guest; mdadm --stop /dev/md0; udevadm settle
 		for disk in member late parted; do rnbdctl unmap $disk; done
 		systemctl stop rnbd'
-	on server 'modprobe -r rnbd_server; udevadm settle
+	on server 'test -e /run/rnbd/was-loaded; modprobe -r rnbd_server; udevadm settle
 		udevadm trigger --settle /dev/disk/by-id/virtio-carrier
 		test ! -e /sys/module/rnbd_server
-		rmdir /run/rnbd/unloaded
+		rmdir /run/rnbd/was-loaded
 		udevadm trigger --settle /dev/disk/by-id/virtio-carrier
 		grep -x pending /sys/class/rnbd-server/ctl/access_control
 		grep -x /srv/rnbd /sys/module/rnbd_server/parameters/dev_search_path

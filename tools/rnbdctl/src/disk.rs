@@ -32,7 +32,7 @@ fn write_when_unused(disk: &Disk, file: &str, line: &str, causes: Causes<'_>) ->
             Err(error) if error.is(libc::EBUSY) => error,
             result => return result,
         };
-        let users = users::all(disk);
+        let users = users::named(disk);
         if !users.is_empty() {
             return Err(error.hint(format_args!("it is {}", users.join(", "))));
         }

@@ -144,15 +144,20 @@ fn hand_out(make: impl FnOnce(&mut Steps) -> Result<Key>, format: Format) -> Res
 fn retire(known: &Known<'_>, drops_newer: bool, force: bool, steps: &mut Steps) -> Result {
     let entry = known.entry()?;
     let mut keys = hosts::read_keys(entry)?;
-    if keys.len() < 2 {
+    // A run that failed half way has taken the key out of the file, and not out of the kernel.
+    let gone = match &keys[..] {
+        [only] => (known.loaded.iter().map(|key| key.fingerprint.clone()))
+            .find(|it| *it != only.fingerprint()),
+        _ => Some(keys.remove(if drops_newer { 0 } else { 1 }).fingerprint()),
+    };
+    let Some(gone) = gone else {
         bail!("it has only one key; `rnbdctl host rotate` adds another");
-    }
-    let gone = keys.remove(if drops_newer { 0 } else { 1 });
+    };
     if !force {
         known.spare_paths(&keys, "run `rnbdctl rekey` on that host, or add --force")?;
     }
     key::write(&entry.key, &keys)?;
-    steps.record(format!("retire the key {}", gone.fingerprint()));
+    steps.record(format!("retire the key {gone}"));
     known.load(&keys, steps);
     Ok(())
 }

@@ -2,7 +2,9 @@
 
 //! What `map`, `unmap` and `mode` change in the configuration file.
 
-use std::{collections::HashSet, fs, path::Path};
+use std::{collections::HashMap, fs, path::Path};
+
+use clap::ValueEnum;
 
 use crate::{
     address::{PathSpec, Route},
@@ -11,7 +13,7 @@ use crate::{
     key::{self, Key},
     name::Name,
     options::{DiskOptions, SessionOptions},
-    state::Host,
+    state::{Disk, Host},
     steps::{Outcome, Steps},
     system,
     values::{normal, Mode, DEFAULT_PORT},
@@ -100,7 +102,7 @@ impl Map<'_> {
         file.add_disk(&session, key)?;
         let mut steps = Steps::default();
         system::enable_unit(host, self.config, &mut steps);
-        // Otherwise the unit would map what nobody has asked for now.
+        // Otherwise the unit would map what nobody has asked for now, or change a mode.
         if all_are_mapped(host, file.config()) {
             system::start_unit(host, self.config, &mut steps);
         }
@@ -111,10 +113,18 @@ impl Map<'_> {
 
 fn all_are_mapped(host: &Host, config: &Config) -> bool {
     let disks = host.disks().into_iter();
-    let mapped: HashSet<_> = disks.map(|it| (normal(&it.device), it.session)).collect();
+    let entry = |it: Disk| {
+        (
+            (normal(&it.device), it.session),
+            Mode::from_str(&it.mode, true).ok(),
+        )
+    };
+    let modes: HashMap<_, _> = disks.map(entry).collect();
     config.sessions.iter().all(|session| {
-        let mut disks = session.disks.iter();
-        disks.all(|disk| mapped.contains(&(normal(&disk.device), session.name.clone())))
+        session.disks.iter().all(|disk| {
+            let mode = modes.get(&(normal(&disk.device), session.name.clone()));
+            mode == Some(&Some(disk.options.mode))
+        })
     })
 }
 

@@ -60,7 +60,7 @@ impl Mounts {
 }
 
 /// What is mounted or stacked on the disk or its partitions.
-pub fn all(disk: &Disk) -> Vec<String> {
+pub fn named(disk: &Disk) -> Vec<String> {
     let namespaces = namespaces();
     let partitions = disk.dir.children().into_iter().map(|(_, dir)| dir);
     let partitions = partitions.filter(|dir| dir.join("partition").exists());
@@ -76,18 +76,26 @@ pub fn all(disk: &Disk) -> Vec<String> {
     users
 }
 
-/// Fails if the kernel keeps content of the disk, as a filesystem, an array or swap does.
-pub fn check_unused(disk: &Disk) -> Result {
-    let mut users = all(disk);
-    // This also finds swap, and a mount that no process can see.
-    let mut exclusive = fs::File::options();
-    let opened = exclusive
-        .read(true)
-        .custom_flags(libc::O_EXCL)
-        .open(&disk.node);
-    if users.is_empty() && opened.is_err_and(|e| e.raw_os_error() == Some(libc::EBUSY)) {
+/// This also finds swap, a mount that no process can see, and btrfs, whose mounts have no device
+/// number.
+pub fn has_exclusive_user(node: &Path) -> bool {
+    let mut options = fs::File::options();
+    let opened = options.read(true).custom_flags(libc::O_EXCL).open(node);
+    opened.is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
+}
+
+/// Those that can be [`named`], or else that something has the disk for itself.
+pub fn all(disk: &Disk) -> Vec<String> {
+    let mut users = named(disk);
+    if users.is_empty() && has_exclusive_user(disk.node.as_ref()) {
         users.push("in exclusive use".into());
     }
+    users
+}
+
+/// Fails if the kernel keeps content of the disk, as a filesystem, an array or swap does.
+pub fn check_unused(disk: &Disk) -> Result {
+    let users = all(disk);
     if !users.is_empty() {
         bail!(
             "it is {}, and what that has cached could corrupt it; unmount or stop that first",

@@ -115,6 +115,19 @@ fn of_sessions(host: &Host, server: &Server, risks: &mut Vec<Risk>) {
                     format!("it is {condition}, and all would wait for it"),
                 ));
             }
+            // An earlier server did not hold its devices for itself.
+            let node = host
+                .root()
+                .path()
+                .join("dev")
+                .join(export.backing.to_string().replace('!', "/"));
+            if server.record.is_none() && export.mode != "ro" && users::has_exclusive_user(&node) {
+                let why = format!(
+                    "this host uses {} too, so the new server cannot hold it; stop that use",
+                    export.backing
+                );
+                risks.push((label(), why));
+            }
             if system::is_this_machine(host) && !is_found_again(host, server, export) {
                 risks.push((
                     label(),
@@ -156,11 +169,31 @@ pub fn all(host: &Host, config: &Config, now: &Snapshot) -> Vec<Risk> {
         of_sessions(host, &server, &mut risks);
         of_rules(&server, config, &mut risks);
         risks.extend(of_record(&server));
+        if let Some(count) = &saved.unseen_rules {
+            let why = format!(
+                "the loaded server does not show {count} of its rules, so the file's take their place; \
+                 see that it has every denial, and no rule that was revoked"
+            );
+            risks.push(("the allow-list".into(), why));
+        }
         for (name, fingerprints) in &saved.hosts {
             if keys::of_host(config, name, fingerprints).len() < fingerprints.len() {
                 let why = "the file lacks a key of it, which cannot be read back from the kernel";
                 risks.push((format!("host {name}"), why.into()));
             }
+        }
+    }
+    for session in now
+        .sessions
+        .iter()
+        .filter_map(|it| host.session_without_disks(&it.name))
+    {
+        for path in session.paths.iter().filter(|path| !path.is_up()) {
+            let why = "it is down, and unless it is back in time you must add it again";
+            risks.push((
+                format!("path {} of {}", path.label(), session.name),
+                why.into(),
+            ));
         }
     }
     for disk in own_disks(host) {

@@ -2,9 +2,9 @@
 
 //! A server's settings, as they are in the kernel and whatever the configuration file says.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use rnbd_proto::allow::Rule;
+use rnbd_proto::allow::{BadRule, Right, Rule};
 use serde::{Deserialize, Serialize};
 
 use super::keys;
@@ -19,29 +19,70 @@ use crate::{
     state::Host,
     steps::Steps,
     sysfs::Dir,
+    values::normal,
 };
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Server {
     access_control: String,
     rules: Vec<String>,
-    /// Those that the file had, to tell whether a revoke has come since.
-    file_rules: Vec<String>,
+    /// How many an earlier server had beyond the page that it shows. The file's stand in for them.
+    pub unseen_rules: Option<String>,
     exports: BTreeMap<Name, Name>,
+    /// Those that the file had, to tell what has been revoked or unexported since.
+    file_rules: Vec<String>,
+    file_exports: BTreeSet<Name>,
     /// The fingerprints of each.
     pub hosts: BTreeMap<String, Vec<String>>,
     addresses: Vec<String>,
     write_through: Vec<String>,
 }
 
-fn file_rules(config: &Config) -> Vec<String> {
-    let rules = config.rules().unwrap_or_default().iter();
-    rules.map(|rule| rules::words(rule).join(" ")).collect()
+fn file_rules(config: &Config) -> Vec<Rule> {
+    rules::literal(config.rules().unwrap_or_default())
 }
 
+fn file_exports(config: &Config) -> BTreeSet<Name> {
+    let exports = config.server.iter().flat_map(|server| &server.exports);
+    exports.map(|export| normal(&export.name)).collect()
+}
+
+fn lines_of(rules: &[Rule]) -> Vec<String> {
+    rules
+        .iter()
+        .map(|rule| rules::words(rule).join(" "))
+        .collect()
+}
+
+/// An earlier server took a device name with a `*` in it, and never matched it.
 fn parse(lines: &[String]) -> Result<Vec<Rule>> {
-    let rules = lines.iter().map(|line| list::parse(line));
-    Ok(rules::literal(&rules.collect::<Result<Vec<_>>>()?))
+    let is_pattern = |line| {
+        matches!(
+            Rule::parse(Name::unescape(line).as_bytes()),
+            Err(BadRule::Pattern)
+        )
+    };
+    let lines = lines.iter().filter(|line| !is_pattern(line));
+    lines.map(|line| list::parse(line)).collect()
+}
+
+/// The `list`, with the edit that has turned the file's rules from `old` into `new`.
+fn edited(mut list: Vec<Rule>, old: &[Rule], new: &[Rule]) -> Vec<Rule> {
+    for change in rules::changes(old, new) {
+        match change {
+            Change::Put(rule) => list = rules::with(&list, rule),
+            Change::Remove(subject) => {
+                let grants =
+                    |rule: &Rule| rule.right != Right::None && rule.subject.overlaps(subject);
+                match old.iter().any(grants) && !new.iter().any(grants) {
+                    // A wider rule that only the kernel had must not undo a revoke.
+                    true => list = rules::without(&list, subject),
+                    false => list.retain(|rule| rule.subject != *subject),
+                }
+            }
+        }
+    }
+    list
 }
 
 /// An earlier server lacks some files, and what they stand for.
@@ -56,15 +97,20 @@ impl Server {
     pub fn read(host: &Host, config: &Config) -> Result<Self> {
         let ctl = &host.server_ctl()?;
         let lines = |file| if_present(ctl, file, |ctl| ctl.listing(file));
-        let mut rules = match ctl.join("rules").exists() {
+        let mut listing = match ctl.join("rules").exists() {
             true => ctl.listing("rules")?,
             false => ctl.listing("allow")?,
         };
-        // An earlier server shows only a page of them.
-        if rules.last().is_some_and(|line| line.starts_with("# and ")) {
-            rules = file_rules(config);
+        let count =
+            |line: &String| Some(line.strip_prefix("# and ")?.strip_suffix(" more")?.into());
+        let unseen_rules = listing.last().and_then(count);
+        listing.retain(|line| count(line).is_none());
+        let (mut rules, in_file) = (parse(&listing)?, file_rules(config));
+        if unseen_rules.is_some() {
+            let seen = rules::index(&rules);
+            let is_unseen = |rule: &&Rule| !seen.contains_key(&rules::key(&rule.subject));
+            rules.extend(in_file.iter().filter(is_unseen).cloned());
         }
-        parse(&rules)?;
         let Some(access_control) = ctl.text("access_control") else {
             bail!("cannot tell whether access control is on");
         };
@@ -75,8 +121,10 @@ impl Server {
         let exports = if_present(ctl, "exports", catalog::exports)?.into_iter();
         Ok(Self {
             access_control,
-            rules,
-            file_rules: file_rules(config),
+            rules: lines_of(&rules),
+            unseen_rules,
+            file_rules: lines_of(&in_file),
+            file_exports: file_exports(config),
             exports: exports.map(|export| (export.name, export.path)).collect(),
             hosts,
             addresses: lines("addresses")?,
@@ -93,8 +141,15 @@ impl Server {
             let line = [Name::from_kernel(name).as_bytes(), b" through"].concat();
             ctl.write("set_cache", line, &[])?;
         }
+        // A file that is missing, or is another one, has withdrawn nothing.
+        let withdrawn = match config.server {
+            Some(_) => &self.file_exports - &file_exports(config),
+            None => BTreeSet::new(),
+        };
         for (name, path) in self.exports.clone() {
-            exports::add(ctl, &config::Export { name, path })?;
+            if !withdrawn.contains(&normal(&name)) {
+                exports::add(ctl, &config::Export { name, path })?;
+            }
         }
         if !self.addresses.is_empty() {
             ctl.write("addresses", self.addresses.join(" "), &[])?;
@@ -111,15 +166,20 @@ impl Server {
     }
 
     fn restore_rules(&self, host: &Host, config: &Config) -> Result {
-        let in_file = file_rules(config);
-        let is_edited = in_file != self.file_rules;
-        let rules = parse(if is_edited { &in_file } else { &self.rules })?;
-        let list = List::read(host)?;
-        if self.access_control == "on" || is_edited {
+        let (list, saved) = (List::read(host)?, parse(&self.rules)?);
+        let (old, new) = (parse(&self.file_rules)?, file_rules(config));
+        let is_edited = config.server.is_some() && !rules::changes(&old, &new).is_empty();
+        let rules = match (is_edited, &*self.access_control) {
+            (false, _) => saved,
+            // As on a running server, an edit switches the list on.
+            (true, "off") => return list.replace(&new),
+            (true, _) => edited(saved, &old, &new),
+        };
+        if self.access_control == "on" {
             return list.replace(&rules);
         }
         // A whole list would switch it on, and turn clients away for a moment.
-        (rules.iter()).try_for_each(|rule| list.change(&Change::Put(rule)))?;
+        (rules::changes(&[], &rules).iter()).try_for_each(|change| list.change(change))?;
         match self.is_pending() {
             true => Ok(()),
             false => host.server_ctl()?.write("access_control", "off", &[]),

@@ -3,25 +3,36 @@
 //! All that the loaded modules were told. It is kept in a file until it has been restored, so an
 //! upgrade that fails or is killed can be run again. It has the fingerprints of keys, and no secret.
 
-use std::{collections::BTreeMap, fs, io::ErrorKind, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    io::ErrorKind,
+    path::PathBuf,
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::{client::Session, server::Server};
 use crate::{
+    claim::Claim,
     config::Config,
     durable,
-    error::{Error, Result},
+    error::{bail, Error, Result},
     modules::{self, Loaded},
     name::{shown, Name},
     state::Host,
 };
 
+const VERSION: u32 = 1;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Snapshot {
+    version: u32,
     /// In the order of their loading.
     pub modules: Vec<Module>,
     pub server: Option<Server>,
+    /// The kernel's names for the devices that clients have claimed.
+    claimed: BTreeSet<Name>,
     pub sessions: Vec<Session>,
 }
 
@@ -47,11 +58,29 @@ impl Module {
         let name = module.name.into();
         Self { name, parameters }
     }
+
+    /// Whether `other` is this module, with the same value for each parameter that both have.
+    fn is_within(&self, other: &Self) -> bool {
+        let is_kept = |(key, value)| other.parameters.get(key).is_none_or(|now| now == value);
+        self.name == other.name && self.parameters.iter().all(is_kept)
+    }
 }
 
 /// A reboot empties it, and then the configuration file alone counts.
 pub fn file(host: &Host) -> PathBuf {
     host.root().path().join("run/rnbd/upgrade.json")
+}
+
+/// Has a line for each claimed device. While there is no server to ask, udev reads this.
+fn claimed_file(host: &Host) -> PathBuf {
+    file(host).with_extension("claimed")
+}
+
+fn claimed(host: &Host) -> BTreeSet<Name> {
+    let claims = host.server_ctl().and_then(|ctl| Claim::read_all(&ctl));
+    let claims = claims.unwrap_or_default().into_iter();
+    let standing = claims.filter(|claim| claim.state == "attached" || claim.awaits_its_client());
+    standing.filter_map(|claim| claim.backing).collect()
 }
 
 impl Snapshot {
@@ -61,6 +90,8 @@ impl Snapshot {
         let server = has(modules::SERVER).then(|| Server::read(host, config));
         let sessions = has(modules::CLIENT).then(|| Session::read_all(host));
         Ok(Self {
+            version: VERSION,
+            claimed: claimed(host),
             modules: loaded.iter().map(|it| Module::read(host, it)).collect(),
             server: server.transpose()?,
             sessions: sessions.unwrap_or_default(),
@@ -70,7 +101,7 @@ impl Snapshot {
     /// This earlier one, with what has been set up since.
     pub fn updated_by(mut self, now: &Self) -> Self {
         for module in &now.modules {
-            if !self.has_module(module) {
+            if !self.modules.iter().any(|own| own.name == module.name) {
                 self.modules.push(module.clone());
             }
         }
@@ -79,6 +110,7 @@ impl Snapshot {
                 self.server = Some(server.clone());
             }
         }
+        self.claimed.extend(now.claimed.iter().cloned());
         for session in &now.sessions {
             match self
                 .sessions
@@ -92,16 +124,21 @@ impl Snapshot {
         self
     }
 
-    fn has_module(&self, module: &Module) -> bool {
-        self.modules.iter().any(|own| own.name == module.name)
-    }
-
     /// Whether `now` has all of its modules, its server's state and its disks.
     pub fn is_within(&self, now: &Self) -> bool {
         let has_disks = |own: &Session| now.sessions.iter().any(|it| own.is_within(it));
-        self.modules.iter().all(|module| now.has_module(module))
+        let is_loaded = |own: &Module| now.modules.iter().any(|it| own.is_within(it));
+        self.modules.iter().all(is_loaded)
             && self.server == now.server
             && self.sessions.iter().all(has_disks)
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        let value: serde_json::Value = serde_json::from_slice(bytes).map_err(Error::new)?;
+        if value["version"] != VERSION {
+            bail!("another rnbdctl has written it; finish with that one, or delete the file");
+        }
+        serde_json::from_value(value).map_err(Error::new)
     }
 
     /// That of an upgrade which is unfinished.
@@ -110,17 +147,27 @@ impl Snapshot {
         let read = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             Err(error) => Err(Error::from(error)),
-            Ok(bytes) => serde_json::from_slice(&bytes).map_err(Error::new),
+            Ok(bytes) => Self::parse(&bytes).map(Some),
         };
         read.map_err(|error| error.context(shown(&path)))
     }
 
     pub fn write(&self, host: &Host) -> Result {
-        let (path, text) = (file(host), serde_json::to_string(self).map_err(Error::new)?);
-        durable::write(&path, &text).map_err(|error| Error::from(error).context(shown(&path)))
+        let claimed = self
+            .claimed
+            .iter()
+            .map(|name| format!("{name}\n"))
+            .collect();
+        let state = serde_json::to_string(self).map_err(Error::new)?;
+        for (path, text) in [(claimed_file(host), claimed), (file(host), state)] {
+            durable::write(&path, &text)
+                .map_err(|error| Error::from(error).context(shown(&path)))?;
+        }
+        Ok(())
     }
 
     pub fn remove(host: &Host) -> Result {
-        Ok(fs::remove_file(file(host))?)
+        fs::remove_file(file(host))?;
+        Ok(fs::remove_file(claimed_file(host))?)
     }
 }

@@ -287,6 +287,12 @@ fn two_keys_are_valid_until_one_is_retired() {
         [tree.get("hv1.key"), tree.server("set_host")],
         [new.trim(); 2]
     );
+
+    // This tree's kernel still has the old key, as after a failure half way.
+    tree.set_server("set_host", "");
+    let output = tree.ok("host retire hv1 -c rnbd.toml");
+    assert!(output.contains(FINGERPRINT), "{output}");
+    assert_eq!(tree.server("set_host"), new.trim());
 }
 
 #[test]

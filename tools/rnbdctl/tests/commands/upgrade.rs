@@ -130,6 +130,35 @@ fn what_would_not_ride_it_out_needs_force() {
 }
 
 #[test]
+fn an_earlier_server_may_have_patterns_and_rules_that_it_does_not_show() {
+    let tree = Tree::upgradable("new");
+    fs::remove_file(tree.0.join(SERVER).join("rules")).unwrap();
+    tree.set_server("allow", "ip:192.0.2.9 vm* rw\nip:192.0.2.9 vm1 rw");
+    tree.ok(UPGRADE);
+    tree.set_server("allow", "ip:192.0.2.9 vm1 rw\n# and 7 more");
+    tree.refuses_upgrade("does not show 7 of its rules", true);
+}
+
+#[test]
+fn the_state_of_an_upgrade_by_another_rnbdctl_is_not_misread() {
+    let tree = Tree::upgradable("new");
+    tree.create(
+        "run/rnbd/upgrade.json",
+        r#"{"version": 2, "modules": [], "sessions": []}"#,
+    );
+    tree.refuses_upgrade("another rnbdctl has written it", false);
+}
+
+#[test]
+fn a_path_that_is_down_is_named() {
+    let (tree, client) = (Tree::upgradable("new"), Tree::new());
+    for part in ["block", "class/rtrs-client"] {
+        fs::rename(client.0.join(part), tree.0.join(part)).unwrap();
+    }
+    tree.refuses_upgrade("198.51.100.2 of one: it is down", true);
+}
+
+#[test]
 fn an_own_disk_needs_force_and_must_be_well_and_unused() {
     let tree = Tree::upgradable("new");
     fs::rename(Tree::new().0.join("block"), tree.0.join("block")).unwrap();
