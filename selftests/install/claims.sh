@@ -56,7 +56,8 @@ stack_on_exports() {
 		mdadm --create /dev/md0 --run --assume-clean --bitmap=none --level=1 --raid-devices=2 --size=16M \
 			"$PWD"/rnbd-host1:{member,late}
 		echo ,64M | sfdisk --lock --label gpt rnbd-host1:parted
-		udevadm wait --timeout=60 "$PWD/rnbd-host1:parted-part1"
+		# Once sfdisk has closed the disk, udev removes the partition and adds it again.
+		udevadm settle; udevadm wait --timeout=60 "$PWD/rnbd-host1:parted-part1"
 		vgcreate guest "$PWD/rnbd-host1:parted-part1"; lvcreate --yes --size 16M --name data guest'
 	write_both
 }
