@@ -107,7 +107,8 @@ boot_without_rule() {
 		eventually client "grep -q ^device-busy: $(disk_file $disk cause)"
 	done
 	on server 'mdadm --stop --scan; vgchange -an guest
-		rm /etc/udev/rules.d/63-rnbd-server.rules; udevadm control --reload'
+		rm /etc/udev/rules.d/63-rnbd-server.rules; udevadm control --reload
+		udevadm trigger --settle --action=add /sys/module/rnbd_server'
 	client_resumes
 }
 
