@@ -13,6 +13,13 @@ PREVIOUS=a37542a
 # What one stage leaves for the next.
 WORK=$LAB_CACHE/install-$SERIES-$(sha256sum <<<"$LAB_TOP" | cut -c -12)
 
+# A guest would take hours to compile the modules. So the chroot packs those that DKMS has built,
+# and the guest puts them where the package's postinst looks for such a tarball.
+# shellcheck disable=SC2016 # the chroot expands
+PACK_MODULES='. ./dkms.conf
+	dkms mktarball "$PACKAGE_NAME/$PACKAGE_VERSION" --archive "$PWD/target/$PACKAGE_NAME-$PACKAGE_VERSION.dkms.tar.gz"'
+OFFER_MODULES='install -D -t /usr/share/rnbd-rust-dkms target/*.dkms.tar.gz'
+
 # in_root ROOT SHELL-COMMAND: runs it in a chroot, with nothing mounted there
 # and nothing from our environment but a proxy.
 in_root() {
