@@ -20,7 +20,7 @@ GUESTS=$WORK/guests
 GUEST_TIMEOUT=600
 GUEST_DISKS=(spare member parted carrier pool)
 GUEST_OPTIONS=(
-	root=/dev/vda ro console=ttyS0 loglevel=5 oops=panic systemd.firstboot=off systemd.log_color=off
+	root=/dev/vda ro console=ttyS0 loglevel=5 oops=panic no_timer_check systemd.firstboot=off systemd.log_color=off
 	# While the other guest boots, QEMU keeps packets where a wire would drop them, and
 	# rxe warns if they pin a queue pair for 50 s. With this they let go of it when sent.
 	virtio_net.napi_tx=0

@@ -6,6 +6,7 @@ LAB_DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 LAB_TOP=$(cd "$LAB_DIR/../.." && pwd)
 LAB_CACHE=${LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rnbd-rust}
 LAB_NFS_TOOLS=$LAB_CACHE/nfs-utils
+LAB_QEMU=$LAB_CACHE/qemu
 # The kernel series that are tested, the newest first.
 LAB_TESTED=(7.3 7.2)
 LAB_BINDGEN=0.71.1
@@ -17,7 +18,7 @@ LAB_FAULT_PATTERN+='|INFO: task .* blocked|INFO: trying to register|rcu.*(self-)
 LAB_FAULT_PATTERN+='|cut here|Call Trace:|Out of memory:'
 
 # The distribution's Rust goes first: a rustup toolchain usually lacks rust-src.
-PATH=$LAB_CACHE/bindgen-$LAB_BINDGEN/bin:/usr/bin:/usr/sbin:/sbin:$PATH
+PATH=$LAB_CACHE/bindgen-$LAB_BINDGEN/bin:$LAB_QEMU/bin:/usr/bin:/usr/sbin:/sbin:$PATH
 LIBCLANG_PATH=/usr/lib/llvm-$LAB_LLVM/lib
 export LAB_TOP LAB_CACHE LAB_NFS_TOOLS PATH LIBCLANG_PATH
 

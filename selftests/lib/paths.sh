@@ -23,8 +23,8 @@ QUICK_MS=$((2000 * SLOWNESS))
 QUICK=("heartbeat_timeout_ms=$QUICK_MS" retry_delay_ms=500)
 
 # The first and the last netfilter hook patch the kernel's receive path. If
-# another emulated CPU is running it, QEMU may keep the temporary breakpoint,
-# and the guest dies of "Oops: int3". So one hook stays for good.
+# another emulated CPU is running it, QEMU 7.2 may keep the temporary
+# breakpoint, and the guest dies of "Oops: int3". So one hook stays for good.
 prepare_cuts() {
 	nft "add table inet idle;
 		add chain inet idle input { type filter hook prerouting priority 0; }"
