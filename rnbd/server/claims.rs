@@ -40,6 +40,8 @@ pub(crate) struct Grant {
 const WANTED_MS: u64 = 2000;
 /// How long it waits in all. By then, a writer that is silent has lost its session.
 const CONSENT_MS: u64 = 40_000;
+/// How long an unload waits for the memory to store the record.
+const CLOSE_MS: u64 = 10_000;
 
 /// What becomes of a writer's claim when its device is closed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -504,7 +506,16 @@ impl Claims {
             check_held(entry);
             entry.unsaved |= entry.record.writers().next().is_some();
         }
+        // With an older count of written sectors, the next load takes the writers' own for local.
+        let deadline = now_ms() + CLOSE_MS;
         store.save_all();
+        while !store.is_saved() && !store.is_failing() && now_ms() < deadline {
+            fsleep(Delta::from_millis(100));
+            store.save_all();
+        }
+        if !store.is_saved() {
+            pr_err!("claims_file is out of date: some disks may not resume\n");
+        }
         (store.entries.values_mut()).for_each(|entry| entry.hold = None);
     }
 

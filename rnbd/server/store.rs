@@ -172,6 +172,10 @@ impl RecordStore {
         self.file.as_ref().is_some_and(|file| file.failing)
     }
 
+    pub(crate) fn is_saved(&self) -> bool {
+        self.entries.values().all(|entry| !entry.unsaved)
+    }
+
     /// Stores the draft and then makes it the record of `key`. An error changes no record.
     pub(crate) fn commit(&mut self, key: &Digest) -> Result<&mut Entry> {
         if self.entries.get(key).is_none() {

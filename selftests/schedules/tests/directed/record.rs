@@ -46,6 +46,48 @@ fn it_carries_a_claim_and_its_loss_across_a_reload() {
     });
 }
 
+/// The writer has written since an unload stored the device's count of sectors.
+fn start_with_writes() -> (&'static Storage, Disk) {
+    let (device, a) = start();
+    server::load();
+    a.come_back();
+    a.goes_on(device);
+    a.leave();
+    (device, a)
+}
+
+#[test]
+fn an_unload_stores_it_though_an_allocation_fails() {
+    case(|| {
+        let (device, a) = start_with_writes();
+        kernel::alloc::fail_after(Some((server::MACHINE, 0)));
+        server::unload();
+        assert_eq!(kernel::alloc::fail_after(None), None);
+        server::load();
+        a.come_back();
+        a.goes_on(device);
+    });
+}
+
+/// A local write in that time would look the same as the writer's own.
+#[test]
+fn an_unload_that_cannot_store_it_says_so_and_the_disk_stops() {
+    cases(&["no memory", "no space"], |lack| {
+        let (device, a) = start_with_writes();
+        match lack {
+            "no memory" => kernel::alloc::fail_one_in(Some((server::MACHINE, 1))),
+            _ => fs::refuse_writes(1000 * SECOND),
+        }
+        server::unload();
+        expect_logged("claims_file is out of date");
+        kernel::alloc::fail_one_in(None);
+        fs::refuse_writes(0);
+        server::load();
+        a.come_back();
+        a.stays_out(device, "local-writer");
+    });
+}
+
 #[test]
 fn a_missing_record_stops_the_disk() {
     case(|| {

@@ -8,7 +8,7 @@ use block::storage::{Model, Storage};
 use kernel::{error::Result, sched};
 use std::cell::RefCell;
 
-pub(super) const MACHINE: u8 = 1;
+pub(crate) const MACHINE: u8 = 1;
 pub(crate) const CTL: &str = "/sys/class/rnbd-server/ctl";
 pub(crate) const SESSIONS: &str = "/sys/class/rtrs-server";
 pub(crate) const RECORD: &str = "/etc/rnbd/claims";
