@@ -40,7 +40,9 @@ nvme_up() {
 		echo $2 >$port/addr_traddr
 		echo 4420 >$port/addr_trsvcid
 		ln -s $subsystem $port/subsystems/"
-	defer server_script "rm $port/subsystems/$NQN && rmdir $port $subsystem/namespaces/1 $subsystem"
+	# Lockdep can find a cycle in Linux's target when a port is closed, so there it stays open.
+	[[ ${LAB_FLAVOUR:-} == debug ]] || defer server_script "rm $port/subsystems/$NQN && rmdir $port $subsystem"
+	defer server_script "rmdir $subsystem/namespaces/1"
 	modprobe nvme_rdma
 	put /dev/nvme-fabrics "transport=rdma,traddr=$2,trsvcid=4420,nqn=$NQN"
 	defer nvme_disconnect
