@@ -7,6 +7,7 @@ use crate::{
     drain::poll_until,
     receive::{ReceiveRing, BATCH, MAX_FIRST},
     send::MAX_SEGMENTS,
+    soft_poller::Stopped,
     sys, Handler, Id, ProtectionDomain, QueuePair,
 };
 use base::prelude::*;
@@ -115,7 +116,7 @@ enum Stage {
 /// # Invariants
 ///
 /// `cq` and `qp` are each null or live. The id of `shared` is live. The domain counts the queue
-/// pair until it is `Stage::Closed`.
+/// pair until it is `Stage::Closed`. `stopped` is set if the poller of a live `cq` is stopped.
 pub struct Queues<H: Handler> {
     shared: Arc<QueuePair<H>>,
     domain: Arc<ProtectionDomain>,
@@ -123,6 +124,7 @@ pub struct Queues<H: Handler> {
     polling: Polling,
     receive_depth: usize,
     cq: *mut sys::ib_cq,
+    stopped: Option<Stopped>,
     qp: *mut sys::ib_qp,
     stage: Stage,
 }
@@ -166,6 +168,7 @@ impl<H: Handler> Queues<H> {
             polling: config.polling,
             receive_depth,
             cq: ptr::null_mut(),
+            stopped: None,
             qp: ptr::null_mut(),
             stage: Stage::Open,
         };
@@ -321,10 +324,18 @@ impl<H: Handler> Queues<H> {
             }
         }
         if self.stage == Stage::Draining {
+            self.stop_poller();
             self.stage = Stage::Closed;
             self.domain.deactivate();
         }
         self.stage == Stage::Closed
+    }
+
+    fn stop_poller(&mut self) {
+        if self.polling == Polling::SoftIrq && !self.cq.is_null() && self.stopped.is_none() {
+            // SAFETY: The queue is live, has such a poller, and has not been stopped.
+            self.stopped = Some(unsafe { Stopped::new(self.cq) });
+        }
     }
 
     fn destroy(&mut self) {
@@ -332,9 +343,15 @@ impl<H: Handler> Queues<H> {
             // SAFETY: The id is live and has this queue pair, which takes no more posts.
             unsafe { sys::rdma_destroy_qp(self.shared.id) };
         }
+        self.stop_poller();
         let cq = mem::replace(&mut self.cq, ptr::null_mut());
+        if let Some(stopped) = self.stopped.take() {
+            // SAFETY: By the type invariant.
+            unsafe { stopped.release(cq) };
+        }
         if !cq.is_null() {
-            // SAFETY: Its only queue pair is gone and nobody can poll it. This waits for handlers.
+            // SAFETY: Its only queue pair is gone, and so is any soft interrupt or direct poller.
+            // This waits for a workqueue.
             unsafe { sys::ib_free_cq(cq) };
         }
     }

@@ -51,6 +51,7 @@ mod receive;
 mod region;
 mod send;
 mod send_ring;
+mod soft_poller;
 #[cfg_attr(not(selftests), path = "strict_absent.rs")]
 mod strict;
 

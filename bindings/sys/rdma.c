@@ -13,6 +13,31 @@ void rdma_rust_ib_dealloc_pd(struct ib_pd *pd)
 	ib_dealloc_pd(pd);
 }
 
+void rdma_rust_cq_poller_disable(struct ib_cq *cq)
+{
+	irq_poll_disable(&cq->iop);
+}
+
+void rdma_rust_cq_poller_mask(struct ib_cq *cq)
+{
+	set_bit(IRQ_POLL_F_DISABLE, &cq->iop.state);
+}
+
+void rdma_rust_cq_poller_enable(struct ib_cq *cq)
+{
+	irq_poll_enable(&cq->iop);
+}
+
+unsigned long rdma_rust_rcu_get_state(void)
+{
+	return get_state_synchronize_rcu();
+}
+
+void rdma_rust_rcu_wait_since(unsigned long state)
+{
+	cond_synchronize_rcu_expedited(state);
+}
+
 void rdma_rust_ib_update_fast_reg_key(struct ib_mr *mr, u8 key)
 {
 	ib_update_fast_reg_key(mr, key);

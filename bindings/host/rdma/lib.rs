@@ -50,6 +50,8 @@ mod region;
 mod send;
 #[path = "../../rdma/send_ring.rs"]
 mod send_ring;
+#[path = "../../rdma/soft_poller.rs"]
+mod soft_poller;
 #[path = "../../rdma/strict.rs"]
 mod strict;
 

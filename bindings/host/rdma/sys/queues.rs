@@ -35,6 +35,15 @@ fn handle_one(number: usize) -> bool {
     true
 }
 
+/// A soft interrupt that has emptied its queue uses it once more, when it already counts as idle.
+fn arm_again(number: usize) {
+    if queues(|q| q.completions[number].entries.is_empty()) {
+        sched::point();
+        let freed = queues(|q| q.completions[number].freed);
+        assert!(!freed, "a completion queue is freed under its poller");
+    }
+}
+
 pub(crate) unsafe fn __ib_alloc_cq(
     _: *mut ib_device,
     cq_context: *mut c_void,
@@ -50,7 +59,10 @@ pub(crate) unsafe fn __ib_alloc_cq(
     let serve = move || {
         while !queues(|q| q.completions[number].freed) {
             let interrupt = (polling == ib_poll_context_IB_POLL_SOFTIRQ).then(Atomically::begin);
-            let handled = handle_one(number);
+            let handled = !queues(|q| q.completions[number].masked) && handle_one(number);
+            if handled && interrupt.is_some() {
+                arm_again(number);
+            }
             drop(interrupt);
             match handled {
                 true => sched::point(),
@@ -68,10 +80,36 @@ pub(crate) unsafe fn __ib_alloc_cq(
             entries: VecDeque::new(),
             task,
             handling: false,
+            masked: false,
             freed: false,
         })
     });
     raw
+}
+
+pub(crate) unsafe fn cq_poller_disable(cq: *mut ib_cq) {
+    // SAFETY: It is never freed.
+    let number = unsafe { (*cq).number };
+    sched::might_sleep();
+    while queues(|q| q.completions[number].handling) {
+        sched::sleep(sched::MS);
+    }
+}
+
+pub(crate) unsafe fn cq_poller_mask(cq: *mut ib_cq) {
+    // SAFETY: It is never freed.
+    let number = unsafe { (*cq).number };
+    queues(|q| q.completions[number].masked = true);
+}
+
+pub(crate) unsafe fn cq_poller_enable(_: *mut ib_cq) {}
+
+pub(crate) unsafe fn rcu_get_state() -> usize {
+    0
+}
+
+pub(crate) unsafe fn rcu_wait_since(_: usize) {
+    sched::grace_period();
 }
 
 pub(crate) unsafe fn ib_free_cq(cq: *mut ib_cq) {
