@@ -116,7 +116,8 @@ enum Stage {
 /// # Invariants
 ///
 /// `cq` and `qp` are each null or live. The id of `shared` is live. The domain counts the queue
-/// pair until it is `Stage::Closed`. `stopped` is set if the poller of a live `cq` is stopped.
+/// pair until it is `Stage::Closed`. `stopped` is set exactly while `cq` is live and its soft
+/// interrupt is stopped.
 pub struct Queues<H: Handler> {
     shared: Arc<QueuePair<H>>,
     domain: Arc<ProtectionDomain>,
@@ -345,15 +346,21 @@ impl<H: Handler> Queues<H> {
         }
         self.stop_poller();
         let cq = mem::replace(&mut self.cq, ptr::null_mut());
+        if cq.is_null() {
+            return;
+        }
         if let Some(stopped) = self.stopped.take() {
             // SAFETY: By the type invariant.
             unsafe { stopped.release(cq) };
         }
-        if !cq.is_null() {
-            // SAFETY: Its only queue pair is gone, and so is any soft interrupt or direct poller.
-            // This waits for a workqueue.
-            unsafe { sys::ib_free_cq(cq) };
+        if self.polling == Polling::Workqueue {
+            // `ib_free_cq` only cancels the work, and on most drivers a late interrupt can then
+            // queue it again.
+            // SAFETY: The queue is live, and is polled by its work.
+            unsafe { sys::cq_work_disable(cq) };
         }
+        // SAFETY: Its only queue pair is gone, and no poller runs or can start.
+        unsafe { sys::ib_free_cq(cq) };
     }
 }
 

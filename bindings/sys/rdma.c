@@ -28,6 +28,11 @@ void rdma_rust_cq_poller_enable(struct ib_cq *cq)
 	irq_poll_enable(&cq->iop);
 }
 
+void rdma_rust_cq_work_disable(struct ib_cq *cq)
+{
+	disable_work_sync(&cq->work);
+}
+
 unsigned long rdma_rust_rcu_get_state(void)
 {
 	return get_state_synchronize_rcu();

@@ -8,7 +8,10 @@ use super::{
     wire::{self, completion_key, queues, Completions},
     *,
 };
-use core::ffi::{c_int, c_void};
+use core::{
+    ffi::{c_int, c_void},
+    mem,
+};
 use kernel::{
     error::code::{EINVAL, ENOMEM},
     sched::{self, Atomically, Host},
@@ -80,6 +83,7 @@ pub(crate) unsafe fn __ib_alloc_cq(
             entries: VecDeque::new(),
             task,
             handling: false,
+            disabled: false,
             masked: false,
             freed: false,
         })
@@ -94,6 +98,8 @@ pub(crate) unsafe fn cq_poller_disable(cq: *mut ib_cq) {
     while queues(|q| q.completions[number].handling) {
         sched::sleep(sched::MS);
     }
+    let was = queues(|q| mem::replace(&mut q.completions[number].disabled, true));
+    assert!(!was, "disabling a poller twice never returns");
 }
 
 pub(crate) unsafe fn cq_poller_mask(cq: *mut ib_cq) {
@@ -102,7 +108,14 @@ pub(crate) unsafe fn cq_poller_mask(cq: *mut ib_cq) {
     queues(|q| q.completions[number].masked = true);
 }
 
-pub(crate) unsafe fn cq_poller_enable(_: *mut ib_cq) {}
+pub(crate) unsafe fn cq_poller_enable(cq: *mut ib_cq) {
+    // SAFETY: It is never freed.
+    let number = unsafe { (*cq).number };
+    let was = queues(|q| mem::take(&mut q.completions[number].disabled));
+    assert!(was, "a poller is enabled that was not disabled");
+}
+
+pub(crate) use cq_poller_mask as cq_work_disable;
 
 pub(crate) unsafe fn rcu_get_state() -> usize {
     0
@@ -116,8 +129,14 @@ pub(crate) unsafe fn ib_free_cq(cq: *mut ib_cq) {
     // SAFETY: It is never freed.
     let number = unsafe { (*cq).number };
     let task = queues(|q| {
-        q.completions[number].freed = true;
-        q.completions[number].task
+        let cq = &mut q.completions[number];
+        assert!(!cq.disabled, "freeing a disabled queue never returns");
+        assert!(
+            cq.masked || cq.task.is_none(),
+            "a late interrupt could start the poller of a freed queue"
+        );
+        cq.freed = true;
+        cq.task
     });
     sched::wake(completion_key(number));
     task.into_iter().for_each(sched::join);

@@ -31,6 +31,8 @@ pub(super) struct Completions {
     /// `None` if it is polled directly.
     pub(super) task: Option<TaskId>,
     pub(super) handling: bool,
+    /// Between `cq_poller_disable` and `cq_poller_enable`.
+    pub(super) disabled: bool,
     /// No interrupt starts its poller any more.
     pub(super) masked: bool,
     pub(super) freed: bool,
