@@ -6,6 +6,9 @@
 //! Nor can it use a pool, since most of what it needs is allocated by the RDMA core and the
 //! adapter's driver. So the reserve is a shrinker that only those threads can shrink: it goes back
 //! to the page allocator a portion at a time, at the moment when one of them finds no memory.
+//!
+//! Programs that are short of memory take every page as soon as it is free, among them those of a
+//! connection that has ended. So the reserve has to reclaim for itself while writeback goes on.
 
 use core::ptr::{self, NonNull};
 
@@ -15,12 +18,16 @@ use kernel::{
     sync::{new_mutex, Arc, Mutex},
 };
 
-use crate::{sys, thread};
+use crate::{sys, thread, time::now_ms};
 
 /// The order of a large block: 256 KiB, the most that a connection needs in one piece.
 const LARGE: u32 = 18usize.saturating_sub(PAGE_SHIFT) as u32;
 /// The pages that are given back at a time.
 const PORTION: usize = 2 << LARGE;
+/// How often a reserve that is short looks for pages that writeback has cleaned, and for how long.
+const RECLAIM_EVERY_MS: u64 = 10;
+/// An allocation with these flags gives up early, and has no claim on any reserve.
+const MODEST: sys::gfp_t = sys::RUST_GFP_NORETRY | sys::RUST_GFP_NOMEMALLOC;
 
 /// Pages that nobody uses.
 ///
@@ -35,10 +42,10 @@ impl<const ORDER: u32> Block<ORDER> {
     /// Never starts the OOM killer, and sleeps only if it may `reclaim`.
     fn new(reclaim: bool) -> Option<Self> {
         let effort = match reclaim {
-            true => sys::GFP_KERNEL | sys::RUST_GFP_NORETRY,
+            true => sys::GFP_KERNEL,
             false => sys::GFP_NOWAIT,
         };
-        let gfp = effort | sys::RUST_GFP_NOMEMALLOC | sys::__GFP_NOWARN;
+        let gfp = effort | MODEST | sys::__GFP_NOWARN;
         // SAFETY: It has no requirement but that the caller may sleep if it may reclaim.
         let address = unsafe { sys::get_free_pages(gfp, ORDER) };
         // INVARIANT: It was just allocated.
@@ -59,6 +66,10 @@ struct Blocks {
     large: KVVec<Block<LARGE>>,
     /// These stand in for large blocks until some can be had.
     small: KVVec<Block<0>>,
+    /// The number of [`Room`]s.
+    rooms: usize,
+    /// When somebody last began to reclaim for it.
+    reclaimed_at: u64,
 }
 
 impl Blocks {
@@ -77,6 +88,21 @@ impl Blocks {
             && Block::new(reclaim).is_some_and(|new| self.small.push_within_capacity(new).is_ok())
         {
         }
+    }
+
+    /// Takes what is missing as far as that is free, but leaves a portion of what it finds.
+    fn take_free(&mut self) {
+        let before = self.pages();
+        if self.large.len() << LARGE < self.target {
+            self.fill(self.target + PORTION, false);
+            let gained = self.pages().saturating_sub(before);
+            self.release(gained.min(PORTION));
+        }
+    }
+
+    /// Whether it is short, and may take the last free page.
+    fn is_hungry(&self) -> bool {
+        self.pages() < self.target && self.rooms == 0
     }
 
     /// Gives back at least that many `pages` if it has them, small ones first.
@@ -112,6 +138,8 @@ impl Reserve {
             target,
             large: KVVec::with_capacity((target + PORTION) >> LARGE, GFP_KERNEL)?,
             small: KVVec::with_capacity(target + PORTION, GFP_KERNEL)?,
+            rooms: 0,
+            reclaimed_at: 0,
         };
         blocks.fill(target, true);
         let blocks = KBox::pin_init(new_mutex!(blocks), GFP_KERNEL)?;
@@ -133,23 +161,55 @@ impl Reserve {
         Ok(Arc::new(Self { shrinker, blocks }, GFP_KERNEL)?)
     }
 
-    /// Takes back what is missing, as far as that is free. It leaves a portion of what it finds.
-    pub fn refill(&self) {
-        let mut blocks = self.blocks.lock();
-        let (before, target) = (blocks.pages(), blocks.target);
-        if blocks.large.len() << LARGE < target {
-            blocks.fill(target + PORTION, false);
-            let gained = blocks.pages().saturating_sub(before);
-            blocks.release(gained.min(PORTION));
+    /// Takes back what is missing, from free pages and those that can be reclaimed without I/O.
+    ///
+    /// Returns the milliseconds until the next call, unless it is whole or another is at it.
+    pub fn refill(&self) -> Option<u64> {
+        let (mut blocks, now) = (self.blocks.lock(), now_ms());
+        blocks.take_free();
+        if now < blocks.reclaimed_at + RECLAIM_EVERY_MS / 2 {
+            return None;
         }
+        blocks.reclaimed_at = now;
+        drop(blocks);
+        while self.blocks.lock().is_hungry() && now_ms() < now + RECLAIM_EVERY_MS {
+            let Some(new) = thread::without_io(|| Block::new(true)) else {
+                break;
+            };
+            if self.blocks.lock().small.push_within_capacity(new).is_err() {
+                break;
+            }
+        }
+        let blocks = self.blocks.lock();
+        (blocks.pages() < blocks.target).then_some(RECLAIM_EVERY_MS)
     }
 
     /// Sees to it that a portion is free, for work that others do on the caller's behalf.
-    pub fn make_room(&self) {
+    pub fn make_room(&self) -> Room<'_> {
         let mut blocks = self.blocks.lock();
-        let pages = blocks.pages().min(blocks.target) + PORTION;
-        blocks.fill(pages, false);
-        blocks.release(PORTION);
+        blocks.rooms += 1;
+        // What it frees first may only make up for a watermark that has risen. A portion is there
+        // for others once it could take one itself.
+        loop {
+            let before = blocks.pages().min(blocks.target);
+            blocks.fill(before + PORTION, false);
+            if blocks.pages() >= before + PORTION || before == 0 {
+                blocks.release(PORTION);
+                return Room(self);
+            }
+            let excess = blocks.pages().saturating_sub(before.saturating_sub(PORTION));
+            blocks.release(excess);
+        }
+    }
+}
+
+/// Keeps [`Reserve::refill`] from taking the portion that was freed for others.
+#[must_use]
+pub struct Room<'a>(&'a Reserve);
+
+impl Drop for Room<'_> {
+    fn drop(&mut self) {
+        self.0.blocks.lock().rooms -= 1;
     }
 }
 
@@ -165,7 +225,8 @@ impl Drop for Reserve {
 /// Only reclaim may call this.
 unsafe extern "C" fn count(_: *mut sys::shrinker, control: *mut sys::shrink_control) -> c_ulong {
     // SAFETY: `control` is valid during the call.
-    let entitled = unsafe { (*control).gfp_mask } & sys::RUST_GFP_IO == 0 && thread::is_ours();
+    let gfp = unsafe { (*control).gfp_mask };
+    let entitled = gfp & sys::RUST_GFP_IO == 0 && gfp & MODEST != MODEST && thread::is_ours();
     // Reclaim scans half of the objects of a shrinker without seeks, whatever its priority.
     2 * c_ulong::from(entitled)
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a path's owner does while its link is up: it keeps the heartbeat, and the right chunks.
+//! What a path's owner does while its link is up: it keeps the heartbeat, the right chunks and
+//! the reserve of memory.
 
 use crate::{conn::Conn, link::Link, shared::Shared};
 use base::{
@@ -48,7 +49,11 @@ pub(crate) fn supervise(link: &Link, session: &Shared) -> Cause {
             heard
         };
         match heartbeat.poll(now_ms(), timeout, take_heard) {
-            Pulse::Rest(time) => drop(health.bell.wait(Some(time))),
+            Pulse::Rest(time) => {
+                // Only now does writeback clean pages, and the link may not last.
+                let again = session.reserve.refill().unwrap_or(time);
+                health.bell.wait(Some(time.min(again)));
+            }
             Pulse::Dead => health.fail(Cause::new(ETIMEDOUT, "heartbeat timeout")),
             Pulse::Probe => {
                 let _ = state.probed_at.cmpxchg(0, now_ns(), Relaxed);
@@ -62,7 +67,6 @@ pub(crate) fn supervise(link: &Link, session: &Shared) -> Cause {
                 }
                 // A request to grow may have overtaken one to shrink, and be void.
                 asked = 0;
-                session.reserve.refill();
             }
         }
     }

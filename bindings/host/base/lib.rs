@@ -79,18 +79,27 @@ pub mod pin {
 
 /// Nothing reclaims memory here, so there is nothing to set aside.
 pub mod reserve {
+    use core::marker::PhantomData;
+
     use kernel::{prelude::*, sync::Arc};
 
     pub struct Reserve;
+
+    #[must_use]
+    pub struct Room<'a>(PhantomData<&'a Reserve>);
 
     impl Reserve {
         pub fn new(_bytes: usize) -> Result<Arc<Self>> {
             Ok(Arc::new(Self, GFP_KERNEL)?)
         }
 
-        pub fn refill(&self) {}
+        pub fn refill(&self) -> Option<u64> {
+            None
+        }
 
-        pub fn make_room(&self) {}
+        pub fn make_room(&self) -> Room<'_> {
+            Room(PhantomData)
+        }
     }
 }
 
