@@ -84,7 +84,9 @@ impl<T: Send + Unpin + 'static> Dialer<'_, T> {
     }
 
     fn step<R>(&self, what: &'static str, done: impl Fn() -> Option<R>) -> Result<R, Cause> {
-        let _room = self.reserve.map(Reserve::make_room);
+        if let Some(reserve) = self.reserve {
+            reserve.make_room();
+        }
         self.health.wait_for(self.step_timeout_ms.into(), what, || {
             self.sponsor.map_or(Ok(()), Health::check)?;
             Ok(done())

@@ -26,6 +26,10 @@ const LARGE: u32 = 18usize.saturating_sub(PAGE_SHIFT) as u32;
 const PORTION: usize = 2 << LARGE;
 /// How often a reserve that is short looks for pages that writeback has cleaned, and for how long.
 const RECLAIM_EVERY_MS: u64 = 10;
+/// When a caller that found another at that work looks again.
+const STAND_BY_MS: u64 = 100;
+/// How long pages that were given back are left for whoever needs them.
+const SPARE_MS: u64 = 50;
 /// An allocation with these flags gives up early, and has no claim on any reserve.
 const MODEST: sys::gfp_t = sys::RUST_GFP_NORETRY | sys::RUST_GFP_NOMEMALLOC;
 
@@ -66,10 +70,10 @@ struct Blocks {
     large: KVVec<Block<LARGE>>,
     /// These stand in for large blocks until some can be had.
     small: KVVec<Block<0>>,
-    /// The number of [`Room`]s.
-    rooms: usize,
-    /// When somebody last began to reclaim for it.
-    reclaimed_at: u64,
+    /// Until then somebody needs the pages that were given back.
+    spared_until: u64,
+    /// Until then one caller is reclaiming for it, or has just done so.
+    tended_until: u64,
 }
 
 impl Blocks {
@@ -102,7 +106,13 @@ impl Blocks {
 
     /// Whether it is short, and may take the last free page.
     fn is_hungry(&self) -> bool {
-        self.pages() < self.target && self.rooms == 0
+        self.pages() < self.target && now_ms() >= self.spared_until
+    }
+
+    /// Gives back a portion that somebody is about to need.
+    fn lend(&mut self) {
+        self.release(PORTION);
+        self.spared_until = now_ms() + SPARE_MS;
     }
 
     /// Gives back at least that many `pages` if it has them, small ones first.
@@ -138,8 +148,8 @@ impl Reserve {
             target,
             large: KVVec::with_capacity((target + PORTION) >> LARGE, GFP_KERNEL)?,
             small: KVVec::with_capacity(target + PORTION, GFP_KERNEL)?,
-            rooms: 0,
-            reclaimed_at: 0,
+            spared_until: 0,
+            tended_until: 0,
         };
         blocks.fill(target, true);
         let blocks = KBox::pin_init(new_mutex!(blocks), GFP_KERNEL)?;
@@ -163,14 +173,17 @@ impl Reserve {
 
     /// Takes back what is missing, from free pages and those that can be reclaimed without I/O.
     ///
-    /// Returns the milliseconds until the next call, unless it is whole or another is at it.
+    /// If it is still short, returns the milliseconds until the next call.
     pub fn refill(&self) -> Option<u64> {
         let (mut blocks, now) = (self.blocks.lock(), now_ms());
         blocks.take_free();
-        if now < blocks.reclaimed_at + RECLAIM_EVERY_MS / 2 {
+        if blocks.pages() >= blocks.target {
             return None;
         }
-        blocks.reclaimed_at = now;
+        if now < blocks.tended_until {
+            return Some(STAND_BY_MS);
+        }
+        blocks.tended_until = u64::MAX;
         drop(blocks);
         while self.blocks.lock().is_hungry() && now_ms() < now + RECLAIM_EVERY_MS {
             let Some(new) = thread::without_io(|| Block::new(true)) else {
@@ -180,36 +193,25 @@ impl Reserve {
                 break;
             }
         }
-        let blocks = self.blocks.lock();
+        let mut blocks = self.blocks.lock();
+        blocks.tended_until = now_ms() + RECLAIM_EVERY_MS / 2;
         (blocks.pages() < blocks.target).then_some(RECLAIM_EVERY_MS)
     }
 
     /// Sees to it that a portion is free, for work that others do on the caller's behalf.
-    pub fn make_room(&self) -> Room<'_> {
+    pub fn make_room(&self) {
         let mut blocks = self.blocks.lock();
-        blocks.rooms += 1;
         // What it frees first may only make up for a watermark that has risen. A portion is there
         // for others once it could take one itself.
         loop {
             let before = blocks.pages().min(blocks.target);
             blocks.fill(before + PORTION, false);
             if blocks.pages() >= before + PORTION || before == 0 {
-                blocks.release(PORTION);
-                return Room(self);
+                return blocks.lend();
             }
             let excess = blocks.pages().saturating_sub(before.saturating_sub(PORTION));
             blocks.release(excess);
         }
-    }
-}
-
-/// Keeps [`Reserve::refill`] from taking the portion that was freed for others.
-#[must_use]
-pub struct Room<'a>(&'a Reserve);
-
-impl Drop for Room<'_> {
-    fn drop(&mut self) {
-        self.0.blocks.lock().rooms -= 1;
     }
 }
 
@@ -240,7 +242,7 @@ unsafe extern "C" fn scan(shrinker: *mut sys::shrinker, _: *mut sys::shrink_cont
     let before = blocks.pages();
     // There is no telling whether the caller needs a large block.
     blocks.large.pop();
-    blocks.release(PORTION);
+    blocks.lend();
     let freed = before - blocks.pages();
     // SAFETY: It only adds to a counter of the current task.
     unsafe { sys::mm_account_reclaimed_pages(freed) };

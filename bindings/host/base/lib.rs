@@ -79,14 +79,9 @@ pub mod pin {
 
 /// Nothing reclaims memory here, so there is nothing to set aside.
 pub mod reserve {
-    use core::marker::PhantomData;
-
     use kernel::{prelude::*, sync::Arc};
 
     pub struct Reserve;
-
-    #[must_use]
-    pub struct Room<'a>(PhantomData<&'a Reserve>);
 
     impl Reserve {
         pub fn new(_bytes: usize) -> Result<Arc<Self>> {
@@ -97,9 +92,7 @@ pub mod reserve {
             None
         }
 
-        pub fn make_room(&self) -> Room<'_> {
-            Room(PhantomData)
-        }
+        pub fn make_room(&self) {}
     }
 }
 
