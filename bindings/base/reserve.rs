@@ -209,8 +209,8 @@ impl Reserve {
             if blocks.pages() >= before + PORTION || before == 0 {
                 return blocks.lend();
             }
-            let excess = blocks.pages().saturating_sub(before.saturating_sub(PORTION));
-            blocks.release(excess);
+            let gained = blocks.pages().saturating_sub(before);
+            blocks.release(gained + PORTION);
         }
     }
 }
