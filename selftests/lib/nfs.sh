@@ -52,6 +52,8 @@ nfs_server_up() {
 	nfsdcld -p /run/rpc_pipefs -s /var/lib/nfs/clients
 	wait_for 20 tracks_clients
 	nfsd_start
+	# It gives no delegation while lockd waits for locks to be reclaimed, and no test takes one.
+	put /proc/fs/lockd/nlm_end_grace Y
 }
 
 nfsd_start() {
