@@ -28,6 +28,8 @@ const PORTION: usize = 2 << LARGE;
 const RECLAIM_EVERY_MS: u64 = 10;
 /// When a caller that found another at that work looks again.
 const STAND_BY_MS: u64 = 100;
+/// How often a reserve that is whole tries to trade its small blocks for large ones.
+const TRADE_EVERY_MS: u64 = 100;
 /// How long pages that were given back are left for whoever needs them.
 const SPARE_MS: u64 = 50;
 /// An allocation with these flags gives up early, and has no claim on any reserve.
@@ -74,11 +76,17 @@ struct Blocks {
     spared_until: u64,
     /// Until then one caller is reclaiming for it, or has just done so.
     tended_until: u64,
+    /// Until then it looks for free pages only if it is short.
+    traded_until: u64,
 }
 
 impl Blocks {
     fn pages(&self) -> usize {
         (self.large.len() << LARGE) + self.small.len()
+    }
+
+    fn is_short(&self) -> bool {
+        self.pages() < self.target
     }
 
     /// Takes what it can get, up to `pages` in all.
@@ -106,7 +114,7 @@ impl Blocks {
 
     /// Whether it is short, and may take the last free page.
     fn is_hungry(&self) -> bool {
-        self.pages() < self.target && now_ms() >= self.spared_until
+        self.is_short() && now_ms() >= self.spared_until
     }
 
     /// Gives back a portion that somebody is about to need.
@@ -150,6 +158,7 @@ impl Reserve {
             small: KVVec::with_capacity(target + PORTION, GFP_KERNEL)?,
             spared_until: 0,
             tended_until: 0,
+            traded_until: 0,
         };
         blocks.fill(target, true);
         let blocks = KBox::pin_init(new_mutex!(blocks), GFP_KERNEL)?;
@@ -176,8 +185,11 @@ impl Reserve {
     /// If it is still short, returns the milliseconds until the next call.
     pub fn refill(&self) -> Option<u64> {
         let (mut blocks, now) = (self.blocks.lock(), now_ms());
-        blocks.take_free();
-        if blocks.pages() >= blocks.target {
+        if blocks.is_short() || now >= blocks.traded_until {
+            blocks.traded_until = now + TRADE_EVERY_MS;
+            blocks.take_free();
+        }
+        if !blocks.is_short() {
             return None;
         }
         if now < blocks.tended_until {
@@ -195,7 +207,7 @@ impl Reserve {
         }
         let mut blocks = self.blocks.lock();
         blocks.tended_until = now_ms() + RECLAIM_EVERY_MS / 2;
-        (blocks.pages() < blocks.target).then_some(RECLAIM_EVERY_MS)
+        blocks.is_short().then_some(RECLAIM_EVERY_MS)
     }
 
     /// Sees to it that a portion is free, for work that others do on the caller's behalf.
