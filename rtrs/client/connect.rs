@@ -42,7 +42,7 @@ pub(crate) struct Plan<'a> {
     /// How many connections after the first have interrupts. The rest are polled.
     pub(crate) cpus: usize,
     pub(crate) notifier: &'a Notifier,
-    pub(crate) reserve: &'a Reserve,
+    pub(crate) reserve: &'a Arc<Reserve>,
 }
 
 impl Plan<'_> {
@@ -112,7 +112,12 @@ impl Plan<'_> {
             Ok((self.open(&health, &domain, id, 0, (1, 1))?, domain))
         });
         Ok(match opened {
-            Ok(_) => Answer::Dropped,
+            Ok(connection) => {
+                // For the server's answer, as in `Connections::close`.
+                self.reserve.make_room();
+                drop(connection);
+                Answer::Dropped
+            }
             Err(cause) => (cause.rejection).map_or(Answer::Unknown, Answer::of_rejection),
         })
     }
@@ -128,6 +133,8 @@ pub(crate) struct Connections {
     pub(crate) ends: Ends,
     pub(crate) terms: Accept,
     pub(crate) permits: Arc<Permits>,
+    /// Empty once they are closed.
+    reserve: Option<Arc<Reserve>>,
 }
 
 impl Connections {
@@ -164,6 +171,7 @@ impl Connections {
             ends,
             terms,
             permits,
+            reserve: Some(plan.reserve.clone()),
         };
         this.add(plan, admin, accept?)?;
         let limits = this.permits.limits;
@@ -192,6 +200,10 @@ impl Connections {
 
     /// Stops all use of the link's memory.
     pub(crate) fn close(&mut self) {
+        // ib_core allocates for the server's answer, and would wait in reclaim for this very path.
+        if let Some(reserve) = self.reserve.take() {
+            reserve.make_room();
+        }
         Connection::<Conn>::close_all(&mut self.list);
     }
 

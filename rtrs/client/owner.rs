@@ -180,8 +180,6 @@ impl<'a> Owner<'a> {
             attempt: self.links,
         };
         multipath.leave(link, fence);
-        // ib_core allocates for the server's answer, and would wait in reclaim for this very path.
-        path.session.reserve.make_room();
         connections.close();
         let loaded = link.state.inflight.load(Relaxed) != 0;
         self.suspect = loaded && cause.error != ECANCELED;
