@@ -30,6 +30,9 @@ const ADMIN_SENDS: usize = 32;
 /// How long an orderly close waits for the server to confirm it.
 const FAREWELL: Millis = 1000;
 
+/// What the server said when it accepted a connection.
+type Accepted = Result<[u8; connect::LEN], Violation>;
+
 /// What an attempt needs to know.
 pub(crate) struct Plan<'a> {
     pub(crate) name: &'a [u8],
@@ -46,10 +49,7 @@ pub(crate) struct Plan<'a> {
 }
 
 impl Plan<'_> {
-    fn dialer<'a>(
-        &'a self,
-        health: &'a Arc<Health>,
-    ) -> Dialer<'a, Result<[u8; connect::LEN], Violation>> {
+    fn dialer<'a>(&'a self, health: &'a Arc<Health>) -> Dialer<'a, Accepted> {
         Dialer {
             health,
             sponsor: None,
@@ -96,6 +96,18 @@ impl Plan<'_> {
             ..self.request
         }
         .encode()
+    }
+
+    /// Returns the server's terms, provided that its extensions are right for the request.
+    fn check(&self, accept: Accepted) -> Result<Accept, Cause> {
+        let (terms, offered) = (Accept::decode(&accept?)?, self.request.features);
+        if offered.proof && !terms.features.proof {
+            return Err(NO_PROOF);
+        }
+        if terms.features.shared_with(offered) != terms.features {
+            return Err(Violation("extension that was not offered").into());
+        }
+        Ok(terms)
     }
 
     /// Asks for the first connection only, and closes it at once if it comes.
@@ -153,14 +165,10 @@ impl Connections {
             let admin = plan.open(health, &domain, id, 0, (ADMIN_SENDS, ADMIN_RECEIVES))?;
             Ok((admin, domain, ends))
         })?;
-        let terms = Accept::decode(&accept?)?;
-        if plan.request.features.proof && !terms.features.proof {
-            return Err(NO_PROOF);
-        }
-        if terms.features.shared_with(plan.request.features) != terms.features {
-            return Err(Violation("extension that was not offered").into());
-        }
-        let permits = agree_on_limits(&terms, &first.1, settle)?;
+        let (terms, permits) = (plan.check(accept))
+            .and_then(|terms| Ok((terms, agree_on_limits(&terms, &first.1, settle)?)))
+            // For the answer to the disconnect, as in `close`.
+            .inspect_err(|_| plan.reserve.make_room())?;
 
         let (admin, domain, ends) = first;
         let mut this = Self {
@@ -173,13 +181,13 @@ impl Connections {
             permits,
             reserve: Some(plan.reserve.clone()),
         };
-        this.add(plan, admin, accept?)?;
+        this.add(plan, admin, accept)?;
         let limits = this.permits.limits;
         let depths = (send_depth(limits, &this.domain), limits.queue_depth);
         for cid in 1..count {
             let open = |id| Ok(plan.open(health, &this.domain, id, cid, depths)?);
             let (connection, accept) = dialer.dial(open)?;
-            this.add(plan, connection, accept?)?;
+            this.add(plan, connection, accept)?;
         }
         Ok(this)
     }
@@ -188,14 +196,18 @@ impl Connections {
         &mut self,
         plan: &Plan<'_>,
         new: Connection<Conn>,
-        accept: [u8; connect::LEN],
-    ) -> Result {
+        accept: Accepted,
+    ) -> Result<(), Cause> {
+        let cid = self.list.len() as u16;
+        // First, so that it is closed with the others whatever fails.
+        self.list.push(new, GFP_KERNEL)?;
+        let accept = accept?;
         if self.terms.features.proof {
-            let request = plan.request_for(self.list.len() as u16);
+            let request = plan.request_for(cid);
             self.exchanges
                 .push(Exchange { request, accept }, GFP_KERNEL)?;
         }
-        Ok(self.list.push(new, GFP_KERNEL)?)
+        Ok(())
     }
 
     /// Stops all use of the link's memory.
