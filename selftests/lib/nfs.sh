@@ -7,6 +7,8 @@
 #   nfs_tools_up                 puts nfs-utils into this guest's /usr/sbin
 #   nfs_server_up                where it runs: serves a tmpfs, $NFS_EXPORT
 #   nfsd_start                   starts its threads again, after `rpc.nfsd 0`
+#   nfs_export_disk DEVICE [new] where it runs: serves the ext4 on DEVICE, $NFS_DISK;
+#                                `new` makes it first
 #   transport_up rust|c          loads that client transport
 #   transport_down
 #   nfs_mount VERSION [OPTION,...] [PATH]
@@ -16,6 +18,7 @@
 
 NFS_SERVER=10.77.0.2
 NFS_EXPORT=/run/export
+NFS_DISK=/run/disk
 NFS=/run/nfs
 declare -A XPRT
 
@@ -25,6 +28,13 @@ nfs_tools_up() {
 
 nfs_export() {
 	exportfs -i -o "rw,insecure,no_root_squash,no_subtree_check,fsid=$2" "*:$1"
+}
+
+nfs_export_disk() {
+	[[ ${2:-} != new ]] || mkfs.ext4 -q -E lazy_journal_init "$1" 64M
+	mkdir "$NFS_DISK"
+	mount "$1" "$NFS_DISK"
+	nfs_export "$NFS_DISK" 1
 }
 
 # The kernel gives it only a second to open a pipe, which it must be watching for.
