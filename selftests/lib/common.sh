@@ -9,6 +9,7 @@
 #                                the debug kernel gets four times as long
 #   reads FILE VALUE             true if FILE's first line is VALUE; for wait_for
 #   absent GLOB                  true if nothing matches; for wait_for
+#   closed_all PID               true once a process has no open file; for wait_for
 #   put FILE VALUE               writes a line
 #   defer COMMAND...             runs when the case ends, last in first out; a
 #                                failure there fails the case
@@ -71,6 +72,10 @@ reads() {
 
 absent() {
 	! compgen -G "$1" >/dev/null
+}
+
+closed_all() {
+	absent "/proc/$1/fd/*"
 }
 
 put() {
