@@ -4,7 +4,8 @@
 
 use std::process::Command;
 
-const SCHEDULES: &str = "200";
+/// The rarest of the hard cases comes in about one schedule of 110.
+const SCHEDULES: &str = "800";
 
 fn run(arguments: [&str; 2]) -> String {
     let mut program = Command::new(env!("CARGO_BIN_EXE_rnbd-schedules"));
