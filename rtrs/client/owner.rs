@@ -11,7 +11,7 @@ use crate::{
     history::Event,
     link::Link,
     params,
-    path::Path,
+    path::{Identity, Path},
     request::{Epoch, Refusal, Submission},
     slot::Evicted,
     supervise::{prove, supervise},
@@ -22,7 +22,7 @@ use rtrs::{
         connect::{Features, Request},
         io::Fence,
         path::State,
-        Millis, Uuid,
+        Millis,
     },
     Cause, Health,
 };
@@ -39,12 +39,9 @@ const STEP_TIMEOUTS: (u32, u32) = (5000, 30_000);
 /// What only the thread knows.
 struct Owner<'a> {
     path: &'a Path,
-    uuid: Uuid,
+    identity: Identity,
     /// The path's place in the session.
     rank: u64,
-    /// The number by which the server knows the latest link.
-    links: u16,
-    closed_at: Option<Millis>,
     /// Whether the path may create the session on the server. One that is added beside others may
     /// not until it has been up, or it could lead to another server.
     trusted: bool,
@@ -56,14 +53,11 @@ struct Owner<'a> {
 pub(crate) fn run(path: &Path, rank: u64, first_of_session: bool) {
     let mut owner = Owner {
         path,
-        uuid: Uuid::default(),
+        identity: path.control.lock().identity,
         rank,
-        links: 0,
-        closed_at: None,
         trusted: first_of_session,
         suspect: false,
     };
-    base::random::fill(&mut owner.uuid);
     loop {
         let now = now_ms();
         let state = path.advance(now);
@@ -91,22 +85,28 @@ impl<'a> Owner<'a> {
         if !path.begin(&health) {
             return;
         }
-        self.links = self.links.wrapping_add(1);
+        self.identity.links = self.identity.links.wrapping_add(1);
         match self.connect_and_serve(&health) {
-            Ok(()) => self.closed_at = Some(now_ms()),
+            Ok(()) => self.identity.closed_at = Some(now_ms()),
             Err(cause)
                 if cause.error == ECONNRESET
                     && cause.rejection.is_some()
-                    && (self.closed_at).is_some_and(|at| now_ms() < at + CLOSING_TIME) =>
+                    && (self.identity.closed_at).is_some_and(|at| now_ms() < at + CLOSING_TIME) =>
             {
                 path.session.reserve.refill();
                 let until = now_ms() + CLOSING_POLL;
                 while path.bell.wait(Some(until.saturating_sub(now_ms()))) {}
             }
-            Err(cause) => path.failed(Event::ConnectFailed(cause)),
+            Err(cause) => {
+                if cause.error == ECANCELED {
+                    self.identity.closed_at = Some(now_ms());
+                }
+                path.failed(Event::ConnectFailed(cause));
+            }
         }
         let mut control = path.control.lock();
         (control.health, control.link) = (None, None);
+        control.identity = self.identity;
     }
 
     /// Fails only if the link does not come up.
@@ -138,7 +138,10 @@ impl<'a> Owner<'a> {
             self.trusted = true;
             self.serve(&mut connections, &link, epoch);
             // The next number is that of the probes for this link.
-            self.links = self.links.wrapping_add(u16::from(!link.can_fence()));
+            self.identity.links = self
+                .identity
+                .links
+                .wrapping_add(u16::from(!link.can_fence()));
         }
         loaded.lock().retain(|other| !Arc::ptr_eq(other, &link));
         joined.map(drop)
@@ -152,8 +155,8 @@ impl<'a> Owner<'a> {
             request: Request {
                 cid: 0,
                 connections: (1 + session.cpus + session.poll_queues) as u16,
-                attempt: self.links,
-                path: self.uuid,
+                attempt: self.identity.links,
+                path: self.identity.uuid,
                 session: session.uuid,
                 may_create,
                 features: Features::all(params::extensions.get())
@@ -176,8 +179,8 @@ impl<'a> Owner<'a> {
         let cause = supervise(link, &path.session);
         path.failed(Event::Lost(cause));
         let fence = Fence {
-            path: self.uuid,
-            attempt: self.links,
+            path: self.identity.uuid,
+            attempt: self.identity.links,
         };
         multipath.leave(link, fence);
         connections.close();

@@ -12,12 +12,35 @@ use crate::{
 };
 use base::prelude::*;
 use rtrs::{
-    proto::path::{self, AdminAction, AfterDrain, State},
+    proto::{
+        path::{self, AdminAction, AfterDrain, State},
+        Millis, Uuid,
+    },
     Cause, Ends, Health,
 };
 
+/// How the server knows a path.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Identity {
+    pub(crate) uuid: Uuid,
+    /// The number of the latest link.
+    pub(crate) links: u16,
+    /// When we last closed a link, or called an attempt off.
+    pub(crate) closed_at: Option<Millis>,
+}
+
+impl Identity {
+    pub(crate) fn fresh() -> Self {
+        let mut this = Self::default();
+        base::random::fill(&mut this.uuid);
+        this
+    }
+}
+
 pub(crate) struct Control {
     pub(crate) machine: path::Path,
+    /// As of the latest attempt that has ended, so it is final once the path is dead.
+    pub(crate) identity: Identity,
     /// That of the link that is being set up or is up.
     pub(crate) health: Option<Arc<Health>>,
     /// That link, from its handshake on.
@@ -40,9 +63,14 @@ pub(crate) struct Path {
 }
 
 impl Path {
-    pub(crate) fn new(session: Arc<Shared>, address: PathAddress) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        session: Arc<Shared>,
+        address: PathAddress,
+        identity: Identity,
+    ) -> Result<Arc<Self>> {
         let control = Control {
             machine: path::Path::default(),
+            identity,
             health: None,
             link: None,
             ends: None,

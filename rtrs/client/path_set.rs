@@ -2,7 +2,13 @@
 
 //! A session's paths, as an admin adds and removes them.
 
-use crate::{address::PathAddress, owner, path::Path, settings::Settings, shared::Shared};
+use crate::{
+    address::PathAddress,
+    owner,
+    path::{Identity, Path},
+    settings::Settings,
+    shared::Shared,
+};
 use base::{
     prelude::*,
     sysfs::Dir,
@@ -13,19 +19,46 @@ use rtrs::proto::{
     path::{AdminAction, State},
 };
 
+/// How many removed paths a session knows.
+const REMEMBERED: usize = 16;
+
 /// Dropping it waits for the thread, which must have been told to go.
 struct Member {
     dirs: Option<[Dir; 2]>,
-    thread: Thread,
+    thread: Option<Thread>,
     path: Arc<Path>,
 }
 
 #[derive(Default)]
 struct Members {
     list: KVec<Member>,
+    /// The paths that were removed last, oldest first. The server may not have heard of that, and
+    /// refuses a new path between the same addresses. So one that is added again is a reconnect.
+    removed: KVec<(PathAddress, Identity)>,
     added: u64,
     /// The `paths` directory; gone once the session closes.
     dir: Option<Dir>,
+}
+
+impl Members {
+    fn find(&mut self, path: &Path) -> Option<&mut Member> {
+        self.list.iter_mut().find(|m| core::ptr::eq(&*m.path, path))
+    }
+
+    fn identity_for(&self, address: PathAddress) -> Identity {
+        let earlier = self.removed.iter().find(|(old, _)| *old == address);
+        earlier.map_or_else(Identity::fresh, |(_, identity)| *identity)
+    }
+
+    /// Needs no memory.
+    fn remember(&mut self, path: &Path) {
+        self.removed.retain(|(old, _)| *old != path.address);
+        if self.removed.len() == REMEMBERED {
+            let _ = self.removed.remove(0);
+        }
+        let identity = path.control.lock().identity;
+        let _ = self.removed.push_within_capacity((path.address, identity));
+    }
 }
 
 #[pin_data]
@@ -40,7 +73,11 @@ pub(crate) struct PathSet {
 
 impl PathSet {
     pub(crate) fn new(session: Arc<Shared>, port: u16) -> Result<Arc<Self>> {
-        let members = new_mutex!(Members::default());
+        let removed = KVec::with_capacity(REMEMBERED, GFP_KERNEL)?;
+        let members = new_mutex!(Members {
+            removed,
+            ..Members::default()
+        });
         Arc::pin_init(
             pin_init!(Self { session, port, members <- members }),
             GFP_KERNEL,
@@ -78,6 +115,8 @@ impl PathSet {
         added.inspect_err(|_| {
             // It has had no time for requests, so its end is near, and not even a signal skips it.
             let _ = path.apply(AdminAction::Remove);
+            let thread = (self.members.lock().find(&path)).and_then(|m| m.thread.take());
+            drop(thread);
             self.reap(&path);
         })
     }
@@ -95,13 +134,13 @@ impl PathSet {
         }
         members.list.reserve(1, GFP_KERNEL)?;
         members.added += 1;
-        let path = Path::new(self.session.clone(), address)?;
+        let path = Path::new(self.session.clone(), address, members.identity_for(address))?;
         let (owned, rank, first) = (path.clone(), members.added, members.list.is_empty());
         // Writeback may be waiting for this very path to come back.
         let run = move || without_io(|| owner::run(&owned, rank, first));
         let member = Member {
             dirs: None,
-            thread: Thread::spawn(fmt!("rtrs_path"), run)?,
+            thread: Some(Thread::spawn(fmt!("rtrs_path"), run)?),
             path: path.clone(),
         };
         // There is room.
@@ -121,11 +160,14 @@ impl PathSet {
         Ok(())
     }
 
-    /// Sleeps until the thread of `path` has ended.
+    /// Takes a dead `path` out of the session, and sleeps until its thread has ended.
     fn reap(&self, path: &Path) {
         let mut members = self.members.lock();
         let place = (members.list.iter()).position(|m| core::ptr::eq(&*m.path, path));
         let member = place.and_then(|place| members.list.remove(place).ok());
+        if member.is_some() {
+            members.remember(path);
+        }
         self.count(&members);
         // Its directories must be gone before those of the session.
         let thread = member.map(|member| member.thread);

@@ -81,6 +81,63 @@ fn an_unmap_meets_a_reconnect() {
     });
 }
 
+/// Has `remove` take the first path away, later in each round, and adds it again at once.
+fn add_again(remove: fn(Disk, u64)) {
+    cases(&[true, false], move |extensions| {
+        let device = start();
+        rtrs_client::params::extensions.set(extensions);
+        let disk = map("two", DEVICE, "");
+        let load = Load::start(disk, device);
+        for round in 0..24 {
+            remove(disk, round * round * 50 * US);
+            disk.set("add_path", PATH[0]);
+        }
+        load.stop();
+    });
+}
+
+#[test]
+fn a_path_is_added_again_after_a_removal_that_met_its_reconnect() {
+    add_again(|disk, after| {
+        disk.trigger(0, "disconnect");
+        let admin = background(move || write(&disk.path_file(0, "reconnect"), "1"));
+        sleep(after);
+        disk.trigger(0, "remove_path");
+        let _ = admin.wait();
+    });
+}
+
+#[test]
+fn a_path_is_added_again_after_an_add_that_was_interrupted() {
+    add_again(|disk, after| {
+        disk.trigger(0, "remove_path");
+        let admin = background(move || {
+            sched::signal_after(after);
+            write(&disk.session_file("add_path"), PATH[0])
+        });
+        match admin.wait() {
+            Ok(()) => disk.trigger(0, "remove_path"),
+            Err(error) => assert_eq!(error, EINTR),
+        }
+    });
+}
+
+#[test]
+fn a_path_is_added_again_after_a_removal_that_the_server_missed() {
+    cases(&[true, false], |extensions| {
+        let device = start();
+        rtrs_client::params::extensions.set(extensions);
+        let disk = map("two", DEVICE, "");
+        let mended = now() + 2 * SECOND;
+        link(0).cut(2 * SECOND);
+        disk.trigger(0, "remove_path");
+        sleep(mended - now());
+        disk.set("add_path", PATH[0]);
+        disk.trigger(1, "remove_path");
+        disk.goes_on(device);
+    });
+}
+
 #[test]
 fn an_unload_meets_an_unmap() {
     case(|| {
