@@ -40,6 +40,8 @@ const STEP_TIMEOUTS: (u32, u32) = (5000, 30_000);
 struct Owner<'a> {
     path: &'a Path,
     identity: Identity,
+    /// The identity is that of a removed path, and no link of this one has come up with it.
+    inherited: bool,
     /// The path's place in the session.
     rank: u64,
     /// Whether the path may create the session on the server. One that is added beside others may
@@ -51,9 +53,11 @@ struct Owner<'a> {
 
 /// The thread.
 pub(crate) fn run(path: &Path, rank: u64, first_of_session: bool) {
+    let identity = path.control.lock().identity;
     let mut owner = Owner {
         path,
-        identity: path.control.lock().identity,
+        identity,
+        inherited: identity.links != 0,
         rank,
         trusted: first_of_session,
         suspect: false,
@@ -86,16 +90,20 @@ impl<'a> Owner<'a> {
             return;
         }
         self.identity.links = self.identity.links.wrapping_add(1);
+        let is_held = |cause: Cause| cause.error == ECONNRESET && cause.rejection.is_some();
         match self.connect_and_serve(&health) {
             Ok(()) => self.identity.closed_at = Some(now_ms()),
             Err(cause)
-                if cause.error == ECONNRESET
-                    && cause.rejection.is_some()
+                if is_held(cause)
                     && (self.identity.closed_at).is_some_and(|at| now_ms() < at + CLOSING_TIME) =>
             {
                 path.session.reserve.refill();
                 let until = now_ms() + CLOSING_POLL;
                 while path.bell.wait(Some(until.saturating_sub(now_ms()))) {}
+            }
+            // A C server keeps the removed path, but takes a new one if the route has changed.
+            Err(cause) if is_held(cause) && self.inherited => {
+                (self.identity, self.inherited) = (Identity::fresh(), false);
             }
             Err(cause) => {
                 if cause.error == ECANCELED {
@@ -135,7 +143,7 @@ impl<'a> Owner<'a> {
         loaded.lock().push(link.clone(), GFP_KERNEL)?;
         let joined = session.multipath.join(&link, &plan);
         if let Ok(Some(epoch)) = joined {
-            self.trusted = true;
+            (self.trusted, self.inherited) = (true, false);
             self.serve(&mut connections, &link, epoch);
             // The next number is that of the probes for this link.
             self.identity.links = self
